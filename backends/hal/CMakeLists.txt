@@ -1,0 +1,1 @@
+shunter_library(hal shunter_base)

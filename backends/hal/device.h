@@ -1,0 +1,156 @@
+// The interface between a worker and its one device.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <span>
+#include <string>
+#include <variant>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "backends/hal/kernel.h"
+#include "backends/hal/memory.h"
+#include "backends/hal/plan.h"
+
+namespace shunter::hal {
+
+struct Capabilities {
+  // Lanes are hardware queues. Lanes 0 to compute_lanes - 1 take any operation; lane compute_lanes
+  // is the copy lane, which takes no Run.
+  uint32_t compute_lanes = 1;
+  // Issued work can fail only by losing the whole device, so work may be issued behind unfinished
+  // work that it depends on. If false, Issue is never given waits, and a failure spoils nothing
+  // else on its lane.
+  bool chains_work = false;
+  // Kernels reach imported host memory at full speed, so it can be bound without a copy.
+  bool shares_host_memory = false;
+  // The device calls DeviceOptions::wake after work finishes. If false, the worker keeps polling.
+  bool wakes = false;
+  // Library calls besides gemm.
+  bool convolution = false;
+  bool attention = false;
+};
+
+struct DeviceInfo {
+  // "cpu" or "cuda".
+  std::string target;
+  std::string description;
+  std::string uuid;
+  std::string architecture;
+  uint64_t memory_bytes = 0;
+  int numa_node = -1;
+  Capabilities capabilities;
+};
+
+struct DeviceOptions {
+  // Among the backend's devices, from 0.
+  uint32_t index = 0;
+  // For results that are slow to find and safe to lose. Empty means none. Other workers share it.
+  std::filesystem::path cache_directory;
+  // Run plans one command after another, with no graphs or overlap: the reference and debug mode.
+  bool plain_replay = false;
+  // Cheap, and callable from any thread.
+  std::function<void()> wake = [] {};
+};
+
+// What a plan's indices refer to. Entries that the target's programs never name are null. They
+// outlive the Executable.
+struct Resources {
+  std::vector<const Kernel*> kernels;
+  std::vector<const Memory*> weights;
+};
+
+// A plan made ready for one device. It may be issued on several lanes at once, and again before an
+// earlier issue has finished: scratch belongs to the lane. Destroyed as Memory is.
+class Executable {
+ public:
+  virtual ~Executable() = default;
+};
+
+struct Run {
+  Executable* executable = nullptr;
+  // One per Plan::Binding, with its size and alignment.
+  std::vector<Span> bindings;
+};
+
+// Two spans of one size that do not overlap. Either may be imported host memory.
+struct Transfer {
+  Span from;
+  Span to;
+};
+
+struct Clear {
+  Span to;
+  uint8_t byte = 0;
+};
+
+// Any span may be empty.
+using Operation = std::variant<Run, Transfer, Clear>;
+
+// One Issue call: the `sequence`th on its lane, from 1.
+struct Ticket {
+  uint32_t lane = 0;
+  uint64_t sequence = 0;
+
+  bool operator==(const Ticket&) const = default;
+};
+
+struct Completion {
+  Ticket ticket;
+  absl::Status status;
+};
+
+// Issue and Poll belong to the scheduler thread and must be quick. The other calls may be slow;
+// they come from other threads, several at once, and while work is running. Everything that a
+// device made is destroyed before it is.
+class Device {
+ public:
+  virtual ~Device() = default;
+
+  virtual const DeviceInfo& info() const = 0;
+
+  // Zeroed. `size` may be 0. RESOURCE_EXHAUSTED if it does not fit.
+  virtual absl::StatusOr<std::unique_ptr<Memory>> Allocate(uint64_t size) = 0;
+
+  // Makes whole host pages usable in operations, pinning them if that is faster. They outlive the
+  // result.
+  virtual absl::StatusOr<std::unique_ptr<Memory>> ImportHost(std::span<std::byte> bytes) = 0;
+
+  // Read-only memory holding `bytes`, which are aligned, may be empty and outlive the result: a
+  // device that shares host memory need not copy them.
+  virtual absl::StatusOr<std::unique_ptr<Memory>> LoadWeight(std::span<const std::byte> bytes) = 0;
+
+  // Loads the best form that this device can run. FAILED_PRECONDITION if there is none.
+  virtual absl::StatusOr<std::unique_ptr<Kernel>> LoadKernel(const KernelSource& source) = 0;
+
+  // Chooses algorithms, and refuses commands that the device cannot run.
+  virtual absl::StatusOr<std::unique_ptr<Executable>> Prepare(Plan plan,
+                                                              const Resources& resources) = 0;
+
+  // Runs `operations`, which may be none, in order, after the lane's earlier work and after
+  // `waits`, which are issued tickets that Poll has not yet returned. The operations and all that
+  // they point to stay valid until Poll returns the ticket. Every failure is reported through Poll.
+  virtual Ticket Issue(uint32_t lane, std::span<const Ticket> waits,
+                       std::span<const Operation> operations) = 0;
+
+  // Appends the work that has ended since the last call, in order within each lane.
+  virtual void Poll(std::vector<Completion>& completions) = 0;
+
+  // Not OK once the device is lost for good; Poll then fails all issued work. Cheap.
+  virtual absl::Status health() const = 0;
+};
+
+// What a worker's main needs from a backend.
+struct Backend {
+  const char* target;
+  // The number of devices, at least 1, or why there are none.
+  absl::StatusOr<uint32_t> (*count_devices)();
+  // Called on the scheduler thread before the process has others, so a backend may bind it.
+  absl::StatusOr<std::unique_ptr<Device>> (*open)(DeviceOptions options);
+};
+
+}  // namespace shunter::hal

@@ -1,0 +1,25 @@
+#pragma once
+
+#include <cstdint>
+
+namespace shunter::hal {
+
+// Every allocation, weight and scratch buffer starts at a multiple of this.
+inline constexpr uint64_t kAlignment = 256;
+
+// Bytes that a device can reach. Only the device that made it can use it. Destroying it may be slow
+// and is allowed on any thread, once no issued work uses it.
+class Memory {
+ public:
+  virtual ~Memory() = default;
+  virtual uint64_t size() const = 0;
+};
+
+// Part of a Memory, already checked to lie within it.
+struct Span {
+  const Memory* memory = nullptr;
+  uint64_t offset = 0;
+  uint64_t size = 0;
+};
+
+}  // namespace shunter::hal

@@ -1,0 +1,2 @@
+shunter_library(base absl::status absl::statusor absl::strings absl::str_format
+                absl::flat_hash_map absl::flat_hash_set absl::inlined_vector Threads::Threads)

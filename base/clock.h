@@ -1,0 +1,15 @@
+// Monotonic time. Code that decides by time takes it as an argument, so tests can supply their own.
+#pragma once
+
+#include <chrono>
+
+namespace shunter {
+
+// The same in every process on the machine.
+using Clock = std::chrono::steady_clock;
+using Time = Clock::time_point;
+using Duration = Clock::duration;
+
+inline constexpr Time kNever = Time::max();
+
+}  // namespace shunter

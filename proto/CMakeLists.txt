@@ -1,0 +1,26 @@
+set(generated ${PROJECT_BINARY_DIR}/generated)
+file(MAKE_DIRECTORY ${generated})
+
+# shunter_proto(NAME FILE pb|grpc.pb DEPENDENCY...): the library shunter_NAME from FILE.proto.
+function(shunter_proto name file kind)
+  set(flags --cpp_out=${generated})
+  if(kind STREQUAL "grpc.pb")
+    set(flags --grpc_out=${generated} --plugin=protoc-gen-grpc=$<TARGET_FILE:gRPC::grpc_cpp_plugin>)
+  endif()
+  add_custom_command(
+    OUTPUT ${generated}/${file}.${kind}.cc ${generated}/${file}.${kind}.h
+    COMMAND protobuf::protoc -I ${CMAKE_CURRENT_SOURCE_DIR} ${flags} ${file}.proto
+    DEPENDS ${file}.proto)
+  add_library(shunter_${name} STATIC ${generated}/${file}.${kind}.cc)
+  target_include_directories(shunter_${name} SYSTEM PUBLIC $<BUILD_INTERFACE:${generated}>)
+  target_link_libraries(shunter_${name} PUBLIC protobuf::libprotobuf ${ARGN})
+endfunction()
+
+shunter_proto(types_proto shunter/v1/types pb)
+shunter_proto(module_proto shunter/module/v1/module pb shunter_types_proto)
+shunter_proto(api_proto shunter/v1/shunter pb shunter_types_proto)
+if(NOT SHUNTER_CORE_ONLY)
+  shunter_proto(api_grpc shunter/v1/shunter grpc.pb shunter_api_proto gRPC::grpc++)
+endif()
+
+shunter_add_folders()
