@@ -3,12 +3,15 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
 #include <vector>
 
+#include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
+#include "base/file.h"
 #include "server/module/entry_point.h"
 #include "shunter/module/v1/module.pb.h"
 
@@ -27,15 +30,45 @@ class Module {
   static absl::StatusOr<std::shared_ptr<const Module>> Open(int fd, Checksum checksum);
 
   // The checksum, as 64 lower-case hexadecimal digits.
-  const std::string& id() const;
-  uint64_t size() const;
-  const v1::Manifest& manifest() const;
+  const std::string& id() const { return id_; }
+  uint64_t size() const { return mapping_.bytes().size(); }
+  const v1::Manifest& manifest() const { return manifest_; }
 
   // The targets that at least one entry point has a program for, sorted.
-  const std::vector<std::string>& targets() const;
+  const std::vector<std::string>& targets() const { return targets_; }
 
   // An empty name finds the only entry point, or the one named "forward". NOT_FOUND lists them.
   absl::StatusOr<const EntryPoint*> FindEntryPoint(std::string_view name) const;
+
+  // In the manifest's order.
+  const std::vector<EntryPoint>& entry_points() const { return entry_points_; }
+
+  // The mapped bytes of one of this manifest's Data messages.
+  std::span<const std::byte> BytesOf(const v1::Data& data) const;
+
+  // Places in the manifest.
+  std::optional<uint32_t> FindWeight(std::string_view name) const;
+  std::optional<uint32_t> FindKernel(std::string_view name) const;
+
+  // Its parts point into each other, so it never moves.
+  Module(const Module&) = delete;
+  Module& operator=(const Module&) = delete;
+
+ private:
+  using Index = absl::flat_hash_map<std::string_view, uint32_t>;
+
+  Module() = default;
+
+  absl::Status IndexManifest();
+
+  Mapping mapping_;
+  std::span<const std::byte> data_section_;
+  std::string id_;
+  v1::Manifest manifest_;
+  std::vector<std::string> targets_;
+  std::vector<EntryPoint> entry_points_;
+  Index weights_;
+  Index kernels_;
 };
 
 }  // namespace shunter::module

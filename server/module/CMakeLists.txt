@@ -1,0 +1,3 @@
+shunter_library(module shunter_base shunter_hal shunter_module_proto OpenSSL::Crypto)
+
+shunter_add_folders()

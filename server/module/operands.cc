@@ -1,0 +1,74 @@
+#include "server/module/operands.h"
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+
+namespace shunter::module {
+
+std::vector<Operand> OperandsOf(const v1::Command& command) {
+  std::vector<Operand> operands;
+  const auto read = [&](const char* role, const v1::View& view, bool present = true) {
+    if (present) operands.push_back({.role = role, .view = &view});
+  };
+  const auto write = [&](const v1::View& view) {
+    operands.push_back({.role = "out", .view = &view, .written = true});
+  };
+  switch (command.operation_case()) {
+    case v1::Command::kDispatch:
+      for (int i = 0; i < command.dispatch().arguments_size(); ++i) {
+        const v1::Argument& argument = command.dispatch().arguments(i);
+        if (!argument.has_read() && !argument.has_write()) continue;
+        operands.push_back({.role = absl::StrCat("argument ", i),
+                            .range = argument.has_read() ? &argument.read() : &argument.write(),
+                            .written = argument.has_write()});
+      }
+      break;
+    case v1::Command::kCopy:
+      operands.push_back({.role = "from", .range = &command.copy().from()});
+      operands.push_back({.role = "to", .range = &command.copy().to(), .written = true});
+      break;
+    case v1::Command::kFill:
+      operands.push_back({.role = "to", .range = &command.fill().to(), .written = true});
+      break;
+    case v1::Command::kGemm:
+      write(command.gemm().out());
+      read("a", command.gemm().a());
+      read("b", command.gemm().b());
+      read("bias", command.gemm().bias(), command.gemm().has_bias());
+      read("addend", command.gemm().addend(), command.gemm().has_addend());
+      break;
+    case v1::Command::kConvolution:
+      write(command.convolution().out());
+      read("input", command.convolution().input());
+      read("filter", command.convolution().filter());
+      read("bias", command.convolution().bias(), command.convolution().has_bias());
+      read("addend", command.convolution().addend(), command.convolution().has_addend());
+      break;
+    case v1::Command::kAttention:
+      write(command.attention().out());
+      read("query", command.attention().query());
+      read("key", command.attention().key());
+      read("value", command.attention().value());
+      read("bias", command.attention().bias(), command.attention().has_bias());
+      break;
+    case v1::Command::OPERATION_NOT_SET:
+      break;
+  }
+  return operands;
+}
+
+std::string LabelOf(const v1::Command& command, int index) {
+  if (!command.label().empty()) return command.label();
+  const auto* field = v1::Command::descriptor()->FindFieldByNumber(command.operation_case());
+  if (field == nullptr) return absl::StrCat("command ", index);
+  return absl::StrCat("command ", index, " (",
+                      command.has_dispatch() ? command.dispatch().kernel() : field->name(), ")");
+}
+
+bool ListsTarget(const v1::Program& program, std::string_view target) {
+  return std::find(program.targets().begin(), program.targets().end(), target) !=
+         program.targets().end();
+}
+
+}  // namespace shunter::module

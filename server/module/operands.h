@@ -1,0 +1,30 @@
+// The parts of a manifest's command that name buffers, whatever its operation.
+#pragma once
+
+#include <string>
+#include <vector>
+
+#include "shunter/module/v1/module.pb.h"
+
+namespace shunter::module {
+
+// Exactly one of `range` and `view` is set. Both point into the command.
+struct Operand {
+  // The field's name, such as "bias", or "argument 2".
+  std::string role;
+  const v1::Range* range = nullptr;
+  const v1::View* view = nullptr;
+  bool written = false;
+
+  const std::string& buffer() const { return range != nullptr ? range->buffer() : view->buffer(); }
+};
+
+// A required operand that the command lacks is listed too, with no buffer.
+std::vector<Operand> OperandsOf(const v1::Command& command);
+
+// The command's label, or else its place and operation, such as "command 3 (gemm)".
+std::string LabelOf(const v1::Command& command, int index);
+
+bool ListsTarget(const v1::Program& program, std::string_view target);
+
+}  // namespace shunter::module

@@ -1,0 +1,350 @@
+#include "server/module/planner.h"
+
+#include <algorithm>
+#include <string>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/strings/str_join.h"
+#include "base/status.h"
+#include "server/module/code.h"
+#include "server/module/dependencies.h"
+#include "server/module/expression.h"
+#include "server/module/invalid.h"
+#include "server/module/library_call.h"
+#include "server/module/limits.h"
+#include "server/module/operands.h"
+#include "server/module/scratch_layout.h"
+
+namespace shunter::module {
+namespace {
+
+using Space = hal::Range::Space;
+// Nothing for a command that has no work at this shape.
+using Planned = absl::StatusOr<std::optional<decltype(hal::Command::operation)>>;
+
+// Plans one call. Until PlaceScratch, a scratch range's index is that of its buffer.
+class Planner {
+ public:
+  Planner(const Module& module, const EntryPoint& entry_point, const CallLayout& layout)
+      : module_(module), entry_point_(entry_point), layout_(layout) {}
+
+  absl::StatusOr<hal::Plan> Plan(std::string_view target) {
+    hal::Plan plan = {.label = entry_point_.label()};
+    for (const TensorLayout& input : layout_.inputs) Bind(input, false, plan);
+    for (const TensorLayout& output : layout_.outputs) Bind(output, true, plan);
+    if (std::ranges::all_of(layout_.outputs, [](const auto& output) { return output.size == 0; })) {
+      return plan;
+    }
+    ASSIGN_OR_RETURN(const v1::Program* program, ChooseProgram(target));
+    for (const v1::Scratch& scratch : program->scratch()) {
+      const absl::StatusOr<int64_t> size = Evaluate("size", scratch.size(), 0, kMaxBytes);
+      if (!size.ok()) return WithContext(size.status(), "scratch " + Quote(scratch.name()));
+      buffers_[scratch.name()] = {Space::kScratch, static_cast<uint32_t>(scratch_sizes_.size()), 0,
+                                  static_cast<uint64_t>(*size)};
+      scratch_sizes_.push_back(*size);
+    }
+    for (int i = 0; i < program->commands_size(); ++i) {
+      std::string label = LabelOf(program->commands(i), i);
+      Planned operation = PlanCommand(program->commands(i));
+      if (!operation.ok()) return WithContext(operation.status(), label);
+      if (*operation) plan.commands.push_back({std::move(label), **std::move(operation)});
+    }
+    RETURN_IF_ERROR(PlaceScratch(plan));
+    FindDependencies(plan.commands);
+    return plan;
+  }
+
+ private:
+  void Bind(const TensorLayout& tensor, bool written, hal::Plan& plan) {
+    buffers_[tensor.name] = {Space::kBinding, static_cast<uint32_t>(plan.bindings.size()), 0,
+                             tensor.size};
+    plan.bindings.push_back({tensor.size, tensor.alignment, written});
+  }
+
+  absl::StatusOr<const v1::Program*> ChooseProgram(std::string_view target) {
+    for (const v1::Program& program : entry_point_.manifest().programs()) {
+      if (!ListsTarget(program, target)) continue;
+      if (program.when().empty()) return &program;
+      ASSIGN_OR_RETURN(const int64_t holds, Evaluate("when", program.when(), INT64_MIN, INT64_MAX));
+      if (holds != 0) return &program;
+    }
+    return absl::InternalError("no program applies");
+  }
+
+  // Empty text is 0. A program repeats few expressions many times, so each is worked out once.
+  absl::StatusOr<int64_t> Evaluate(const char* what, const std::string& text, int64_t least,
+                                   int64_t most) {
+    const auto [known, added] = values_.try_emplace(text, 0);
+    if (added && !text.empty()) {
+      ASSIGN_OR_RETURN(const Expression expression,
+                       Expression::Parse(text, entry_point_.dimension_names()));
+      ASSIGN_OR_RETURN(known->second, expression.Evaluate(layout_.dimensions));
+    }
+    const int64_t value = known->second;
+    if (value >= least && value <= most) return value;
+    return Invalid(what, " ", Quote(text), " is ", value, ", expected ", least, " to ", most);
+  }
+
+  hal::Range WholeBuffer(const std::string& name) const {
+    if (const auto found = buffers_.find(name); found != buffers_.end()) return found->second;
+    const uint32_t weight = *module_.FindWeight(name);
+    return {Space::kWeight, weight, 0,
+            module_.manifest().weights(static_cast<int>(weight)).data().size()};
+  }
+
+  absl::StatusOr<hal::Range> Slice(const std::string& buffer, uint64_t offset,
+                                   uint64_t size) const {
+    hal::Range range = WholeBuffer(buffer);
+    if (offset + size > range.size) {
+      if (size != 0) {
+        return Invalid(size, " bytes at offset ", offset, " are out of range: ", Quote(buffer),
+                       " has ", range.size);
+      }
+      // A fixed offset into a tensor is past its end when the tensor is empty.
+      offset = 0;
+    }
+    range.offset = offset;
+    range.size = size;
+    return range;
+  }
+
+  absl::StatusOr<hal::Range> PlanRange(const v1::Range& range) {
+    ASSIGN_OR_RETURN(const uint64_t offset, Evaluate("offset", range.offset(), 0, kMaxBytes));
+    if (!range.size().empty()) {
+      ASSIGN_OR_RETURN(const uint64_t size, Evaluate("size", range.size(), 0, kMaxBytes));
+      return Slice(range.buffer(), offset, size);
+    }
+    const uint64_t whole = WholeBuffer(range.buffer()).size;
+    if (offset > whole && whole != 0) {
+      return Invalid("offset ", offset, " is out of range: ", Quote(range.buffer()), " has ", whole,
+                     " bytes");
+    }
+    return Slice(range.buffer(), offset, whole - std::min(offset, whole));
+  }
+
+  absl::StatusOr<hal::View> PlanView(const v1::View& declared) {
+    hal::View view = {.type = static_cast<DataType>(declared.type())};
+    for (const std::string& text : declared.shape()) {
+      ASSIGN_OR_RETURN(view.shape.emplace_back(), Evaluate("extent", text, 0, kMaxBytes));
+    }
+    ASSIGN_OR_RETURN(const uint64_t dense_size, DenseSize(view.type, view.shape));
+    for (const std::string& text : declared.strides()) {
+      ASSIGN_OR_RETURN(view.strides.emplace_back(), Evaluate("stride", text, 0, kMaxBytes));
+    }
+    if (view.strides.empty()) {
+      view.strides.assign(view.shape.size(), 1);
+      for (size_t axis = view.shape.size() - 1; axis > 0; --axis) {
+        view.strides[axis - 1] = view.strides[axis] * std::max<int64_t>(view.shape[axis], 1);
+      }
+    }
+    const int64_t element = SizeOf(view.type);
+    int64_t size = dense_size == 0 ? 0 : element;
+    for (size_t axis = 0; dense_size != 0 && axis < view.shape.size(); ++axis) {
+      int64_t reach = 0;
+      if (__builtin_mul_overflow(view.strides[axis] * element, view.shape[axis] - 1, &reach) ||
+          reach > kMaxBytes) {
+        return Invalid(view.shape[axis], " elements at stride ", view.strides[axis],
+                       " overflow the size limit of ", FormatBytes(kMaxBytes));
+      }
+      size += reach;
+    }
+    ASSIGN_OR_RETURN(const int64_t offset, Evaluate("offset", declared.offset(), 0, kMaxBytes));
+    if (offset % element != 0) {
+      return Invalid("offset ", offset, " is not a multiple of the element size, ", element);
+    }
+    ASSIGN_OR_RETURN(view.range, Slice(declared.buffer(), offset, size));
+    return view;
+  }
+
+  absl::StatusOr<hal::Argument> PlanArgument(const v1::Argument& argument) {
+    switch (argument.value_case()) {
+      case v1::Argument::kRead:
+      case v1::Argument::kWrite: {
+        const bool written = argument.has_write();
+        ASSIGN_OR_RETURN(const hal::Range range,
+                         PlanRange(written ? argument.write() : argument.read()));
+        return hal::Argument(hal::BufferArgument{range, written});
+      }
+      case v1::Argument::kI32: {
+        ASSIGN_OR_RETURN(const int64_t value,
+                         Evaluate("i32", argument.i32(), INT32_MIN, INT32_MAX));
+        return hal::Argument(static_cast<int32_t>(value));
+      }
+      case v1::Argument::kI64: {
+        ASSIGN_OR_RETURN(const int64_t value,
+                         Evaluate("i64", argument.i64(), INT64_MIN, INT64_MAX));
+        return hal::Argument(value);
+      }
+      case v1::Argument::kF32:
+        return hal::Argument(argument.f32());
+      case v1::Argument::kF64:
+        return hal::Argument(argument.f64());
+      default:
+        return hal::Argument(nullptr);
+    }
+  }
+
+  Planned PlanDispatch(const v1::Dispatch& declared) {
+    hal::Dispatch dispatch = {.kernel = *module_.FindKernel(declared.kernel())};
+    for (int axis = 0; axis < declared.grid_size(); ++axis) {
+      ASSIGN_OR_RETURN(dispatch.grid[axis],
+                       Evaluate("grid axis", declared.grid(axis), 0, kMaxGridAxis));
+    }
+    if (std::ranges::count(dispatch.grid, 0) != 0) return std::nullopt;
+    if (int64_t{dispatch.grid[0]} * dispatch.grid[1] > kMaxWorkgroups / dispatch.grid[2]) {
+      return Invalid("grid [", absl::StrJoin(dispatch.grid, ","), "] is over the limit of ",
+                     kMaxWorkgroups, " workgroups");
+    }
+    dispatch.arguments.reserve(declared.arguments_size());
+    for (int i = 0; i < declared.arguments_size(); ++i) {
+      const absl::StatusOr<hal::Argument> argument = PlanArgument(declared.arguments(i));
+      if (!argument.ok()) return WithContext(argument.status(), absl::StrCat("argument ", i));
+      dispatch.arguments.push_back(*argument);
+    }
+    return dispatch;
+  }
+
+  Planned PlanCopy(const v1::Copy& copy) {
+    ASSIGN_OR_RETURN(const hal::Range from, PlanRange(copy.from()));
+    ASSIGN_OR_RETURN(const hal::Range to, PlanRange(copy.to()));
+    if (from.size != to.size) {
+      return Invalid("it copies ", from.size, " bytes of ", Quote(copy.from().buffer()), " to ",
+                     to.size, " bytes of ", Quote(copy.to().buffer()));
+    }
+    if (Overlap(from, to)) {
+      return Invalid("the ranges of ", from.size, " bytes at offsets ", from.offset, " and ",
+                     to.offset, " of ", Quote(copy.to().buffer()), " overlap");
+    }
+    if (to.size == 0) return std::nullopt;
+    return hal::Copy{from, to};
+  }
+
+  Planned PlanCommand(const v1::Command& command) {
+    if (command.has_dispatch()) return PlanDispatch(command.dispatch());
+    if (command.has_copy()) return PlanCopy(command.copy());
+    if (command.has_fill()) {
+      ASSIGN_OR_RETURN(const hal::Range to, PlanRange(command.fill().to()));
+      if (to.size == 0) return std::nullopt;
+      return hal::Fill{to, static_cast<uint8_t>(command.fill().byte())};
+    }
+    Views views;
+    for (const Operand& operand : OperandsOf(command)) {
+      absl::StatusOr<hal::View> view = PlanView(*operand.view);
+      if (!view.ok()) return WithContext(view.status(), operand.role);
+      if (operand.written && view->range.size == 0) return std::nullopt;
+      views[operand.role] = *std::move(view);
+    }
+    return PlanLibraryCall(command, std::move(views));
+  }
+
+  absl::Status PlaceScratch(hal::Plan& plan) const {
+    std::vector<Lifetime> lifetimes(scratch_sizes_.size());
+    std::vector<hal::Range*> ranges;
+    for (uint32_t i = 0; i < plan.commands.size(); ++i) {
+      for (const Access& access : AccessesOf(plan.commands[i])) {
+        if (access.range->space != Space::kScratch) continue;
+        Lifetime& lifetime = lifetimes[access.range->index];
+        if (lifetime.size == 0) lifetime = {scratch_sizes_[access.range->index], i};
+        lifetime.last = i;
+        ranges.push_back(access.range);
+      }
+    }
+    ASSIGN_OR_RETURN(const ScratchLayout layout, LayOutScratch(lifetimes));
+    for (hal::Range* range : ranges)
+      range->offset += layout.offsets[std::exchange(range->index, 0)];
+    plan.scratch_size = layout.size;
+    return absl::OkStatus();
+  }
+
+  const Module& module_;
+  const EntryPoint& entry_point_;
+  const CallLayout& layout_;
+  absl::flat_hash_map<std::string_view, int64_t> values_;
+  // Inputs, outputs and scratch.
+  absl::flat_hash_map<std::string_view, hal::Range> buffers_;
+  std::vector<uint64_t> scratch_sizes_;
+};
+
+hal::KernelSource SourceOf(const Module& module, const v1::Kernel& kernel,
+                           std::string_view target) {
+  using Format = hal::KernelCode::Format;
+  hal::KernelSource source = {.name = kernel.name()};
+  for (const v1::Code& code : kernel.code()) {
+    if (TargetOf(code) != target) continue;
+    hal::KernelCode form = {.architecture = code.architecture(),
+                            .bytes = module.BytesOf(code.data()),
+                            .symbol = SymbolOf(kernel, code),
+                            .shared_bytes = code.shared_bytes(),
+                            .cooperative = code.cooperative(),
+                            .programmatic_launch = code.programmatic_launch()};
+    if (code.format() == v1::Code::CUBIN) form.format = Format::kCubin;
+    if (code.format() == v1::Code::PTX) form.format = Format::kPtx;
+    std::ranges::copy(code.block(), form.block.begin());
+    std::ranges::copy(code.cluster(), form.cluster.begin());
+    source.code.push_back(std::move(form));
+  }
+  return source;
+}
+
+absl::Status AddNeeds(const Module& module, const v1::Command& command,
+                      const hal::DeviceInfo& device, Needs& needs) {
+  if ((command.has_convolution() && !device.capabilities.convolution) ||
+      (command.has_attention() && !device.capabilities.attention)) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("a ", device.target, " device cannot run ",
+                     command.has_attention() ? "attention" : "convolution", " commands"));
+  }
+  if (command.has_dispatch()) {
+    const int index = static_cast<int>(*module.FindKernel(command.dispatch().kernel()));
+    if (!needs.kernels[index]) {
+      needs.kernels[index] = SourceOf(module, module.manifest().kernels(index), device.target);
+    }
+  }
+  for (const Operand& operand : OperandsOf(command)) {
+    if (const std::optional<uint32_t> index = module.FindWeight(operand.buffer())) {
+      needs.weights[*index] =
+          module.BytesOf(module.manifest().weights(static_cast<int>(*index)).data());
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+absl::StatusOr<Needs> ListNeeds(const Module& module, const hal::DeviceInfo& device) {
+  if (std::ranges::count(module.targets(), device.target) == 0) {
+    return absl::FailedPreconditionError(
+        absl::StrCat("module ", Quote(module.manifest().name()), " has no program for ",
+                     device.target, "; it was made for ", absl::StrJoin(module.targets(), ", ")));
+  }
+  Needs needs;
+  needs.kernels.resize(module.manifest().kernels_size());
+  needs.weights.resize(module.manifest().weights_size());
+  for (const EntryPoint& entry_point : module.entry_points()) {
+    for (const v1::Program& program : entry_point.manifest().programs()) {
+      if (!ListsTarget(program, device.target)) continue;
+      for (int i = 0; i < program.commands_size(); ++i) {
+        const v1::Command& command = program.commands(i);
+        if (const absl::Status status = AddNeeds(module, command, device, needs); !status.ok()) {
+          return WithContext(status, entry_point.label() + ": " + LabelOf(command, i));
+        }
+      }
+    }
+  }
+  return needs;
+}
+
+absl::StatusOr<hal::Plan> MakePlan(const Module& module, const EntryPoint& entry_point,
+                                   const CallLayout& layout, std::string_view target) {
+  if (std::ranges::none_of(entry_point.manifest().programs(), [&](const v1::Program& program) {
+        return ListsTarget(program, target);
+      })) {
+    return absl::FailedPreconditionError(entry_point.label() + " has no program for " +
+                                         std::string(target));
+  }
+  absl::StatusOr<hal::Plan> plan = Planner(module, entry_point, layout).Plan(target);
+  if (!plan.ok()) return WithContext(plan.status(), entry_point.LabelAt(layout.dimensions));
+  return plan;
+}
+
+}  // namespace shunter::module

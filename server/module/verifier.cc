@@ -1,0 +1,471 @@
+#include "server/module/verifier.h"
+
+#include <algorithm>
+#include <bit>
+#include <map>
+#include <set>
+#include <string>
+#include <tuple>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/strings/ascii.h"
+#include "absl/strings/str_join.h"
+#include "base/data_type.h"
+#include "base/status.h"
+#include "server/module/code.h"
+#include "server/module/container.h"
+#include "server/module/entry_point.h"
+#include "server/module/expression.h"
+#include "server/module/invalid.h"
+#include "server/module/library_call.h"
+#include "server/module/limits.h"
+#include "server/module/operands.h"
+
+namespace shunter::module {
+namespace {
+
+using google::protobuf::FieldDescriptor;
+using google::protobuf::RepeatedPtrField;
+using shunter::v1::Dimension;
+using shunter::v1::Parameter;
+
+absl::Status CheckKnownFields(const google::protobuf::Message& message) {
+  constexpr const char* kHint = ", which this release does not know; a later one may have made it";
+  const google::protobuf::Reflection& reflection = *message.GetReflection();
+  if (const auto& unknown = reflection.GetUnknownFields(message); !unknown.empty()) {
+    return Invalid(message.GetDescriptor()->name(), " has field ", unknown.field(0).number(),
+                   kHint);
+  }
+  std::vector<const FieldDescriptor*> fields;
+  reflection.ListFields(message, &fields);
+  for (const FieldDescriptor* field : fields) {
+    if (field->enum_type() != nullptr) {
+      const int value = reflection.GetEnumValue(message, field);
+      if (field->enum_type()->FindValueByNumber(value) != nullptr) continue;
+      return Invalid(message.GetDescriptor()->name(), " has ", field->name(), " ", value, kHint);
+    }
+    if (field->message_type() == nullptr) continue;
+    if (!field->is_repeated()) {
+      RETURN_IF_ERROR(CheckKnownFields(reflection.GetMessage(message, field)));
+      continue;
+    }
+    for (int i = 0; i < reflection.FieldSize(message, field); ++i) {
+      RETURN_IF_ERROR(CheckKnownFields(reflection.GetRepeatedMessage(message, field, i)));
+    }
+  }
+  return absl::OkStatus();
+}
+
+absl::Status CheckLength(const char* what, const std::string& text, size_t limit) {
+  if (text.size() <= limit) return absl::OkStatus();
+  return Invalid(what, " has ", text.size(), " characters; the limit is ", limit);
+}
+
+// For text that is shown in messages as it is.
+absl::Status CheckText(const char* what, const std::string& text) {
+  RETURN_IF_ERROR(CheckLength(what, text, kMaxTextLength));
+  if (std::ranges::all_of(text, absl::ascii_isprint)) return absl::OkStatus();
+  return Invalid(what, " is ", Quote(text), "; it may hold only printable ASCII characters");
+}
+
+// For names that stay within the module.
+absl::Status CheckPrivateName(const std::string& name) {
+  return name.empty() ? Invalid("name is missing") : CheckText("name", name);
+}
+
+// For names that callers use, which become file names and metric labels.
+absl::Status CheckPublicName(const std::string& name) {
+  if (name.empty()) return Invalid("name is missing");
+  RETURN_IF_ERROR(CheckLength("name", name, kMaxPublicNameLength));
+  const auto allowed = [](char c) {
+    return absl::ascii_isalnum(c) || c == '_' || c == '.' || c == '-';
+  };
+  if (std::ranges::all_of(name, allowed) && name.front() != '.' && name.front() != '-') {
+    return absl::OkStatus();
+  }
+  return Invalid("name ", Quote(name),
+                 " may hold only ASCII letters, digits, \"_\", \".\" and \"-\", and may not start "
+                 "with \".\" or \"-\"");
+}
+
+absl::Status CheckCount(const char* noun, int count, int least, int most) {
+  if (count < least) return Invalid("there is no ", noun, "; at least one is needed");
+  if (count > most) return Invalid("the ", noun, " count is ", count, "; the limit is ", most);
+  return absl::OkStatus();
+}
+
+absl::Status CheckTensorType(int type, int rank) {
+  if (type == shunter::v1::DATA_TYPE_UNSPECIFIED) return Invalid("type is missing");
+  if (std::cmp_greater(rank, kMaxRank))
+    return Invalid("rank is ", rank, "; the limit is ", kMaxRank);
+  return absl::OkStatus();
+}
+
+class Verifier {
+ public:
+  explicit Verifier(std::vector<Step>& path) : path_(path) {}
+
+  absl::Status Check(const v1::Manifest& manifest) {
+    RETURN_IF_ERROR(CheckKnownFields(manifest));
+    RETURN_IF_ERROR(WithContext(CheckPublicName(manifest.name()), "module"));
+    RETURN_IF_ERROR(CheckText("producer", manifest.producer()));
+    RETURN_IF_ERROR(Each(manifest.weights(),
+                         {"weight", v1::Manifest::kWeightsFieldNumber, 0, kMaxWeights},
+                         &Verifier::CheckWeight));
+    RETURN_IF_ERROR(Each(manifest.kernels(),
+                         {"kernel", v1::Manifest::kKernelsFieldNumber, 0, kMaxKernels},
+                         &Verifier::CheckKernel));
+    return Each(manifest.entry_points(),
+                {"entry point", v1::Manifest::kEntryPointsFieldNumber, 1, kMaxEntryPoints},
+                &Verifier::CheckEntryPoint);
+  }
+
+ private:
+  struct List {
+    const char* noun;
+    int field_number;
+    int least;
+    int most;
+  };
+
+  struct Buffer {
+    const char* kind;
+    bool writable = false;
+    uint32_t alignment = kDataAlignment;
+    // By the program being checked.
+    bool written = false;
+  };
+
+  template <typename Item>
+  absl::Status Each(const RepeatedPtrField<Item>& items, const List& list,
+                    absl::Status (Verifier::*check)(const Item&)) {
+    RETURN_IF_ERROR(CheckCount(list.noun, items.size(), list.least, list.most));
+    for (int i = 0; i < items.size(); ++i) {
+      path_.push_back({list.field_number, i});
+      if (const absl::Status status = (this->*check)(items[i]); !status.ok()) {
+        std::string name;
+        if constexpr (requires { items[i].name(); }) name = items[i].name();
+        if constexpr (requires { items[i].label(); }) name = items[i].label();
+        return WithContext(
+            status, absl::StrCat(list.noun, " ", name.empty() ? absl::StrCat(i) : Quote(name)));
+      }
+      path_.pop_back();
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Declare(const std::string& name, const Buffer& buffer) {
+    const auto [earlier, added] = buffers_.emplace(name, buffer);
+    return added ? absl::OkStatus() : Invalid("the name is already that of ", earlier->second.kind);
+  }
+
+  template <typename Item>
+  void Forget(const RepeatedPtrField<Item>& buffers) {
+    for (const Item& buffer : buffers) buffers_.erase(buffer.name());
+  }
+
+  absl::Status CheckExpression(std::string_view what, const std::string& text) const {
+    return WithContext(Expression::Parse(text, dimensions_).status(), what);
+  }
+
+  absl::Status CheckOptionalExpression(std::string_view what, const std::string& text) const {
+    return text.empty() ? absl::OkStatus() : CheckExpression(what, text);
+  }
+
+  absl::Status CheckExpressions(const char* what,
+                                const RepeatedPtrField<std::string>& texts) const {
+    for (const std::string& text : texts) RETURN_IF_ERROR(CheckExpression(what, text));
+    return absl::OkStatus();
+  }
+
+  absl::Status CheckWeight(const v1::Weight& weight) {
+    RETURN_IF_ERROR(CheckPrivateName(weight.name()));
+    return Declare(weight.name(), {"a weight"});
+  }
+
+  absl::Status CheckKernel(const v1::Kernel& kernel) {
+    RETURN_IF_ERROR(CheckPrivateName(kernel.name()));
+    if (!kernels_.emplace(kernel.name(), &kernel).second) return Invalid("the name is used twice");
+    forms_.clear();
+    return Each(kernel.code(), {"code", v1::Kernel::kCodeFieldNumber, 1, kMaxCodesPerKernel},
+                &Verifier::CheckCode);
+  }
+
+  absl::Status CheckCode(const v1::Code& code) {
+    RETURN_IF_ERROR(CheckText("symbol", code.symbol()));
+    RETURN_IF_ERROR(CheckCodeFields(code));
+    if (forms_.emplace(code.format(), code.architecture()).second) return absl::OkStatus();
+    return Invalid("the kernel already has ", v1::Code::Format_Name(code.format()), " code for ",
+                   code.architecture());
+  }
+
+  absl::Status CheckEntryPoint(const v1::EntryPoint& entry_point) {
+    using Fields = v1::EntryPoint;
+    RETURN_IF_ERROR(CheckPublicName(entry_point.name()));
+    if (!entry_points_.insert(entry_point.name()).second) return Invalid("the name is used twice");
+    entry_point_ = &entry_point;
+    dimensions_.clear();
+    targets_.clear();
+    RETURN_IF_ERROR(Each(entry_point.dimensions(),
+                         {"dimension", Fields::kDimensionsFieldNumber, 0, kMaxDimensions},
+                         &Verifier::CheckDimension));
+    RETURN_IF_ERROR(Each(entry_point.inputs(),
+                         {"input", Fields::kInputsFieldNumber, 0, kMaxParameters},
+                         &Verifier::CheckInput));
+    RETURN_IF_ERROR(Each(entry_point.outputs(),
+                         {"output", Fields::kOutputsFieldNumber, 1, kMaxParameters},
+                         &Verifier::CheckOutput));
+    RETURN_IF_ERROR(EntryPoint::Create("", entry_point).status());
+    RETURN_IF_ERROR(Each(entry_point.programs(),
+                         {"program", Fields::kProgramsFieldNumber, 1, kMaxPrograms},
+                         &Verifier::CheckProgram));
+    for (const auto& [target, unconditional] : targets_) {
+      if (unconditional) continue;
+      return Invalid("the last program for ", target,
+                     " has a `when`, so some calls would have none");
+    }
+    Forget(entry_point.inputs());
+    Forget(entry_point.outputs());
+    return absl::OkStatus();
+  }
+
+  absl::Status CheckDimension(const Dimension& dimension) {
+    const std::string& name = dimension.name();
+    RETURN_IF_ERROR(CheckLength("name", name, kMaxPublicNameLength));
+    if (name.empty() || absl::ascii_isdigit(name.front()) ||
+        !std::ranges::all_of(name, [](char c) { return absl::ascii_isalnum(c) || c == '_'; })) {
+      return Invalid("the name must be ASCII letters, digits and \"_\", with no digit first");
+    }
+    if (std::ranges::count(dimensions_, name) != 0) return Invalid("the name is used twice");
+    if (dimension.min() < 0 || dimension.max() < std::max<int64_t>(dimension.min(), 1)) {
+      return Invalid("min is ", dimension.min(), " and max is ", dimension.max(),
+                     ", expected 0 <= min <= max and a max of at least 1");
+    }
+    dimensions_.push_back(name);
+    return absl::OkStatus();
+  }
+
+  absl::Status CheckInput(const Parameter& input) {
+    RETURN_IF_ERROR(CheckParameter(input));
+    return Declare(input.name(), {"an input", false, AlignmentOf(input)});
+  }
+
+  absl::Status CheckOutput(const Parameter& output) {
+    RETURN_IF_ERROR(CheckParameter(output));
+    return Declare(output.name(), {"an output", true, AlignmentOf(output)});
+  }
+
+  absl::Status CheckParameter(const Parameter& parameter) const {
+    RETURN_IF_ERROR(CheckPublicName(parameter.name()));
+    RETURN_IF_ERROR(CheckTensorType(parameter.type(), parameter.shape_size()));
+    const uint32_t element = SizeOf(static_cast<DataType>(parameter.type()));
+    const uint32_t alignment = AlignmentOf(parameter);
+    if (!std::has_single_bit(alignment) || alignment < element || alignment > kDataAlignment) {
+      return Invalid("alignment is ", alignment, ", expected a power of two from ", element, " to ",
+                     kDataAlignment);
+    }
+    return CheckExpressions("shape", parameter.shape());
+  }
+
+  absl::Status CheckTargets(const v1::Program& program) {
+    if (program.targets().empty()) return Invalid("targets is missing; list cpu, cuda or both");
+    for (const std::string& target : program.targets()) {
+      if (target != "cpu" && target != "cuda") {
+        return Invalid("target ", Quote(target), " is unknown; there are cpu and cuda");
+      }
+      if (std::ranges::count(program.targets(), target) > 1) {
+        return Invalid("target ", target, " is listed twice");
+      }
+      if (std::exchange(targets_[target], program.when().empty())) {
+        return Invalid("it would never run on ", target, ": an earlier program has no `when`");
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status CheckProgram(const v1::Program& program) {
+    program_ = &program;
+    RETURN_IF_ERROR(CheckTargets(program));
+    RETURN_IF_ERROR(CheckOptionalExpression("when", program.when()));
+    RETURN_IF_ERROR(Each(program.scratch(),
+                         {"scratch", v1::Program::kScratchFieldNumber, 0, kMaxScratchBuffers},
+                         &Verifier::CheckScratch));
+    RETURN_IF_ERROR(Each(program.commands(),
+                         {"command", v1::Program::kCommandsFieldNumber, 0, kMaxCommands},
+                         &Verifier::CheckCommand));
+    for (const Parameter& output : entry_point_->outputs()) {
+      const bool always_empty = std::ranges::count(output.shape(), "0") != 0;
+      if (!std::exchange(buffers_.at(output.name()).written, false) && !always_empty) {
+        return Invalid("no command writes output ", Quote(output.name()));
+      }
+    }
+    Forget(program.scratch());
+    return absl::OkStatus();
+  }
+
+  absl::Status CheckScratch(const v1::Scratch& scratch) {
+    RETURN_IF_ERROR(CheckPrivateName(scratch.name()));
+    RETURN_IF_ERROR(CheckExpression("size", scratch.size()));
+    return Declare(scratch.name(), {"a scratch buffer", true});
+  }
+
+  absl::Status CheckCommand(const v1::Command& command) {
+    RETURN_IF_ERROR(CheckText("label", command.label()));
+    for (const Operand& operand : OperandsOf(command)) {
+      RETURN_IF_ERROR(WithContext(CheckOperand(operand), operand.role));
+    }
+    switch (command.operation_case()) {
+      case v1::Command::OPERATION_NOT_SET:
+        return Invalid("it has no operation");
+      case v1::Command::kDispatch:
+        return CheckDispatch(command.dispatch());
+      case v1::Command::kCopy:
+        return absl::OkStatus();
+      case v1::Command::kFill:
+        if (command.fill().byte() <= UINT8_MAX) return absl::OkStatus();
+        return Invalid("byte is ", command.fill().byte(), "; the limit is 255");
+      default:
+        return VerifyLibraryCall(command);
+    }
+  }
+
+  absl::Status CheckOperand(const Operand& operand) {
+    if (operand.buffer().empty()) return Invalid("buffer is missing");
+    const auto found = buffers_.find(operand.buffer());
+    if (found == buffers_.end()) {
+      return Invalid("no input, output, weight or scratch buffer is named ",
+                     Quote(operand.buffer()));
+    }
+    Buffer& buffer = found->second;
+    if (operand.written && !buffer.writable) {
+      return Invalid(Quote(operand.buffer()), " is ", buffer.kind,
+                     "; only outputs and scratch can be written");
+    }
+    buffer.written |= operand.written;
+    if (operand.range != nullptr) {
+      RETURN_IF_ERROR(CheckOptionalExpression("offset", operand.range->offset()));
+      return CheckOptionalExpression("size", operand.range->size());
+    }
+    const v1::View& view = *operand.view;
+    RETURN_IF_ERROR(CheckTensorType(view.type(), view.shape_size()));
+    if (!view.strides().empty() && view.strides_size() != view.shape_size()) {
+      return Invalid("there are ", view.strides_size(), " strides for ", view.shape_size(),
+                     " axes");
+    }
+    if (const auto type = static_cast<DataType>(view.type()); SizeOf(type) > buffer.alignment) {
+      return Invalid(Quote(view.buffer()), " has an alignment of ", buffer.alignment, ", and ",
+                     NameOf(type), " needs ", SizeOf(type));
+    }
+    RETURN_IF_ERROR(CheckOptionalExpression("offset", view.offset()));
+    RETURN_IF_ERROR(CheckExpressions("shape", view.shape()));
+    return CheckExpressions("strides", view.strides());
+  }
+
+  absl::Status CheckDispatch(const v1::Dispatch& dispatch) {
+    const auto kernel = kernels_.find(dispatch.kernel());
+    if (kernel == kernels_.end()) return Invalid("no kernel is named ", Quote(dispatch.kernel()));
+    for (const std::string& target : program_->targets()) {
+      if (std::ranges::count(kernel->second->code(), target, TargetOf) == 0) {
+        return Invalid("kernel ", Quote(dispatch.kernel()), " has no code for ", target);
+      }
+    }
+    if (dispatch.grid_size() > 3) {
+      return Invalid("grid has ", dispatch.grid_size(), " axes; the limit is 3");
+    }
+    RETURN_IF_ERROR(CheckExpressions("grid", dispatch.grid()));
+    RETURN_IF_ERROR(CheckCount("argument", dispatch.arguments_size(), 0, kMaxArguments));
+    for (int i = 0; i < dispatch.arguments_size(); ++i) {
+      const v1::Argument& argument = dispatch.arguments(i);
+      const std::string what = absl::StrCat("argument ", i);
+      if (argument.has_i32()) RETURN_IF_ERROR(CheckExpression(what, argument.i32()));
+      if (argument.has_i64()) RETURN_IF_ERROR(CheckExpression(what, argument.i64()));
+      if (argument.value_case() == v1::Argument::VALUE_NOT_SET ||
+          (argument.has_null() && !argument.null())) {
+        return Invalid(what, " has no value");
+      }
+    }
+    return absl::OkStatus();
+  }
+
+  std::vector<Step>& path_;
+  absl::flat_hash_map<std::string_view, const v1::Kernel*> kernels_;
+  std::set<std::string_view> entry_points_;
+  // The weights, and the buffers of the entry point and program being checked.
+  absl::flat_hash_map<std::string_view, Buffer> buffers_;
+
+  // Of the kernel being checked.
+  std::set<std::pair<int, std::string>> forms_;
+
+  const v1::EntryPoint* entry_point_ = nullptr;
+  std::vector<std::string> dimensions_;
+  // Whether each target's latest program has no `when`.
+  std::map<std::string, bool> targets_;
+  const v1::Program* program_ = nullptr;
+};
+
+absl::Status CheckData(const v1::Data& data, uint64_t section_size) {
+  if (!data.file().empty()) {
+    return Invalid("data names the file ", Quote(data.file()), ", which only a text manifest may");
+  }
+  if (data.offset() % kDataAlignment != 0) {
+    return Invalid("data offset ", data.offset(), " is not a multiple of ", kDataAlignment);
+  }
+  if (data.offset() > section_size || data.size() > section_size - data.offset()) {
+    return Invalid(data.size(), " bytes at offset ", data.offset(),
+                   " do not fit in the data section's ", section_size);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status NoSuchSymbol(const std::string& symbol, const v1::Code& code,
+                          const Symbols& exported) {
+  std::vector<std::string> names;
+  for (const std::string_view name : exported) names.push_back(Quote(name));
+  std::ranges::sort(names);
+  if (constexpr size_t kShown = 8; names.size() > kShown) {
+    names.resize(kShown);
+    names.emplace_back("and more");
+  }
+  return Invalid("the code has no function ", Quote(symbol), "; it has ",
+                 names.empty() ? "none" : absl::StrJoin(names, ", "),
+                 TargetOf(code) == "cuda" ? " (a CUDA C++ kernel needs extern \"C\")" : "");
+}
+
+}  // namespace
+
+absl::Status VerifyManifest(const v1::Manifest& manifest, std::vector<Step>* fault) {
+  std::vector<Step> unused;
+  return Verifier(fault != nullptr ? *fault : unused).Check(manifest);
+}
+
+absl::Status VerifyData(const v1::Manifest& manifest, std::span<const std::byte> data_section) {
+  for (const v1::Weight& weight : manifest.weights()) {
+    RETURN_IF_ERROR(WithContext(CheckData(weight.data(), data_section.size()),
+                                "weight " + Quote(weight.name())));
+  }
+  // Many kernels may share one file, which is read once.
+  std::map<std::tuple<uint64_t, uint64_t, int, std::string>, std::optional<Symbols>> files;
+  const auto check = [&](const v1::Kernel& kernel, const v1::Code& code) -> absl::Status {
+    const v1::Data& data = code.data();
+    RETURN_IF_ERROR(CheckData(data, data_section.size()));
+    const auto [file, added] =
+        files.try_emplace({data.offset(), data.size(), code.format(), code.architecture()});
+    std::optional<Symbols>& exported = file->second;
+    if (added) {
+      ASSIGN_OR_RETURN(exported,
+                       CheckCodeBytes(code, data_section.subspan(data.offset(), data.size())));
+    }
+    const std::string& symbol = SymbolOf(kernel, code);
+    if (exported && !exported->contains(symbol)) return NoSuchSymbol(symbol, code, *exported);
+    return absl::OkStatus();
+  };
+  for (const v1::Kernel& kernel : manifest.kernels()) {
+    for (const v1::Code& code : kernel.code()) {
+      RETURN_IF_ERROR(WithContext(check(kernel, code), absl::StrCat("kernel ", Quote(kernel.name()),
+                                                                    " for ", code.architecture())));
+    }
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace shunter::module
