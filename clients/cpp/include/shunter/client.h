@@ -1,0 +1,224 @@
+// Shunter's C++ client. docs/clients.md is the guide.
+//
+// Client, Buffer, Timeline, Queue and Submission are references: copies share one object, and any
+// thread may use them. None of them can be used in the child of a fork.
+#pragma once
+
+#include <chrono>
+#include <cstddef>
+#include <cstdint>
+#include <filesystem>
+#include <functional>
+#include <memory>
+#include <optional>
+#include <span>
+#include <string>
+#include <utility>
+#include <variant>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "absl/status/statusor.h"
+#include "shunter/types.h"
+
+namespace shunter::client {
+
+namespace internal {
+class Connection;
+struct Outcome;
+struct Resource;
+}  // namespace internal
+
+// When a blocking call gives up. By default it waits for as long as the daemon is alive.
+struct Patience {
+  // The call then fails with DEADLINE_EXCEEDED.
+  std::optional<std::chrono::nanoseconds> timeout;
+  // Asked about every 50 ms, on the calling thread. Returning true ends the call with CANCELLED.
+  std::function<bool()> interrupted;
+};
+
+// Something that the client owns in the daemon. Destroying the last copy releases it without
+// blocking. Work already submitted keeps what it uses.
+class Handle {
+ public:
+  // Releases it now, for every copy. Later uses fail with NOT_FOUND.
+  absl::Status Release(const Patience& patience = {}) const;
+
+ protected:
+  explicit Handle(std::shared_ptr<internal::Resource> resource) : resource_(std::move(resource)) {}
+  internal::Resource& resource() const { return *resource_; }
+
+ private:
+  friend class Queue;
+  std::shared_ptr<internal::Resource> resource_;
+};
+
+// Bytes on a device. Transfers are not ordered with submissions: wait for those first.
+class Buffer : public Handle {
+ public:
+  uint64_t size() const;
+  absl::Status Write(std::span<const std::byte> from, uint64_t offset = 0,
+                     const Patience& patience = {}) const;
+  absl::Status Read(std::span<std::byte> to, uint64_t offset = 0,
+                    const Patience& patience = {}) const;
+
+ private:
+  friend class Client;
+  using Handle::Handle;
+};
+
+// A 64-bit value that starts at 0 and only rises. Queues on any device can wait on it and signal
+// it.
+class Timeline : public Handle {
+ public:
+  absl::Status Signal(uint64_t value, const Patience& patience = {}) const;
+  // Fails every wait above the current value, now and later, with ABORTED and `reason`.
+  absl::Status Fail(const std::string& reason, const Patience& patience = {}) const;
+  // Returns the timeline's value once that is at least `value`, so waiting for 0 reads it.
+  absl::StatusOr<uint64_t> Wait(uint64_t value, const Patience& patience = {}) const;
+
+ private:
+  friend class Client;
+  using Handle::Handle;
+};
+
+// A dense, row-major tensor in a buffer. An output may leave out its type and shape.
+struct Binding {
+  std::string name;
+  Buffer buffer;
+  uint64_t offset = 0;
+  DataType type = DataType::kUnspecified;
+  std::vector<int64_t> shape;
+};
+
+struct Call {
+  // A module's name or id.
+  std::string module;
+  // May be empty if the module has one entry point, or one named "forward".
+  std::string entry_point;
+  std::vector<Binding> inputs;
+  std::vector<Binding> outputs;
+};
+
+struct Copy {
+  Buffer source;
+  uint64_t source_offset = 0;
+  Buffer destination;
+  uint64_t destination_offset = 0;
+  uint64_t size = 0;
+};
+
+struct Fill {
+  Buffer buffer;
+  uint64_t offset = 0;
+  uint64_t size = 0;
+  uint8_t byte = 0;
+};
+
+struct TimelinePoint {
+  Timeline timeline;
+  uint64_t value = 0;
+};
+
+// Waits, then an operation, then signals. If it does not succeed, its signals fail with the cause.
+struct Work {
+  std::vector<TimelinePoint> waits;
+  // With none, it only passes its waits on to its signals.
+  std::variant<std::monostate, Call, Copy, Fill> operation;
+  std::vector<TimelinePoint> signals;
+  // It fails with DEADLINE_EXCEEDED unless the device gets it within this time.
+  std::optional<std::chrono::nanoseconds> timeout;
+};
+
+// Work on its way. Dropping it leaves the work running and discards its outcome.
+class Submission {
+ public:
+  bool done() const;
+  // The work's outcome. Giving up does not cancel the work, and leaves done() false.
+  absl::Status Wait(const Patience& patience = {}) const;
+  // Returns at once. Work that the device already has runs to its end.
+  void Cancel() const;
+
+ private:
+  friend class Queue;
+  Submission(std::shared_ptr<internal::Connection> connection,
+             std::shared_ptr<internal::Outcome> outcome)
+      : connection_(std::move(connection)), outcome_(std::move(outcome)) {}
+
+  std::shared_ptr<internal::Connection> connection_;
+  std::shared_ptr<internal::Outcome> outcome_;
+};
+
+// Runs work on one device, in the order submitted.
+class Queue : public Handle {
+ public:
+  // Never waits for the daemon. Every error is reported by the Submission.
+  Submission Submit(const Work& work) const;
+
+ private:
+  friend class Client;
+  using Handle::Handle;
+};
+
+struct LoadOptions {
+  // Publishes the module to every client until it is unloaded. With no name, this client holds the
+  // module, and calls it by its id.
+  std::string name;
+  // Where to put it now; empty as in Invocation. Other devices take it on first use.
+  std::string device;
+};
+
+struct Invocation {
+  // As in Call.
+  std::string module;
+  std::string entry_point;
+  // Empty picks the first device that the module has code for, GPUs first.
+  std::string device;
+  std::vector<TensorView> inputs;
+};
+
+// A connection to a daemon. It stays open until Close, or until it and all that it made are gone.
+class Client {
+ public:
+  // `address` is HOST:PORT or unix:PATH. Empty means $SHUNTER_ADDRESS, or else 127.0.0.1:8001.
+  // UNAVAILABLE if no daemon answers; the timeout defaults to 10 s.
+  static absl::StatusOr<Client> Connect(const std::string& address = "",
+                                        const Patience& patience = {});
+
+  // Cancels calls in progress and unissued work, and releases all that the client owns. Later calls
+  // fail with FAILED_PRECONDITION.
+  void Close() const;
+
+  absl::StatusOr<DeviceList> ListDevices(const Patience& patience = {}) const;
+
+  absl::StatusOr<ModuleInfo> LoadModule(const std::filesystem::path& file,
+                                        const LoadOptions& options = {},
+                                        const Patience& patience = {}) const;
+  // `module` is a name or an id.
+  absl::StatusOr<ModuleInfo> GetModule(const std::string& module,
+                                       const Patience& patience = {}) const;
+  absl::StatusOr<std::vector<ModuleInfo>> ListModules(const Patience& patience = {}) const;
+  // Drops a name, or this client's hold on an id. Work already submitted still runs.
+  absl::Status UnloadModule(const std::string& module, const Patience& patience = {}) const;
+
+  // Runs an entry point and returns its outputs in the signature's order. Inputs and outputs may
+  // each total 1 GiB; larger tensors go in buffers.
+  absl::StatusOr<std::vector<Tensor>> Invoke(const Invocation& invocation,
+                                             const Patience& patience = {}) const;
+
+  // New buffers hold zeros.
+  absl::StatusOr<Buffer> CreateBuffer(const std::string& device, uint64_t size,
+                                      const Patience& patience = {}) const;
+  absl::StatusOr<Timeline> CreateTimeline(const Patience& patience = {}) const;
+  // `priority` is from -100 to 100; higher goes first.
+  absl::StatusOr<Queue> CreateQueue(const std::string& device, int32_t priority = 0,
+                                    const Patience& patience = {}) const;
+
+ private:
+  explicit Client(std::shared_ptr<internal::Connection> connection)
+      : connection_(std::move(connection)) {}
+
+  std::shared_ptr<internal::Connection> connection_;
+};
+
+}  // namespace shunter::client

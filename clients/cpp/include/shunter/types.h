@@ -1,0 +1,106 @@
+// The plain values that Shunter's C++ client takes and returns.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <map>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace shunter::client {
+
+// Elements are little-endian. A bool is one byte holding 0 or 1.
+enum class DataType : int32_t {
+  kUnspecified = 0,
+  kBool = 1,
+  kI8 = 2,
+  kI16 = 3,
+  kI32 = 4,
+  kI64 = 5,
+  kU8 = 6,
+  kU16 = 7,
+  kU32 = 8,
+  kU64 = 9,
+  kF16 = 10,
+  kBf16 = 11,
+  kF32 = 12,
+  kF64 = 13,
+};
+
+// A dense, row-major tensor in the caller's memory.
+struct TensorView {
+  std::string name;
+  DataType type = DataType::kUnspecified;
+  std::vector<int64_t> shape;
+  std::span<const std::byte> data;
+};
+
+// A dense, row-major tensor that owns its bytes.
+struct Tensor {
+  std::string name;
+  DataType type = DataType::kUnspecified;
+  std::vector<int64_t> shape;
+  std::string data;
+};
+
+struct Device {
+  // What other calls name it by, such as "cpu:0" or "cuda:1".
+  std::string name;
+  // The module target that it runs: "cpu" or "cuda".
+  std::string target;
+  std::string description;
+  std::string uuid;
+  std::string architecture;
+  uint64_t memory_bytes = 0;
+  // -1 if unknown.
+  int32_t numa_node = -1;
+  // False while its worker is being replaced.
+  bool ready = false;
+  int32_t worker_pid = 0;
+};
+
+struct DeviceList {
+  std::vector<Device> devices;
+  // For each target that the daemon looked for and did not find, the reason.
+  std::map<std::string, std::string> missing;
+};
+
+// A size that each call chooses, from `min` to `max` inclusive.
+struct Dimension {
+  std::string name;
+  int64_t min = 0;
+  int64_t max = 0;
+};
+
+struct Parameter {
+  std::string name;
+  DataType type = DataType::kUnspecified;
+  // One expression over the dimensions per axis, such as "batch" or "768".
+  std::vector<std::string> shape;
+  // A binding's offset must be a multiple of this.
+  uint32_t alignment = 0;
+};
+
+struct Signature {
+  std::string name;
+  std::vector<Dimension> dimensions;
+  std::vector<Parameter> inputs;
+  std::vector<Parameter> outputs;
+};
+
+struct ModuleInfo {
+  // The file's checksum.
+  std::string id;
+  // The name in its manifest.
+  std::string label;
+  // The names that it is published under.
+  std::vector<std::string> names;
+  uint64_t size_bytes = 0;
+  std::vector<std::string> targets;
+  std::vector<Signature> entry_points;
+  // The devices that hold it now.
+  std::vector<std::string> devices;
+};
+
+}  // namespace shunter::client

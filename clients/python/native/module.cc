@@ -1,0 +1,200 @@
+// shunter._native: the C++ client's calls as plain functions. _native.pyi gives their signatures.
+
+#include <exception>
+
+#include "clients/python/native/convert.h"
+
+namespace shunter::python {
+namespace {
+
+using client::Buffer;
+using client::Client;
+using client::Patience;
+using client::Queue;
+using client::Submission;
+using client::Timeline;
+
+// Runs `call` without the GIL. It takes the GIL back now and then to run signal handlers, and gives
+// up if one raises.
+template <typename Call>
+auto Blocking(Timeout timeout, Call call) {
+  PyThreadState* thread = PyEval_SaveThread();
+  const auto interrupted = [&thread] {
+    PyEval_RestoreThread(thread);
+    const bool raised = PyErr_Occurred() != nullptr || PyErr_CheckSignals() != 0;
+    thread = PyEval_SaveThread();
+    return raised;
+  };
+  // Not a destructor: at exit, Python ends a daemon thread by unwinding from PyEval_RestoreThread.
+  std::optional<decltype(call(Patience{}))> result;
+  try {
+    result.emplace(call(Patience{timeout, interrupted}));
+  } catch (const std::exception&) {
+    PyEval_RestoreThread(thread);
+    throw;
+  }
+  PyEval_RestoreThread(thread);
+  if (PyErr_Occurred() != nullptr) throw Raised{};
+  return *std::move(result);
+}
+
+// As Blocking, for the method of `self` that takes `arguments` and then a Patience.
+template <typename Method, typename Self, typename... Arguments>
+auto Await(Timeout timeout, Method method, const Self& self, const Arguments&... arguments) {
+  return Blocking(timeout,
+                  [&](const Patience& patience) { return (self.*method)(arguments..., patience); });
+}
+
+auto Connect(const std::string& address, Timeout timeout) {
+  return Blocking(timeout,
+                  [&](const Patience& patience) { return Client::Connect(address, patience); });
+}
+
+auto Close(const Client& client) {
+  return Blocking({}, [&](const Patience&) {
+    client.Close();
+    return absl::OkStatus();
+  });
+}
+
+auto ListDevices(const Client& client) { return Await({}, &Client::ListDevices, client); }
+
+auto LoadModule(const Client& client, const std::string& path, const std::string& name,
+                const std::string& device) {
+  return Await({}, &Client::LoadModule, client, path, client::LoadOptions{name, device});
+}
+
+auto GetModule(const Client& client, const std::string& module) {
+  return Await({}, &Client::GetModule, client, module);
+}
+
+auto ListModules(const Client& client) { return Await({}, &Client::ListModules, client); }
+
+auto UnloadModule(const Client& client, const std::string& module) {
+  return Await({}, &Client::UnloadModule, client, module);
+}
+
+using Input =
+    std::tuple<std::string, client::DataType, std::vector<int64_t>, Borrowed<const std::byte>>;
+
+auto Invoke(const Client& client, const std::string& module, const std::string& entry_point,
+            const std::string& device, const std::vector<Input>& inputs, Timeout timeout) {
+  client::Invocation invocation{module, entry_point, device};
+  for (const auto& [name, type, shape, data] : inputs) {
+    invocation.inputs.push_back({name, type, shape, data.bytes()});
+  }
+  return Await(timeout, &Client::Invoke, client, invocation);
+}
+
+auto CreateBuffer(const Client& client, const std::string& device, uint64_t size) {
+  return Await({}, &Client::CreateBuffer, client, device, size);
+}
+
+auto Write(const Buffer& buffer, const Borrowed<const std::byte>& from, uint64_t offset) {
+  return Await({}, &Buffer::Write, buffer, from.bytes(), offset);
+}
+
+auto Read(const Buffer& buffer, const Borrowed<std::byte>& to, uint64_t offset) {
+  return Await({}, &Buffer::Read, buffer, to.bytes(), offset);
+}
+
+auto CreateTimeline(const Client& client) { return Await({}, &Client::CreateTimeline, client); }
+
+auto Signal(const Timeline& timeline, uint64_t value) {
+  return Await({}, &Timeline::Signal, timeline, value);
+}
+
+auto Fail(const Timeline& timeline, const std::string& reason) {
+  return Await({}, &Timeline::Fail, timeline, reason);
+}
+
+auto WaitTimeline(const Timeline& timeline, uint64_t value, Timeout timeout) {
+  return Await(timeout, &Timeline::Wait, timeline, value);
+}
+
+auto CreateQueue(const Client& client, const std::string& device, int32_t priority) {
+  return Await({}, &Client::CreateQueue, client, device, priority);
+}
+
+template <typename Handle>
+absl::Status Release(const Handle& handle) {
+  return Await({}, &Handle::Release, handle);
+}
+
+// Keeps the GIL, which costs less than the call would spend giving it up and taking it back.
+template <typename Operation>
+Submission Submit(const Queue& queue, Operation operation, std::vector<client::TimelinePoint> waits,
+                  std::vector<client::TimelinePoint> signals, Timeout timeout) {
+  return queue.Submit({std::move(waits), std::move(operation), std::move(signals), timeout});
+}
+
+bool Done(const Submission& submission) { return submission.done(); }
+
+auto WaitSubmission(const Submission& submission, Timeout timeout) {
+  return Await(timeout, &Submission::Wait, submission);
+}
+
+absl::Status Cancel(const Submission& submission) {
+  submission.Cancel();
+  return absl::OkStatus();
+}
+
+template <typename Result, typename... Arguments>
+PyObject* CallWithTuple(Result (*function)(Arguments...), PyObject* arguments) {
+  try {
+    using Values = std::tuple<std::decay_t<Arguments>...>;
+    return ToPython(std::apply(function, Convert<Values>(arguments))).release();
+  } catch (const Raised&) {
+    return nullptr;
+  } catch (const std::bad_alloc&) {
+    return PyErr_NoMemory();
+  } catch (const std::exception& error) {
+    PyErr_SetString(PyExc_RuntimeError, error.what());
+    return nullptr;
+  }
+}
+
+template <auto Function>
+constexpr PyMethodDef Define(const char* name) {
+  return {name, [](PyObject*, PyObject* arguments) { return CallWithTuple(Function, arguments); },
+          METH_VARARGS, nullptr};
+}
+
+}  // namespace
+}  // namespace shunter::python
+
+PyMODINIT_FUNC PyInit__native() {
+  using namespace shunter::python;  // NOLINT(google-build-using-namespace)
+  namespace client = shunter::client;
+  static PyMethodDef methods[] = {
+      Define<Connect>("connect"),
+      Define<Close>("close"),
+      Define<ListDevices>("list_devices"),
+      Define<LoadModule>("load_module"),
+      Define<GetModule>("get_module"),
+      Define<ListModules>("list_modules"),
+      Define<UnloadModule>("unload_module"),
+      Define<Invoke>("invoke"),
+      Define<CreateBuffer>("create_buffer"),
+      Define<Write>("write"),
+      Define<Read>("read"),
+      Define<Release<Buffer>>("release_buffer"),
+      Define<CreateTimeline>("create_timeline"),
+      Define<Signal>("signal"),
+      Define<Fail>("fail"),
+      Define<WaitTimeline>("wait_timeline"),
+      Define<Release<Timeline>>("release_timeline"),
+      Define<CreateQueue>("create_queue"),
+      Define<Submit<client::Call>>("submit_call"),
+      Define<Submit<client::Copy>>("submit_copy"),
+      Define<Submit<client::Fill>>("submit_fill"),
+      Define<Submit<std::monostate>>("submit_barrier"),
+      Define<Release<Queue>>("release_queue"),
+      Define<Done>("done"),
+      Define<WaitSubmission>("wait_submission"),
+      Define<Cancel>("cancel"),
+      {},
+  };
+  static PyModuleDef module = {PyModuleDef_HEAD_INIT, "shunter._native", nullptr, 0, methods};
+  return PyModuleDef_Init(&module);
+}

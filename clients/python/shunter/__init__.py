@@ -1,0 +1,32 @@
+"""The Python client of the Shunter daemon.
+
+with shunter.connect() as daemon:
+    model = daemon.load("resnet50.shunt")
+    logits = model(image)
+"""
+
+from shunter._arrays import bfloat16
+from shunter._buffer import Buffer, Tensor
+from shunter._daemon import Daemon, Device, connect
+from shunter._error import Error, StatusCode
+from shunter._model import Dimension, Model, ModuleInfo, Parameter, Signature
+from shunter._queue import Queue, Submission, Timeline
+
+__all__ = [
+    "Buffer",
+    "Daemon",
+    "Device",
+    "Dimension",
+    "Error",
+    "Model",
+    "ModuleInfo",
+    "Parameter",
+    "Queue",
+    "Signature",
+    "StatusCode",
+    "Submission",
+    "Tensor",
+    "Timeline",
+    "bfloat16",
+    "connect",
+]

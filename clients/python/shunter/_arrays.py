@@ -1,0 +1,55 @@
+"""NumPy's view of the daemon's tensors."""
+
+import importlib
+import sys
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+
+
+def _find_bfloat16() -> np.dtype[Any]:
+    try:
+        element: type = importlib.import_module("ml_dtypes").bfloat16
+    except ImportError:
+        return np.dtype([("bfloat16", np.uint16)])
+    return np.dtype(element)
+
+
+bfloat16 = _find_bfloat16()
+"""The dtype of bf16 tensors: that of ml_dtypes if it is installed, or else a record of the bits."""
+
+# Keyed by the numbers of shunter.v1.DataType.
+DTYPES: dict[int, np.dtype[Any]] = {
+    number: np.dtype(name)
+    for number, name in enumerate(
+        ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", bfloat16, "f4", "f8"), start=1
+    )
+}
+_NUMBERS = {dtype: number for number, dtype in DTYPES.items()}
+
+
+def type_number(dtype: DTypeLike) -> int:
+    number = _NUMBERS.get(np.dtype(dtype))
+    if number is None:
+        raise TypeError(
+            f"a tensor cannot hold {np.dtype(dtype)}; it takes bool, integers of 8 to 64 bits, "
+            "float16, bfloat16, float32 and float64"
+        )
+    return number
+
+
+def dense(value: ArrayLike) -> NDArray[Any]:
+    """`value` as a row-major array in this machine's byte order, copied only if it is not one."""
+    torch = sys.modules.get("torch")
+    if torch is not None and isinstance(value, torch.Tensor):
+        value = value.detach()
+        if value.dtype == torch.bfloat16:  # NumPy has no such type for PyTorch to convert to.
+            return dense(value.view(torch.int16)).view(bfloat16)
+    array = np.asarray(value, order="C")
+    return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+
+
+def raw(array: NDArray[Any]) -> NDArray[np.uint8]:
+    """The bytes of a dense array, not copied."""
+    return array.reshape(-1).view(np.uint8)

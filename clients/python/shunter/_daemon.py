@@ -1,0 +1,113 @@
+"""The connection to a daemon."""
+
+from __future__ import annotations
+
+import math
+import operator
+import os
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from shunter import _arrays, _native
+from shunter._buffer import Buffer, Tensor
+from shunter._model import Model, ModuleInfo, module_info
+from shunter._queue import Queue, Timeline
+
+
+@dataclass(frozen=True)
+class Device:
+    """`name`, such as "cuda:0", is what other calls take. `target` is "cpu" or "cuda"."""
+
+    name: str
+    target: str
+    description: str
+    uuid: str
+    architecture: str
+    memory_bytes: int
+    numa_node: int
+    ready: bool
+    worker_pid: int
+
+
+class Daemon:
+    """A connection, from `connect`. Any thread may use it and what it makes; a forked child cannot."""
+
+    def __init__(self, client: _native.Client) -> None:
+        self._client = client
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Cancels calls in progress and unissued work, and releases all that this client owns."""
+        _native.close(self._client)
+
+    def devices(self) -> list[Device]:
+        return [Device(*fields) for fields in _native.list_devices(self._client)[0]]
+
+    def missing_devices(self) -> dict[str, str]:
+        """For each target that the daemon looked for and did not find, the reason."""
+        return dict(_native.list_devices(self._client)[1])
+
+    def load(
+        self, path: str | os.PathLike[str], *, name: str | None = None, device: str | None = None
+    ) -> Model:
+        """Sends a module file to the daemon.
+
+        With a `name`, every client can call it until it is unloaded, even after a restart. With
+        none, it stays while this connection does. `device` is where it goes and where the result
+        runs; by default, the first device that it has code for, GPUs first.
+        """
+        info = module_info(
+            _native.load_module(self._client, os.fsencode(path), name or "", device or "")
+        )
+        return Model(self._client, name or info.id, info, device or "")
+
+    def model(self, name: str) -> Model:
+        """A module that is already loaded, by its name or id."""
+        return Model(self._client, name, module_info(_native.get_module(self._client, name)), "")
+
+    def modules(self) -> list[ModuleInfo]:
+        return [module_info(fields) for fields in _native.list_modules(self._client)]
+
+    def unload(self, name: str) -> None:
+        """Drops a name, or this client's hold on an id. Work already submitted still runs."""
+        _native.unload_module(self._client, name)
+
+    def buffer(self, device: str, size: int) -> Buffer:
+        """`size` bytes of zeros."""
+        return Buffer(_native.create_buffer(self._client, device, size), device, size)
+
+    def zeros(self, device: str, shape: Sequence[int], dtype: DTypeLike) -> Tensor:
+        """A tensor in a buffer of its own."""
+        if any(extent < 0 for extent in shape):
+            raise ValueError(f"the shape {list(shape)} has a negative extent")
+        _arrays.type_number(dtype)
+        size = math.prod(map(operator.index, shape)) * np.dtype(dtype).itemsize
+        return self.buffer(device, size).view(dtype, shape)
+
+    def upload(self, device: str, value: ArrayLike) -> Tensor:
+        """A copy of an array, in a buffer of its own."""
+        array = _arrays.dense(value)
+        tensor = self.zeros(device, array.shape, array.dtype)
+        tensor.write(array)
+        return tensor
+
+    def timeline(self) -> Timeline:
+        return Timeline(_native.create_timeline(self._client))
+
+    def queue(self, device: str, priority: int = 0) -> Queue:
+        """`priority` is from -100 to 100; among ready work, higher goes to the device first."""
+        return Queue(_native.create_queue(self._client, device, priority), device)
+
+
+def connect(address: str | None = None, *, timeout: float = 10) -> Daemon:
+    """Connects to HOST:PORT or unix:PATH; by default $SHUNTER_ADDRESS, or else 127.0.0.1:8001."""
+    return Daemon(_native.connect(address or "", timeout))

@@ -1,0 +1,152 @@
+"""Loaded modules, and calling them with arrays."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from shunter import _arrays, _native
+from shunter._error import Error, StatusCode
+
+_Value = TypeVar("_Value")
+
+
+@dataclass(frozen=True)
+class Dimension:
+    """A size that each call chooses, from `min` to `max` inclusive."""
+
+    name: str
+    min: int
+    max: int
+
+
+@dataclass(frozen=True)
+class Parameter:
+    """An input or output. Each axis of `shape` is an expression, such as "batch" or "768"."""
+
+    name: str
+    dtype: np.dtype[Any]
+    shape: tuple[str, ...]
+    alignment: int
+
+
+@dataclass(frozen=True)
+class Signature:
+    name: str
+    dimensions: tuple[Dimension, ...]
+    inputs: tuple[Parameter, ...]
+    outputs: tuple[Parameter, ...]
+
+
+@dataclass(frozen=True)
+class ModuleInfo:
+    """A module as the daemon last described it. `id` is its checksum."""
+
+    id: str
+    label: str
+    names: tuple[str, ...]
+    size_bytes: int
+    targets: tuple[str, ...]
+    entry_points: tuple[Signature, ...]
+    devices: tuple[str, ...]
+
+
+def _parameters(fields: Sequence[_native.Parameter]) -> tuple[Parameter, ...]:
+    return tuple(
+        Parameter(name, _arrays.DTYPES[number], shape, alignment)
+        for name, number, shape, alignment in fields
+    )
+
+
+def module_info(fields: _native.Module) -> ModuleInfo:
+    signatures = tuple(
+        Signature(
+            name, tuple(Dimension(*d) for d in dimensions), _parameters(ins), _parameters(outs)
+        )
+        for name, dimensions, ins, outs in fields[5]
+    )
+    return ModuleInfo(*fields[:5], signatures, fields[6])
+
+
+class Model:
+    """A module in the daemon, from `Daemon.load` or `Daemon.model`, and a way of calling it."""
+
+    def __init__(self, client: _native.Client, reference: str, info: ModuleInfo, device: str):
+        self.info = info
+        self._client = client
+        self._reference = reference
+        self._signatures = {signature.name: signature for signature in info.entry_points}
+        self._entry = info.entry_points[0].name if len(info.entry_points) == 1 else "forward"
+        self._device = device
+        self._timeout: float | None = None
+
+    @property
+    def signature(self) -> Signature:
+        """That of the entry point in use: the only one, "forward", or the one given to `using`."""
+        signature = self._signatures.get(self._entry)
+        if signature is None:
+            raise Error(
+                StatusCode.NOT_FOUND,
+                f"{self.info.label} has no entry point {self._entry!r}; "
+                f"choose one of {list(self._signatures)} with using(entry=...)",
+            )
+        return signature
+
+    def using(
+        self, *, entry: str | None = None, device: str | None = None, timeout: float | None = None
+    ) -> Model:
+        """The same module with another entry point, device, or limit in seconds on each call."""
+        model = copy.copy(self)
+        if entry is not None:
+            model._entry = entry
+        if device is not None:
+            model._device = device
+        if timeout is not None:
+            model._timeout = timeout
+        return model
+
+    def __call__(self, /, *args: ArrayLike, **kwargs: ArrayLike) -> Any:
+        """Takes inputs by position or name. Returns the one output, or a dict of several."""
+        inputs = self._name(args, self.signature.inputs, "inputs") if args else {}
+        if repeated := inputs.keys() & kwargs.keys():
+            raise TypeError(f"{sorted(repeated)} given both by position and by name")
+        outputs = self.invoke(inputs | kwargs)
+        return next(iter(outputs.values())) if len(outputs) == 1 else outputs
+
+    def invoke(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
+        """Returns every output by name, in the signature's order."""
+        tensors = []
+        for name, value in inputs.items():
+            array = _arrays.dense(value)
+            tensors.append(
+                (name, _arrays.type_number(array.dtype), array.shape, _arrays.raw(array))
+            )
+        outputs = _native.invoke(
+            self._client, self._reference, self._entry, self._device, tensors, self._timeout
+        )
+        return {
+            name: np.ndarray(shape, _arrays.DTYPES[number], data)
+            for name, number, shape, data in outputs
+        }
+
+    def unload(self) -> None:
+        """Drops the name that it was loaded or found by, or else this client's hold on it."""
+        _native.unload_module(self._client, self._reference)
+
+    def _name(
+        self, values: Sequence[_Value], parameters: Sequence[Parameter], kind: str
+    ) -> dict[str, _Value]:
+        if len(values) > len(parameters):
+            raise TypeError(
+                f"{self.info.label}/{self._entry} has the {kind} "
+                f"{[parameter.name for parameter in parameters]}, but {len(values)} were given"
+            )
+        return {parameter.name: value for parameter, value in zip(parameters, values, strict=False)}
+
+    def __repr__(self) -> str:
+        return f"<shunter.Model {self.info.label}/{self._entry}>"

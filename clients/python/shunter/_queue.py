@@ -1,0 +1,156 @@
+"""Pipelined work: queues, their submissions, and the timelines that order them."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import TypeAlias
+
+from shunter import _native
+from shunter._buffer import Buffer, Tensor
+from shunter._model import Model
+
+
+class Timeline:
+    """A 64-bit value that starts at 0 and only rises, from `Daemon.timeline`.
+
+    Queues on any device can wait on it and signal it. It is released when nothing refers to it.
+    """
+
+    def __init__(self, handle: _native.Timeline) -> None:
+        self._handle = handle
+
+    @property
+    def value(self) -> int:
+        return self.wait(0)
+
+    def signal(self, value: int) -> None:
+        """Raises it to `value`, which must be above its current value."""
+        _native.signal(self._handle, value)
+
+    def fail(self, reason: str) -> None:
+        """Fails every wait above its current value, now and later, with ABORTED."""
+        _native.fail(self._handle, reason)
+
+    def wait(self, value: int, timeout: float | None = None) -> int:
+        """Returns its value once that is at least `value`, or raises its failure."""
+        return _native.wait_timeline(self._handle, value, timeout)
+
+    def release(self) -> None:
+        """Releases it now. Its waiters fail once no submission is left to signal it."""
+        _native.release_timeline(self._handle)
+
+
+Points: TypeAlias = Iterable[tuple[Timeline, int]]
+Tensors: TypeAlias = Sequence[Tensor] | Mapping[str, Tensor]
+
+
+class Submission:
+    """Work on its way. Dropping it leaves the work running and discards its outcome."""
+
+    __slots__ = ("_handle",)
+
+    def __init__(self, handle: _native.Submission) -> None:
+        self._handle = handle
+
+    @property
+    def done(self) -> bool:
+        return _native.done(self._handle)
+
+    def wait(self, timeout: float | None = None) -> None:
+        """Raises if the work failed. A timeout raises too, but leaves the work pending."""
+        _native.wait_submission(self._handle, timeout)
+
+    def cancel(self) -> None:
+        """Returns at once. Work that the device already has runs to its end."""
+        _native.cancel(self._handle)
+
+
+def _points(points: Points) -> _native.Points:
+    return [(timeline._handle, value) for timeline, value in points] if points else ()
+
+
+def _bindings(model: Model, tensors: Tensors, kind: str) -> list[_native.Binding]:
+    if not isinstance(tensors, Mapping):
+        tensors = model._name(tensors, getattr(model.signature, kind), kind)
+    try:
+        return [(name, t.buffer._handle, t.offset, t._type, t.shape) for name, t in tensors.items()]
+    except AttributeError:
+        raise TypeError(f"a queue's {kind} must be Tensors, as Daemon.upload makes") from None
+
+
+class Queue:
+    """Runs work on `device` in the order submitted, from `Daemon.queue`.
+
+    Its methods return at once, and the daemon's errors are raised by `Submission.wait`. Work starts
+    once each (timeline, value) in `wait` is reached, and afterwards raises those in `signal`, or
+    fails them if it failed. It fails if the device does not get it within `timeout` seconds.
+    """
+
+    def __init__(self, handle: _native.Queue, device: str) -> None:
+        self._handle = handle
+        self.device = device
+
+    def call(
+        self,
+        model: Model,
+        inputs: Tensors,
+        outputs: Tensors,
+        *,
+        wait: Points = (),
+        signal: Points = (),
+        timeout: float | None = None,
+    ) -> Submission:
+        """Runs the model's entry point on tensors given by name, or in the signature's order."""
+        bindings = _bindings(model, inputs, "inputs"), _bindings(model, outputs, "outputs")
+        call = (model._reference, model._entry, *bindings)
+        return Submission(
+            _native.submit_call(self._handle, call, _points(wait), _points(signal), timeout)
+        )
+
+    def copy(
+        self,
+        source: Buffer,
+        destination: Buffer,
+        *,
+        source_offset: int = 0,
+        destination_offset: int = 0,
+        size: int | None = None,
+        wait: Points = (),
+        signal: Points = (),
+        timeout: float | None = None,
+    ) -> Submission:
+        """Copies `size` bytes, or the rest of `source`."""
+        size = source._rest(source_offset, size)
+        copy = (source._handle, source_offset, destination._handle, destination_offset, size)
+        return Submission(
+            _native.submit_copy(self._handle, copy, _points(wait), _points(signal), timeout)
+        )
+
+    def fill(
+        self,
+        buffer: Buffer,
+        byte: int,
+        *,
+        offset: int = 0,
+        size: int | None = None,
+        wait: Points = (),
+        signal: Points = (),
+        timeout: float | None = None,
+    ) -> Submission:
+        """Sets `size` bytes, or the rest of `buffer`, to `byte`."""
+        fill = (buffer._handle, offset, buffer._rest(offset, size), byte)
+        return Submission(
+            _native.submit_fill(self._handle, fill, _points(wait), _points(signal), timeout)
+        )
+
+    def barrier(
+        self, *, wait: Points = (), signal: Points = (), timeout: float | None = None
+    ) -> Submission:
+        """Does nothing, after the queue's earlier work and `wait`."""
+        return Submission(
+            _native.submit_barrier(self._handle, (), _points(wait), _points(signal), timeout)
+        )
+
+    def release(self) -> None:
+        """Releases it now. Work already submitted still runs."""
+        _native.release_queue(self._handle)

@@ -1,0 +1,143 @@
+"""Runs a real shunterd, found on PATH, for a test or a benchmark.
+
+$SHUNTER_TEST_WRAPPER is a command to run it under, such as
+"compute-sanitizer --target-processes all". The daemon then fails its test if the wrapper reports
+errors.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import os
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Self
+
+START_SECONDS = 120
+STOP_SECONDS = 60
+
+_READY = re.compile(r"^shunterd ready grpc=(\S+) http=(\S+)\n", re.MULTILINE)
+_WRAPPER_ERRORS = re.compile(r"ERROR SUMMARY: [1-9]")
+
+
+def _find_daemon(pid: int) -> int | None:
+    """The shunterd that is `pid` or lies below it."""
+    with contextlib.suppress(OSError):
+        if Path(f"/proc/{pid}/comm").read_text().strip() == "shunterd":
+            return pid
+        for children in Path(f"/proc/{pid}/task").glob("*/children"):
+            for child in children.read_text().split():
+                if found := _find_daemon(int(child)):
+                    return found
+    return None
+
+
+class Daemon:
+    """A daemon on free loopback ports, with its state and log in `directory`. It starts at once."""
+
+    address: str
+    http_address: str
+    pid: int
+
+    def __init__(
+        self, directory: Path, args: Sequence[str] = (), env: Mapping[str, str] | None = None
+    ) -> None:
+        directory.mkdir(parents=True, exist_ok=True)
+        self.state_dir = directory / "state"
+        self.args = list(args)
+        self.env = dict(env or {})
+        self._log = directory / "shunterd.log"
+        self._output = directory / "shunterd.out"
+        self._wrapper = shlex.split(os.environ.get("SHUNTER_TEST_WRAPPER", ""))
+        # A socket's path is limited to 107 bytes, which a test's own directory can exceed.
+        self._socket_directory = tempfile.TemporaryDirectory(prefix="shunter-")
+        self.socket_path = Path(self._socket_directory.name) / "socket"
+        self.unix_address = f"unix:{self.socket_path}"
+        self._start("127.0.0.1:0", "127.0.0.1:0")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        try:
+            self.stop()
+        finally:
+            self._socket_directory.cleanup()
+
+    @property
+    def log(self) -> str:
+        """What the daemon and its workers have written to stderr, over all restarts."""
+        return self._log.read_text(errors="replace")
+
+    def stop(self) -> None:
+        """Sends SIGTERM, and raises unless the exit is clean. Does nothing after stop or kill."""
+        if self._ended:
+            return
+        code = self._end(signal.SIGTERM)
+        report = self._output.read_text(errors="replace") + self.log
+        if code != 0 or _WRAPPER_ERRORS.search(report):
+            raise RuntimeError(f"shunterd did not end cleanly (status {code}):\n{report[-20000:]}")
+
+    def kill(self) -> None:
+        """Sends SIGKILL to the daemon alone, not to its workers."""
+        if not self._ended:
+            self._end(signal.SIGKILL)
+
+    def restart(self) -> None:
+        """Stops it if it runs, and starts it with the same state and addresses."""
+        self.stop()
+        self._start(self.address, self.http_address)
+
+    def _start(self, listen: str, http: str) -> None:
+        program = shutil.which("shunterd")
+        if program is None:
+            raise RuntimeError("shunterd is not on PATH; run this through ./dev exec")
+        command = [*self._wrapper, program, "--listen", listen, "--http", http]
+        command += ["--socket", str(self.socket_path), "--state-dir", str(self.state_dir)]
+        with self._log.open("ab") as log, self._output.open("wb") as output:
+            self._process = subprocess.Popen(
+                command + self.args,
+                stdin=subprocess.DEVNULL,
+                stdout=output,
+                stderr=log,
+                env=os.environ | self.env,
+            )
+        self._ended = False
+        self.pid = self._process.pid
+        try:
+            self.address, self.http_address = self._await_ready()
+        except BaseException:
+            self.kill()
+            raise
+        self.pid = _find_daemon(self.pid) or self.pid
+
+    def _await_ready(self) -> tuple[str, str]:
+        # Output goes to a file because a wrapper may write more than an unread pipe holds.
+        deadline = time.monotonic() + START_SECONDS
+        while time.monotonic() < deadline:
+            if ready := _READY.search(self._output.read_text(errors="replace")):
+                return ready[1], ready[2]
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                code = self._process.wait(0.01)
+                raise RuntimeError(f"shunterd exited with status {code}:\n{self.log}")
+        raise RuntimeError(f"shunterd was not ready within {START_SECONDS} s:\n{self.log}")
+
+    def _end(self, number: signal.Signals) -> int:
+        self._ended = True
+        if self._process.poll() is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+        try:
+            return self._process.wait(STOP_SECONDS)
+        except subprocess.TimeoutExpired:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(self.pid, signal.SIGKILL)
+            self._process.kill()
+            return self._process.wait()
