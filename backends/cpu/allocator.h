@@ -1,0 +1,58 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <span>
+
+#include "absl/status/statusor.h"
+#include "backends/cpu/node.h"
+#include "backends/hal/memory.h"
+#include "base/file.h"
+
+namespace shunter::cpu {
+
+// Every hal::Memory of a CPU device.
+class HostMemory final : public hal::Memory {
+ public:
+  explicit HostMemory(std::span<std::byte> borrowed) : bytes_(borrowed) {}
+  explicit HostMemory(Mapping owned) : bytes_(owned.bytes()), owned_(std::move(owned)) {}
+
+  uint64_t size() const override { return bytes_.size(); }
+  std::byte* data() const { return bytes_.data(); }
+
+ private:
+  std::span<std::byte> bytes_;
+  Mapping owned_;
+};
+
+inline std::byte* AddressOf(const hal::Span& span) {
+  return span.size == 0 ? nullptr
+                        : static_cast<const HostMemory*>(span.memory)->data() + span.offset;
+}
+
+// Hands out a node's memory. Linux grants any mapping and kills the process when its pages turn out
+// not to exist, so this checks what is available and then takes the pages at once. Thread-safe.
+class Allocator {
+ public:
+  explicit Allocator(const Node& node);
+
+  uint64_t capacity() const { return capacity_; }
+
+  // Zeroed. RESOURCE_EXHAUSTED if it does not fit.
+  absl::StatusOr<std::unique_ptr<HostMemory>> Allocate(uint64_t size);
+
+ private:
+  absl::Status Reserve(uint64_t size);
+
+  const Node& node_;
+  uint64_t capacity_;
+  std::mutex mutex_;
+  // Reserved, but perhaps not yet visible in the system's figures.
+  uint64_t pending_ = 0;
+  // What may be reserved before those figures are read again.
+  uint64_t allowance_ = 0;
+};
+
+}  // namespace shunter::cpu

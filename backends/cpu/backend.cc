@@ -1,0 +1,126 @@
+#include "backends/cpu/backend.h"
+
+#include <algorithm>
+#include <deque>
+
+#include "absl/strings/str_cat.h"
+#include "backends/cpu/allocator.h"
+#include "backends/cpu/executable.h"
+#include "backends/cpu/kernel_loader.h"
+#include "backends/cpu/lane.h"
+#include "backends/cpu/node.h"
+#include "backends/cpu/system_limits.h"
+#include "backends/cpu/thread_pool.h"
+#include "base/status.h"
+
+namespace shunter::cpu {
+namespace {
+
+// Every lane can fill the node by itself, so a few are enough to keep short work from queueing
+// behind long work.
+uint32_t CountComputeLanes(size_t threads) { return std::clamp<size_t>(threads / 2, 2, 8); }
+
+ThreadPool::Placement PlaceHelpers(const Node& node, size_t threads) {
+  // Under a quota the cores are shared with others, who would all pick the same few.
+  if (threads < node.cores()) return {.pin = [&node](size_t) { node.BindThread(); }};
+  return {.pin = [&node](size_t core) { node.PinThread(core); },
+          .shares_core = [&node](size_t core) { return node.RunningOn(core); }};
+}
+
+class Device final : public hal::Device {
+ public:
+  Device(hal::DeviceOptions options, Node node, size_t threads)
+      : options_(std::move(options)),
+        node_(std::move(node)),
+        allocator_(node_),
+        pool_(threads, PlaceHelpers(node_, threads)) {
+    info_ = {.target = "cpu",
+             .description =
+                 absl::StrCat(node_.processor(), ", ", threads, threads == 1 ? " core" : " cores"),
+             .uuid = absl::StrCat("cpu-node-", node_.number()),
+             .architecture = NameOf(level_),
+             .memory_bytes = allocator_.capacity(),
+             .numa_node = node_.number(),
+             .capabilities = {.compute_lanes = CountComputeLanes(threads),
+                              .shares_host_memory = true,
+                              .wakes = true}};
+    for (uint32_t index = 0; index <= info_.capabilities.compute_lanes; ++index) {
+      lanes_.emplace_back(index, Lane::Shared{options_, node_, allocator_, pool_});
+    }
+  }
+
+  const hal::DeviceInfo& info() const override { return info_; }
+
+  absl::StatusOr<std::unique_ptr<hal::Memory>> Allocate(uint64_t size) override {
+    return allocator_.Allocate(size);
+  }
+
+  absl::StatusOr<std::unique_ptr<hal::Memory>> ImportHost(std::span<std::byte> bytes) override {
+    return std::make_unique<HostMemory>(bytes);
+  }
+
+  absl::StatusOr<std::unique_ptr<hal::Memory>> LoadWeight(
+      std::span<const std::byte> bytes) override {
+    // No plan writes to a weight.
+    return ImportHost({const_cast<std::byte*>(bytes.data()), bytes.size()});
+  }
+
+  absl::StatusOr<std::unique_ptr<hal::Kernel>> LoadKernel(
+      const hal::KernelSource& source) override {
+    return loader_.Load(source);
+  }
+
+  absl::StatusOr<std::unique_ptr<hal::Executable>> Prepare(
+      hal::Plan plan, const hal::Resources& resources) override {
+    if (plan.scratch_size > allocator_.capacity()) {
+      return absl::ResourceExhaustedError(absl::StrCat(
+          plan.label, " needs ", FormatBytes(plan.scratch_size), " of scratch; NUMA node ",
+          node_.number(), " has ", FormatBytes(allocator_.capacity())));
+    }
+    return Executable::Create(std::move(plan), resources, level_, pool_);
+  }
+
+  hal::Ticket Issue(uint32_t lane, std::span<const hal::Ticket> /*waits*/,
+                    std::span<const hal::Operation> operations) override {
+    return lanes_[lane].Issue(operations);
+  }
+
+  void Poll(std::vector<hal::Completion>& completions) override {
+    for (Lane& lane : lanes_) lane.Poll(completions);
+  }
+
+  absl::Status health() const override { return absl::OkStatus(); }
+
+ private:
+  const hal::DeviceOptions options_;
+  const Node node_;
+  const Level level_ = HostLevel();
+  hal::DeviceInfo info_;
+  Allocator allocator_;
+  KernelLoader loader_{level_};
+  ThreadPool pool_;
+  std::deque<Lane> lanes_;
+};
+
+absl::StatusOr<uint32_t> CountDevices() {
+  ASSIGN_OR_RETURN(const std::vector<Node> nodes, Node::FindAll());
+  return nodes.size();
+}
+
+absl::StatusOr<std::unique_ptr<hal::Device>> Open(hal::DeviceOptions options) {
+  ASSIGN_OR_RETURN(const std::vector<Node> nodes, Node::FindAll());
+  if (options.index >= nodes.size()) {
+    return absl::NotFoundError(
+        absl::StrCat("there is no cpu:", options.index, "; the last is cpu:", nodes.size() - 1));
+  }
+  const Node& node = nodes[options.index];
+  node.BindThread();
+  return std::make_unique<Device>(std::move(options), node,
+                                  std::min<uint64_t>(node.cores(), ReadCpuQuota()));
+}
+
+}  // namespace
+
+hal::Backend GetBackend() { return {"cpu", &CountDevices, &Open}; }
+
+}  // namespace shunter::cpu

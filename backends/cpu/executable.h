@@ -1,0 +1,54 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "backends/cpu/gemm.h"
+#include "backends/cpu/pace.h"
+#include "backends/cpu/thread_pool.h"
+#include "backends/hal/device.h"
+#include "kernels/cpu/level.h"
+
+namespace shunter::cpu {
+
+// A plan whose commands run one after another, each spread over the pool. Thread-safe.
+class Executable final : public hal::Executable {
+ public:
+  static absl::StatusOr<std::unique_ptr<Executable>> Create(hal::Plan plan,
+                                                            hal::Resources resources, Level level,
+                                                            ThreadPool& pool);
+
+  Executable(hal::Plan plan, hal::Resources resources, ThreadPool& pool);
+
+  const hal::Plan& plan() const { return plan_; }
+
+  // Whether the next run should take less than kQuick.
+  bool quick() const { return pace_.quick(); }
+
+  // `scratch` holds the plan's scratch_size. Stops at the first command that fails.
+  absl::Status Run(std::span<const hal::Span> bindings, std::byte* scratch);
+
+ private:
+  struct Step {
+    // Of all its threads together.
+    Pace pace;
+    std::unique_ptr<const TiledGemm> gemm;
+  };
+
+  absl::Status RunCommand(const hal::Command& command, Step& step, TiledGemm::Locate locate);
+  absl::Status RunDispatch(const hal::Dispatch& dispatch, Step& step, TiledGemm::Locate locate);
+  absl::Status Spread(Step& step, uint64_t count, ThreadPool::Body body);
+
+  const hal::Plan plan_;
+  const hal::Resources resources_;
+  ThreadPool& pool_;
+  // One per command.
+  std::vector<Step> steps_;
+  Pace pace_;
+};
+
+}  // namespace shunter::cpu

@@ -1,0 +1,21 @@
+// What the machine and this process's control groups allow. `root` stands for "/".
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+
+namespace shunter::cpu {
+
+struct MemoryLimits {
+  uint64_t total = UINT64_MAX;
+  // Unused, or holding only cached files. Swap does not count.
+  uint64_t available = UINT64_MAX;
+};
+
+// A figure that cannot be read is no limit.
+MemoryLimits ReadMemoryLimits(const std::filesystem::path& root = "/");
+
+// The quota of processor time, in cores, rounded up.
+uint64_t ReadCpuQuota(const std::filesystem::path& root = "/");
+
+}  // namespace shunter::cpu
