@@ -1,0 +1,3 @@
+#include "kernels/abi.h"
+
+SHUNTER_KERNEL(present) { return 0; }

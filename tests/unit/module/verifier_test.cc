@@ -1,0 +1,119 @@
+#include "server/module/verifier.h"
+
+#include "tests/unit/module/modules.h"
+
+namespace shunter::module {
+namespace {
+
+// One edit to a good manifest, and part of the error that it must cause.
+struct Fault {
+  std::string before;
+  std::string after;
+  std::string error;
+};
+
+void ExpectRefused(const std::vector<Fault>& faults) {
+  for (const auto& [before, after, error] : faults) {
+    std::string text = EveryCommand();
+    const size_t at = text.find(before);
+    ASSERT_NE(at, std::string::npos) << before;
+    EXPECT_TRUE(
+        Refused(VerifyManifest(ParseManifest(text.replace(at, before.size(), after))), error))
+        << after;
+  }
+}
+
+TEST(Verifier, AcceptsEveryKindOfCommand) { EXPECT_OK(Build(EveryCommand())); }
+
+TEST(Verifier, NamesAreSafeAndUnique) {
+  ExpectRefused({
+      {"name: \"m\"", "", "module: name is missing"},
+      {"\"m\"", "'../m'", "may hold only ASCII letters"},
+      {"\"m\"", "'" + std::string(129, 'm') + "'", "129 characters; the limit is 128"},
+      {"\"forward\"", "'-rf'", "may not start with"},
+      {"name: \"y\"", "name: 'a/b'", "output \"a/b\": name"},
+      {"name: \"y\"", "name: 'x'", "already that of an input"},
+      {"name: \"s\"", "name: 'w'", "scratch \"w\": the name is already that of a weight"},
+      {"name: \"n\"", "name: '2n'", "no digit first"},
+      {"\"mix\"", "'a\\nb'", "\"a\\nb\"; it may hold only printable"},
+      {"dimensions {", "dimensions { name: 'n' max: 1 } dimensions {", "used twice"},
+      {"entry_points {", "kernels { name: 'k' } entry_points {",
+       "kernel \"k\": the name is used twice"},
+  });
+}
+
+TEST(Verifier, SignaturesAreComplete) {
+  ExpectRefused({
+      {"min: 0", "min: -1", "min is -1"},
+      {"max: 1000000000", "", "max is 0"},
+      {"\"x\" type: F32", "'x'", "input \"x\": type is missing"},
+      {"\"x\" type: F32", "'x' type: F32 alignment: 2", "power of two from 4 to 256"},
+      {"\"x\" type: F32", "'x' type: F32 alignment: 48", "alignment is 48"},
+      {"\"x\" type: F32", "'x' type: U8 alignment: 1",
+       "\"x\" has an alignment of 1, and f32 needs 4"},
+      {"[\"n\", \"8\"]", "['n * 1']", "no call could set it"},
+      {"[\"n\", \"8\"]", "['n','1','1','1','1','1','1','1','1']", "rank is 9; the limit is 8"},
+      {"programs {", "outputs { name: 'z' type: BOOL } programs {",
+       "no command writes output \"z\""},
+  });
+}
+
+TEST(Verifier, ProgramsCoverTheirTargets) {
+  ExpectRefused({
+      {"targets: \"cuda\"", "", "targets is missing"},
+      {"\"cuda\"", "'gpu'", "target \"gpu\" is unknown"},
+      {"\"cuda\"", "['cuda', 'cuda']", "listed twice"},
+      {"\"cuda\"", "['cuda', 'cpu']", "kernel \"k\" has no code for cpu"},
+      {"\"cuda\"", "'cuda' when: 'n > 1'", "the last program for cuda has a `when`"},
+      {"programs {",
+       "programs { targets: 'cuda' commands { fill { to { buffer: 'y' } } } } programs {",
+       "would never run"},
+      {"\"sm_80\"", "'hopper'", "expected a name such as sm_90"},
+      {"format: PTX", "", "format is missing"},
+      {"block: 32", "block: [64, 32]", "product must be from 1 to 1024"},
+      {"PTX architecture: \"sm_80\"", "ELF architecture: 'x86-64'", "for CUDA code only"},
+  });
+}
+
+TEST(Verifier, CommandsNameWhatExistsAndWriteWhatTheyMay) {
+  ExpectRefused({
+      {"kernel: \"k\"", "kernel: 'j'", "command \"mix\": no kernel is named \"j\""},
+      {"read { buffer: \"t\"", "read { buffer: 'u'",
+       "argument 0: no input, output, weight or scratch"},
+      {"write { buffer: \"s\"", "write { buffer: 'x'",
+       "\"x\" is an input; only outputs and scratch"},
+      {"to { buffer: \"s\"", "to { buffer: 'w'", "\"w\" is a weight"},
+      {"i32: \"n\"", "", "argument 2 has no value"},
+      {"i32: \"n\"", "i32: 'm'", "\"m\" is not a dimension"},
+      {"grid: [", "grid: ['1', '1', '1', ", "grid has 4 axes"},
+      {"byte: 1", "byte: 256", "the limit is 255"},
+      {"commands {", "commands {} commands {", "command 0: it has no operation"},
+      {"a { buffer: \"s\" type: F32", "a { buffer: 's' type: F16",
+       "a has type f16, expected that of out"},
+      {"out { buffer: \"t\" type: F32", "out { buffer: 't' type: I32", "out has type i32"},
+      {"shape: [\"8\"]", "shape: ['1', '8']", "bias has rank 2, expected 1"},
+      {"strides: [\"1\", \"8\"]", "strides: '1'", "1 strides for 2 axes"},
+      {"activation: RELU", "alpha: nan", "expected a finite number"},
+      {"padding: [1, 1]", "padding: 1", "padding has 1 values for 2 spatial axes"},
+      {"padding: [1, 1]", "stride: [0, 1]", "stride is 0"},
+  });
+}
+
+TEST(Verifier, CountsAreLimitedAndTheFaultIsLocated) {
+  v1::Manifest manifest = ParseManifest(EveryCommand());
+  auto* dispatch = manifest.mutable_entry_points(0)
+                       ->mutable_programs(0)
+                       ->mutable_commands(2)
+                       ->mutable_dispatch();
+  while (dispatch->arguments_size() < 256) dispatch->add_arguments()->set_null(true);
+  EXPECT_OK(VerifyManifest(manifest));
+  dispatch->add_arguments()->set_null(true);
+  std::vector<Step> fault;
+  EXPECT_TRUE(Refused(VerifyManifest(manifest, &fault), "argument count is 257; the limit is 256"));
+  ASSERT_EQ(fault.size(), 3);
+  EXPECT_EQ(fault[2].field_number, v1::Program::kCommandsFieldNumber);
+  EXPECT_EQ(fault[2].index, 2);
+}
+
+}  // namespace
+}  // namespace shunter::module
