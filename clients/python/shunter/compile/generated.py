@@ -1,0 +1,107 @@
+"""The Triton kernels that Inductor generates: their variants and their grids."""
+
+import dataclasses
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from torch._inductor.codecache import PyCodeCache
+from torch._inductor.runtime.triton_heuristics import GridExpr
+
+from .errors import CompileError
+from .kernels import EARLY_LAUNCH_CAPABILITY, Kernel
+from .options import Optimizations
+
+# How many weights of later commands a kernel can prefetch.
+PREFETCHES = 2
+
+_WARP_SIZE = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Variant:
+    """Block sizes, by the names of their parameters, and a number of warps."""
+
+    blocks: Mapping[str, int]
+    warps: int
+
+
+class GeneratedKernel:
+    """Make and use one within inductor.described_device."""
+
+    def __init__(self, name: str, definition: str, optimizations: Optimizations) -> None:
+        self.name = name
+        # The definition is a call that would compile the quoted source.
+        self.source = definition.split("'''")[1]
+        self._optimizations = optimizations
+        self._tuner = self._load(self.source)
+        self._meta = self._tuner.triton_meta
+        self.signature: dict[str, str] = self._meta["signature"]
+        is_line = self._tuner.inductor_meta["grid_type"] == "Grid1D"
+        # Each adds a pointer and a size after Inductor's parameters.
+        self.prefetches = PREFETCHES if optimizations.prefetch and is_line else 0
+
+    def _load(self, source: str) -> Any:
+        return getattr(PyCodeCache.load(source), self.name)
+
+    def is_constant(self, parameter: str) -> bool:
+        return self.signature[parameter] == "constexpr" or parameter in self._meta["constants"]
+
+    def variants(self) -> list[Variant]:
+        """Inductor's choices, its favourite first, then others that are worth timing."""
+        variants = [Variant(dict(c.kwargs), c.num_warps) for c in self._tuner.configs]
+        hints = self._tuner.size_hints
+        if list(variants[0].blocks) != ["XBLOCK"]:
+            return variants
+        row = hints.get("r0_", 1)
+        # Shapes of work as (warps, elements per thread).
+        for warps, elements in ((4, 1), (4, 8), (8, 16), (2, 16), (1, 32)):
+            rows = warps * _WARP_SIZE * elements // row
+            variant = Variant({"XBLOCK": rows}, warps)
+            if 1 <= rows <= hints["x"] and variant not in variants:
+                variants.append(variant)
+        return variants
+
+    def kernel(self, variant: Variant, capability: int = 0) -> Kernel:
+        """Without a capability, it has no prologue and only Inductor's parameters."""
+        signature = {
+            n: "constexpr" if self.is_constant(n) else t for n, t in self.signature.items()
+        }
+        hinted = [index for (index,), hints in self._meta["configs"][0].items() if hints]
+        aligned = frozenset(list(signature)[index] for index in hinted)
+        early = self._optimizations.early_launch and capability >= EARLY_LAUNCH_CAPABILITY
+        function = self._tuner.fn
+        if capability:
+            added = {}
+            for slot in range(self.prefetches):
+                added |= {f"weight{slot}": "*u8", f"weight{slot}_size": "i32"}
+            steps = [f"prefetch(weight{i}, weight{i}_size)" for i in range(self.prefetches)]
+            function = self._with_prologue(added, [*steps, "take_turn()"] if early else [])
+            signature |= added
+        options = {
+            "num_warps": variant.warps,
+            "num_stages": 1,
+            # Keeps the checks on indices that come from data.
+            "debug": True,
+            "sanitize_overflow": False,
+            "enable_fp_fusion": self._meta.get("enable_fp_fusion", True),
+            "launch_cooperative_grid": self._meta.get("launch_cooperative_grid", False),
+            "launch_pdl": early,
+        }
+        constants = {**self._meta["constants"], **variant.blocks}
+        return Kernel(function, signature, constants, aligned, options)
+
+    def _with_prologue(self, parameters: Iterable[str], steps: Iterable[str]) -> Any:
+        def extend(header: re.Match[str]) -> str:
+            body = "".join(f"    prologue.{step}\n" for step in steps)
+            return f"{', '.join([header[1], *parameters])}):\n{body}"
+
+        source, count = re.subn(rf"(?m)^(def {self.name}\(.*)\):\n", extend, self.source)
+        if count != 1:
+            raise CompileError(f"Inductor's kernel {self.name} has an unexpected form")
+        return self._load(f"from {__package__} import prologue\n{source}").fn
+
+    def grid(self, variant: Variant, arguments: Mapping[str, Any]) -> Sequence[Any]:
+        """`arguments` holds the kernel's sizes, as integers or SymPy expressions."""
+        formula = GridExpr.from_meta(self._tuner.inductor_meta, dict(variant.blocks))
+        return list(formula.eval_slow({**self._meta["constants"], **arguments}))

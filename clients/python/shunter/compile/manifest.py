@@ -1,0 +1,124 @@
+"""Collects a module's parts and has `shunter-module` pack them into a file.
+
+Messages of proto/shunter/module/v1/module.proto are plain dictionaries here. A list is a repeated
+field, None is an absent one, and a Data is bytes that go in the file's data section.
+"""
+
+import dataclasses
+import hashlib
+import keyword
+import os
+import re
+import shutil
+import subprocess
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+from .errors import CompileError
+
+Message = dict[str, Any]
+
+MAX_NAME_LENGTH = 64
+
+# Bytes per element, by the names that users write.
+TYPE_SIZES = {"bool": 1, "f16": 2, "bf16": 2, "f32": 4, "f64": 8} | {
+    f"{sign}{bits}": bits // 8 for sign in "iu" for bits in (8, 16, 32, 64)
+}
+
+# What generated kernels assume of every input and output address.
+ALIGNMENT = 16
+
+_ENUM_FIELDS = ("type", "format", "activation")
+
+
+@dataclasses.dataclass(frozen=True)
+class Data:
+    content: bytes
+
+
+@dataclasses.dataclass(frozen=True)
+class Contents:
+    """An entry point under construction, with the weights and kernels that it names."""
+
+    entry_point: Message
+    weights: dict[str, Message] = dataclasses.field(default_factory=dict)
+    kernels: dict[str, Message] = dataclasses.field(default_factory=dict)
+
+    def add_weight(self, content: bytes) -> str:
+        """Returns the weight's name. Equal bytes are stored once."""
+        name = "weight." + hashlib.sha256(content).hexdigest()[:32]
+        self.weights.setdefault(name, {"name": name, "data": Data(content)})
+        return name
+
+    def add_kernel(self, stem: str, code: list[Message]) -> str:
+        """Returns the kernel's name. Equal code is stored once."""
+        name = f"{stem[:MAX_NAME_LENGTH]}.{hashlib.sha256(repr(code).encode()).hexdigest()[:16]}"
+        self.kernels.setdefault(name, {"name": name, "code": code})
+        return name
+
+
+def check_name(kind: str, name: object) -> None:
+    """Users' names are identifiers, so they never collide with the compiler's dotted ones."""
+    valid = isinstance(name, str) and name.isascii() and name.isidentifier()
+    if not valid or keyword.iskeyword(str(name)) or len(str(name)) > MAX_NAME_LENGTH:
+        raise CompileError(
+            f"{kind} name {name!r} must be an ASCII identifier of at most {MAX_NAME_LENGTH} "
+            "characters, and not a Python keyword"
+        )
+
+
+def check_destination(path: Path) -> None:
+    """Finds before a long compilation what would stop it being saved."""
+    _find_packer()
+    if path.is_dir():
+        raise CompileError(f"cannot write {str(path)!r}: it is a folder")
+    if not path.parent.is_dir() or not os.access(path.parent, os.W_OK):
+        raise CompileError(f"cannot write {str(path)!r}: its folder is missing or read-only")
+
+
+def pack(contents: Contents, producer: str, path: Path) -> None:
+    """Writes the module, named after the file."""
+    manifest = {
+        "name": re.sub(r"[^A-Za-z0-9_]", "_", path.stem)[:MAX_NAME_LENGTH],
+        "producer": producer,
+        "weights": list(contents.weights.values()),
+        "kernels": list(contents.kernels.values()),
+        "entry_points": [contents.entry_point],
+    }
+    with tempfile.TemporaryDirectory(prefix="shunter-compile-") as name:
+        text = Path(name) / "manifest.txtpb"
+        text.write_text("\n".join(_lines(manifest, text.parent)) + "\n")
+        command = [_find_packer(), "pack", str(text), "-o", str(path.absolute())]
+        packed = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if packed.returncode != 0:
+        raise CompileError(f"cannot pack {str(path)!r}: {packed.stderr.strip()}")
+
+
+def _find_packer() -> str:
+    packer = shutil.which("shunter-module")
+    if packer is None:
+        raise CompileError("shunter-module is not on PATH; run this through `./dev exec`")
+    return packer
+
+
+def _lines(message: Message, folder: Path) -> Iterator[str]:
+    """The message in Protobuf's text format. Writes each Data to a file in `folder`."""
+    for field, values in message.items():
+        for value in values if isinstance(values, list) else [values]:
+            if isinstance(value, Data):
+                file = folder / f"{hashlib.sha256(value.content).hexdigest()}.bin"
+                file.write_bytes(value.content)
+                yield f'{field} {{ file: "{file.name}" }}'
+            elif isinstance(value, dict):
+                yield f"{field} {{"
+                yield from _lines(value, folder)
+                yield "}"
+            elif field in _ENUM_FIELDS:
+                yield f"{field}: {value.upper()}"
+            elif isinstance(value, str):
+                escaped = re.sub(rb'[^ -~]|["\\]', lambda c: b"\\%03o" % c[0][0], value.encode())
+                yield f'{field}: "{escaped.decode()}"'
+            elif value is not None:
+                yield f"{field}: {str(value).lower()}"
