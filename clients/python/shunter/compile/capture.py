@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -152,7 +153,10 @@ def capture(
     table = torch.export.default_decompositions()
     del table[torch.ops.aten.scaled_dot_product_attention.default]
     try:
-        program = program.run_decompositions(table)
+        with warnings.catch_warnings():
+            # PyTorch warns about its own use of a deprecated class.
+            warnings.filterwarnings("ignore", ".*LeafSpec", FutureWarning)
+            program = program.run_decompositions(table)
     except Exception as error:
         raise CompileError(f"torch.export cannot decompose the model: {error}") from error
     graph = program.graph

@@ -74,6 +74,10 @@ def translate(
     return _Translator(compilation, lowered, example).translate(outputs)
 
 
+def _is_comment(line: Any) -> bool:
+    return isinstance(line, str) and line.startswith("#")
+
+
 class _Translator:
     def __init__(self, compilation: Compilation, lowered: Lowered, example: Point) -> None:
         self._compilation = compilation
@@ -96,7 +100,7 @@ class _Translator:
                 self._places[name] = _Place(_Allocation("", source.nbytes, weight=source))
         launches = [line for line in self._graph.wrapper_code.lines if not self._declare(line)]
         results = zip(outputs, self._graph.graph_outputs, strict=True)
-        copies = [copy for name, node in results if (copy := self._bind_output(name, node))]
+        copies = [left for name, node in results if (left := self._bind_output(name, node))]
         self._program["scratch"] += [
             {"name": allocation.name, "size": self._text(allocation.size)}
             for allocation in self._scratch
@@ -117,7 +121,7 @@ class _Translator:
 
     def _declare(self, line: Any) -> bool:
         """Takes in a line that only names something. False for one that becomes a command."""
-        node = getattr(line, "node", None)
+        node: Any = getattr(line, "node", None)
         if isinstance(line, wrapper.AllocateLine):
             allocation = _Allocation(f"scratch.{node.get_name()}", self._bytes(node), True)
             self._scratch.append(allocation)
@@ -128,11 +132,9 @@ class _Translator:
             self._places[line.reused_as.get_name()] = self._place(line.layout.view)
         elif isinstance(line, wrapper.KernelDefinitionLine):
             self._definitions[line.kernel_name] = line.kernel_body
-        elif isinstance(line, _IGNORED_LINES) or (isinstance(line, str) and line.startswith("#")):
-            pass
-        elif isinstance(node, LibraryCall) or isinstance(line, ZeroLine) or (isinstance(line, wrapper.KernelCallLine) and line.triton):
+        elif isinstance(node, LibraryCall) or isinstance(line, ZeroLine | wrapper.KernelCallLine):
             return False
-        else:
+        elif not isinstance(line, _IGNORED_LINES) and not _is_comment(line):
             raise self._refusal(line)
         return True
 

@@ -75,9 +75,10 @@ def fold_batch_norms(graph: Any) -> None:
             continue
         if any(user.target != operator.getitem or user.args[1] for user in node.users):
             continue
+        defaults: list[Any] = [None, 0, 1, 0, None, None]
         weights, bias, gain, shift, mean, variance = (
             missing if n is None else constant(n).double()
-            for n, missing in zip(needed, (None, 0, 1, 0, None, None), strict=True)
+            for n, missing in zip(needed, defaults, strict=True)
         )
         scale = gain * torch.rsqrt(variance + epsilon)
         scaled = weights * scale.view(-1, *[1] * (weights.ndim - 1))

@@ -72,7 +72,7 @@ class GeneratedKernel:
         early = self._optimizations.early_launch and capability >= EARLY_LAUNCH_CAPABILITY
         function = self._tuner.fn
         if capability:
-            added = {}
+            added: dict[str, str] = {}
             for slot in range(self.prefetches):
                 added |= {f"weight{slot}": "*u8", f"weight{slot}_size": "i32"}
             steps = [f"prefetch(weight{i}, weight{i}_size)" for i in range(self.prefetches)]

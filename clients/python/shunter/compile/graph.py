@@ -31,7 +31,8 @@ def arguments(node: Any) -> dict[str, Any]:
     """An operator's arguments by name, with the defaults filled in."""
     schema = node.target._schema.arguments
     positional = dict(zip((argument.name for argument in schema), node.args, strict=False))
-    return {argument.name: argument.default_value for argument in schema} | positional | node.kwargs
+    defaults = {argument.name: argument.default_value for argument in schema}
+    return {**defaults, **positional, **node.kwargs}
 
 
 def add_weight(graph: Any, tensor: Any) -> Any:

@@ -4,6 +4,7 @@ Inductor generates kernels for everything around them, and meets the layouts tha
 """
 
 import dataclasses
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -65,7 +66,7 @@ class LibraryCall(ir.ExternKernelOut):  # type: ignore[misc]
 def dense_strides(shape: Sequence[Any], order: Sequence[int]) -> list[Any]:
     """The strides that pack `shape` with its axes in `order`, outermost first."""
     strides: list[Any] = [1] * len(shape)
-    for outer, inner in reversed(list(zip(order, order[1:], strict=False))):
+    for outer, inner in reversed(list(itertools.pairwise(order))):
         strides[outer] = strides[inner] * shape[inner]
     return strides
 

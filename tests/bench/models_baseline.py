@@ -1,0 +1,100 @@
+"""The models of `./dev bench models`, and their baseline: torch.compile in a process of its own."""
+
+import contextlib
+import multiprocessing
+import time
+
+import torch
+
+from tests.support.networks import Apply, network
+
+SEQUENCE = 128
+
+
+def build(name):
+    """The model in f16. Both sides run this one, so they get the same inputs in the same layout."""
+    model = network(name).model()
+    if name == "resnet50":
+        # Images arrive as [batch, height, width, 3], which is channels-last.
+        model = model.to(memory_format=torch.channels_last)
+        return Apply(lambda resnet, images: resnet(images.permute(0, 3, 1, 2)), model)
+
+    # Under tracing, transformers builds a mask even when given none, which would cost the baseline
+    # its fastest attention. An implementation that it has no mask function for gets none.
+    import transformers
+
+    interface = transformers.AttentionInterface()
+    interface.register("unmasked", interface["sdpa"])
+    model.config._attn_implementation = "unmasked"
+    return Apply(lambda bert, tokens: bert(tokens).last_hidden_state, model)
+
+
+def make_input(name, batch):
+    generator = torch.manual_seed(batch)
+    if name == "resnet50":
+        return torch.randn(batch, 224, 224, 3, generator=generator).half()
+    return torch.randint(30000, (batch, SEQUENCE), generator=generator)
+
+
+class Baseline(contextlib.AbstractContextManager):
+    """Starts compiling at once, but leaves the GPU alone until `prepare`."""
+
+    def __init__(self, name, batch):
+        context = multiprocessing.get_context("spawn")
+        self._pipe, other = context.Pipe()
+        self._process = context.Process(target=_serve, args=(other, name, batch))
+        self._process.start()
+        other.close()
+
+    def __exit__(self, *_):
+        self._process.kill()
+        self._process.join()
+
+    def wait_until_compiled(self):
+        self._pipe.recv()
+
+    def prepare(self):
+        """Tunes and records the graph. Returns its output, eager f32's, and its kernels' times."""
+        self._pipe.send(None)
+        return self._pipe.recv()
+
+    def seconds(self, calls):
+        self._pipe.send(calls)
+        return self._pipe.recv()
+
+
+@torch.no_grad()
+def _serve(pipe, name, batch):
+    from torch._inductor.compile_fx import compile_fx
+
+    def inductor(graph, inputs):
+        settings = {"freezing": True, "compile_threads": 1}
+        compiled = compile_fx(graph, inputs, config_patches=settings)
+        # Triton's and cuDNN's choices are timed in the first call, which needs a quiet GPU.
+        pipe.send(None)
+        pipe.recv()
+        return compiled
+
+    torch.backends.cudnn.benchmark = True
+    model, given = build(name).cuda(), make_input(name, batch).cuda()
+    compiled = torch.compile(model, backend=inductor, fullgraph=True, dynamic=False)
+    for _ in range(3):
+        compiled(given)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        output = compiled(given)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        graph.replay()
+        torch.cuda.synchronize()
+    kernels = [(event.name, event.device_time) for event in profile.events() if event.device_time]
+
+    torch.backends.cudnn.benchmark = False
+    reference = build(name).to("cuda", torch.float32)
+    expected = reference(given.float() if given.is_floating_point() else given)
+    pipe.send((output.cpu().numpy(), expected.cpu().numpy(), kernels))
+    while calls := pipe.recv():
+        start = time.perf_counter()
+        for _ in range(calls):
+            graph.replay()
+        torch.cuda.synchronize()
+        pipe.send(time.perf_counter() - start)
