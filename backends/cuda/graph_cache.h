@@ -1,0 +1,67 @@
+#pragma once
+
+#include <atomic>
+#include <condition_variable>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <vector>
+
+#include "backends/cuda/context.h"
+#include "backends/cuda/recording.h"
+#include "base/task_runner.h"
+
+namespace shunter::cuda {
+
+// How runs have reached the card. Belongs to the scheduler thread.
+struct ReplayCounts {
+  uint64_t cached = 0;
+  uint64_t patched = 0;
+  uint64_t stepwise = 0;
+};
+
+// What a device's graph caches share.
+struct Recorder {
+  Stream record_stream;
+  Stream patch_stream;
+  ReplayCounts counts;
+  TaskRunner thread;
+};
+
+// One program's graphs on one lane. A frame with no graph patches the least recently used one, or
+// else runs step by step; meanwhile another graph is recorded in the background.
+class GraphCache {
+ public:
+  GraphCache(const Context& context, const Program& program, Recorder& recorder, size_t capacity)
+      : context_(context), program_(program), recorder_(recorder), capacity_(capacity) {}
+  // Waits for a recording in progress.
+  ~GraphCache();
+
+  // Belongs to the scheduler thread.
+  absl::Status Launch(const Frame& frame, CUstream stream);
+
+ private:
+  void Collect();
+  void StartRecording(const Frame& frame);
+  void Record(const Frame& frame);
+
+  const Context& context_;
+  const Program& program_;
+  Recorder& recorder_;
+  size_t capacity_;
+
+  // The most recently used is last.
+  std::vector<std::unique_ptr<Recording>> recordings_;
+  bool awaiting_ = false;
+  // Failures double the number of misses that pass before the next attempt.
+  uint64_t backoff_ = 0;
+  uint64_t misses_to_skip_ = 0;
+
+  std::mutex mutex_;
+  std::condition_variable finished_;
+  // While set, the recorder's thread owns handover_: it drops the graph there and leaves a new one.
+  std::atomic<bool> recording_ = false;
+  std::unique_ptr<Recording> handover_;
+};
+
+}  // namespace shunter::cuda

@@ -1,0 +1,22 @@
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+#include "backends/cuda/branches.h"
+
+namespace shunter::cuda {
+
+// The backend's fixed numbers. Tests change them to reach rare paths.
+struct Settings {
+  uint32_t compute_lanes = 4;
+  // Per executable and lane.
+  size_t most_graphs = 16;
+  // Plans of up to this many commands, with no library call, are launched without a graph.
+  size_t most_direct_steps = 2;
+  uint32_t most_branches = kMostBranches;
+  // Plans that need more scratch share one block and take turns, instead of having one per lane.
+  uint64_t most_lane_scratch = uint64_t{1} << 30;
+};
+
+}  // namespace shunter::cuda

@@ -1,0 +1,16 @@
+if(SHUNTER_CORE_ONLY)
+  return()
+endif()
+
+file(GLOB texts CONFIGURE_DEPENDS *.cu *.cuh *.ptx)
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS ${texts})
+set(branches "")
+foreach(path IN LISTS texts)
+  get_filename_component(name ${path} NAME)
+  file(READ ${path} text)
+  string(APPEND branches "  if (file == \"${name}\") return R\"kernel(${text})kernel\";\n")
+endforeach()
+configure_file(sources.cc.in sources.cc @ONLY)
+
+add_library(shunter_cuda_kernels STATIC ${CMAKE_CURRENT_BINARY_DIR}/sources.cc)
+target_include_directories(shunter_cuda_kernels PUBLIC ${PROJECT_SOURCE_DIR})
