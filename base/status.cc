@@ -53,6 +53,20 @@ std::string Quote(std::string_view text) {
                       text.size() > kLongest ? "...\"" : "\"");
 }
 
+std::string Printable(std::string_view message) {
+  constexpr size_t kLongest = 2000;
+  std::string shown;
+  for (const char character : message) {
+    if (shown.size() >= kLongest) return shown + "...";
+    if (character >= ' ' && character <= '~') {
+      shown.push_back(character);
+    } else {
+      absl::StrAppendFormat(&shown, "\\x%02x", static_cast<uint8_t>(character));
+    }
+  }
+  return shown;
+}
+
 std::string FormatBytes(uint64_t bytes) {
   if (bytes < 1024) return absl::StrCat(bytes, " B");
   constexpr std::array kUnits = {"KiB", "MiB", "GiB", "TiB", "PiB", "EiB"};

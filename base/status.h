@@ -38,6 +38,9 @@ absl::Status SystemError(std::string_view action, int error);
 // characters and bytes outside ASCII escaped, and cut at 200 bytes.
 std::string Quote(std::string_view text);
 
+// A whole message made safe in the same way, with no quotes, and cut at 2,000 bytes.
+std::string Printable(std::string_view message);
+
 // "512 B", "1.5 KiB", "2.1 GiB".
 std::string FormatBytes(uint64_t bytes);
 

@@ -1,5 +1,8 @@
 # Each folder is one target, made of the .cc files in it.
 
+# What a user runs, without the tests and benchmarks.
+add_custom_target(programs)
+
 function(shunter_folder_sources result)
   file(GLOB sources CONFIGURE_DEPENDS *.cc)
   list(FILTER sources EXCLUDE REGEX "/main\\.cc$")
@@ -25,6 +28,7 @@ function(shunter_program name)
   add_executable(${name} main.cc)
   target_compile_definitions(${name} PRIVATE SHUNTER_VERSION="${PROJECT_VERSION}")
   target_link_libraries(${name} PRIVATE ${ARGN})
+  add_dependencies(programs ${name})
   install(TARGETS ${name})
 endfunction()
 

@@ -149,7 +149,7 @@ struct Backend {
   const char* target;
   // The number of devices, at least 1, or why there are none.
   absl::StatusOr<uint32_t> (*count_devices)();
-  // Called on the scheduler thread before the process has others, so a backend may bind it.
+  // Called on the scheduler thread, which a backend may bind; later threads inherit that.
   absl::StatusOr<std::unique_ptr<Device>> (*open)(DeviceOptions options);
 };
 

@@ -1,0 +1,1 @@
+shunter_library(scheduler shunter_base shunter_hal)

@@ -1,0 +1,38 @@
+#pragma once
+
+#include <cstdint>
+#include <deque>
+#include <optional>
+#include <vector>
+
+#include "backends/hal/device.h"
+#include "server/scheduler/submission.h"
+
+namespace shunter::scheduler {
+
+// What each of a device's hardware queues holds, and which should take the next piece of work.
+class Lanes {
+ public:
+  // Work cannot be reordered or cancelled once issued, so a lane holds only enough to stay busy
+  // while the host learns that one piece has ended. Without chaining it holds one.
+  static constexpr size_t kChainedDepth = 4;
+
+  explicit Lanes(const hal::Capabilities& capabilities);
+
+  // The lane for work of this kind, or nothing if it must wait for room. `previous` is the lane of
+  // its queue's unfinished work: staying there costs no event, and leaves other lanes free.
+  std::optional<uint32_t> Choose(WorkKind kind, std::optional<uint32_t> previous) const;
+
+  void Add(uint32_t lane, SubmissionId id) { held_[lane].push_back(id); }
+  // Removes the lane's oldest work, which is the next to end.
+  SubmissionId TakeOldest(uint32_t lane);
+
+  bool busy() const;
+
+ private:
+  const size_t depth_;
+  const uint32_t copy_lane_;
+  std::vector<std::deque<SubmissionId>> held_;
+};
+
+}  // namespace shunter::scheduler

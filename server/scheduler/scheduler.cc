@@ -1,0 +1,263 @@
+#include "server/scheduler/scheduler.h"
+
+#include <algorithm>
+#include <utility>
+
+namespace shunter::scheduler {
+namespace {
+
+bool SignalSameTimeline(const Submission& first, const Submission& second) {
+  return std::ranges::find_first_of(first.signals, second.signals, {}, &Point::timeline,
+                                    &Point::timeline) != first.signals.end();
+}
+
+}  // namespace
+
+Scheduler::Scheduler(const hal::Capabilities& capabilities, Owner& owner)
+    : chains_work_(capabilities.chains_work), owner_(owner), lanes_(capabilities) {}
+
+void Scheduler::Submit(Submission submission) {
+  const SubmissionId id = submission.id;
+  if (submission.deadline != kNever) deadlines_.emplace(submission.deadline, id);
+  Queue& queue = queues_[submission.queue];
+  Entry& entry = entries_[id];
+  entry.submission = std::move(submission);
+  entry.place = queue.waiting.insert(queue.waiting.end(), &entry);
+  to_examine_.push_back(id);
+}
+
+void Scheduler::Prepared(SubmissionId id, absl::Status status) {
+  if (Entry* entry = FindWaiting(id)) {
+    entry->prepared = std::move(status);
+    to_examine_.push_back(id);
+  }
+}
+
+void Scheduler::Cancel(SubmissionId id, absl::Status cause) {
+  if (Entry* entry = FindWaiting(id)) End(*entry, std::move(cause), Report::kPromptly);
+}
+
+void Scheduler::Complete(const hal::Completion& completion) {
+  Entry& entry = entries_.at(lanes_.TakeOldest(completion.ticket.lane));
+  entry.state = Entry::State::kEnded;
+  entry.result = completion.status;
+  finishing_.insert(entry.submission.queue);
+  FinishEnded();
+}
+
+void Scheduler::Advance(TimelineId timeline, uint64_t value) {
+  Recheck(timelines_[timeline].timeline.Advance(value));
+}
+
+void Scheduler::Fail(TimelineId timeline, absl::Status cause) {
+  Recheck(timelines_[timeline].timeline.Fail(std::move(cause)));
+}
+
+void Scheduler::Run(Time now) {
+  while (next_deadline() <= now) {
+    Cancel(deadlines_.begin()->second,
+           absl::DeadlineExceededError("the submission's timeout passed before it could start"));
+  }
+  do {
+    while (!to_examine_.empty()) {
+      Entry* entry = FindWaiting(to_examine_.front());
+      to_examine_.pop_front();
+      if (entry != nullptr && queues_.at(entry->submission.queue).waiting.front() == entry) {
+        Examine(*entry);
+      }
+    }
+  } while (IssueOne());
+}
+
+Scheduler::Entry* Scheduler::FindWaiting(SubmissionId id) {
+  const auto found = entries_.find(id);
+  if (found == entries_.end() || found->second.state != Entry::State::kWaiting) return nullptr;
+  return &found->second;
+}
+
+void Scheduler::Recheck(std::span<const Timeline::Waiter> ids) {
+  to_examine_.insert(to_examine_.end(), ids.begin(), ids.end());
+}
+
+void Scheduler::Examine(Entry& head) {
+  const Submission& submission = head.submission;
+  if (head.prepared && !head.prepared->ok()) {
+    End(head, *head.prepared, Report::kInQueueOrder);
+    return;
+  }
+  const Queue& queue = queues_.at(submission.queue);
+  bool ready = head.prepared && (chains_work_ || queue.started.empty());
+  bool chained = !queue.started.empty();
+  const bool watching = std::exchange(head.watching, true);
+  for (const Point& wait : submission.waits) {
+    Timeline& timeline = timelines_[wait.timeline].timeline;
+    if (const std::optional<absl::Status> outcome = timeline.Outcome(wait.value)) {
+      if (outcome->ok()) continue;
+      End(head, *outcome, Report::kInQueueOrder);
+      return;
+    }
+    if (!watching) timeline.AddWaiter(wait.value, submission.id);
+    ready = ready && FindPromise(wait);
+    chained = true;
+  }
+  if (!ready) {
+    Unrank(head);
+  } else if (submission.kind == WorkKind::kNone && !chained) {
+    End(head, absl::OkStatus(), Report::kInQueueOrder);
+  } else if (!head.rank) {
+    head.rank = Rank(-submission.priority, ++times_ready_);
+    ReadyFor(head).emplace(*head.rank, &head);
+  }
+}
+
+std::optional<SubmissionId> Scheduler::FindPromise(const Point& wait) {
+  const auto& promises = timelines_[wait.timeline].promises;
+  const auto first = promises.lower_bound({wait.value, 0});
+  if (first == promises.end()) return std::nullopt;
+  return first->second;
+}
+
+std::vector<SubmissionId> Scheduler::FindProducers(const Entry& head) {
+  std::vector<SubmissionId> producers;
+  for (const Point& wait : head.submission.waits) {
+    if (!timelines_[wait.timeline].timeline.Outcome(wait.value)) {
+      producers.push_back(*FindPromise(wait));
+    }
+  }
+  return producers;
+}
+
+bool Scheduler::IssueOne() {
+  for (const std::map<Rank, Entry*>& ready : ready_) {
+    for (const auto& [rank, head] : ready) {
+      const std::deque<Entry*>& started = queues_.at(head->submission.queue).started;
+      const auto last = std::find_if(started.rbegin(), started.rend(),
+                                     [](const Entry* entry) { return entry->ticket.has_value(); });
+      const Entry* previous = last == started.rend() ? nullptr : *last;
+      const WorkKind kind = head->submission.kind;
+      const std::optional<uint32_t> lane =
+          lanes_.Choose(kind, previous ? std::optional(previous->ticket->lane) : std::nullopt);
+      if (lane) {
+        std::vector<SubmissionId> producers = FindProducers(*head);
+        if (previous != nullptr) producers.push_back(previous->submission.id);
+        Issue(*head, *lane, std::move(producers));
+        return true;
+      }
+      // A queue whose own lane is full holds back no other. There are few such: each has work
+      // issued.
+      if (!lanes_.Choose(kind, std::nullopt)) break;
+    }
+  }
+  return false;
+}
+
+void Scheduler::Issue(Entry& head, uint32_t lane, std::vector<SubmissionId> producers) {
+  const Submission& submission = head.submission;
+  std::vector<hal::Ticket> waits;
+  for (const SubmissionId id : producers) {
+    const Entry& producer = entries_.at(id);
+    if (producer.state == Entry::State::kIssued && producer.ticket->lane != lane &&
+        std::ranges::find(waits, *producer.ticket) == waits.end()) {
+      waits.push_back(*producer.ticket);
+    }
+  }
+  Withdraw(head);
+  queues_.at(submission.queue).started.push_back(&head);
+  head.state = Entry::State::kIssued;
+  head.producers = std::move(producers);
+  head.ticket = owner_.Issue(submission.id, lane, waits);
+  lanes_.Add(lane, submission.id);
+  if (!chains_work_) return;
+  for (const Point& signal : submission.signals) {
+    TimelineState& state = timelines_[signal.timeline];
+    if (state.doomed) continue;
+    state.promises.emplace(signal.value, submission.id);
+    Recheck(state.timeline.WaitersUpTo(signal.value));
+  }
+}
+
+// Takes a waiting entry out of everything that refers to waiting entries.
+void Scheduler::Withdraw(Entry& entry) {
+  const Submission& submission = entry.submission;
+  Unrank(entry);
+  deadlines_.erase({submission.deadline, submission.id});
+  if (entry.watching) {
+    for (const Point& wait : submission.waits) {
+      timelines_[wait.timeline].timeline.RemoveWaiter(wait.value, submission.id);
+    }
+  }
+  std::list<Entry*>& waiting = queues_.at(submission.queue).waiting;
+  waiting.erase(entry.place);
+  if (!waiting.empty()) to_examine_.push_back(waiting.front()->submission.id);
+}
+
+void Scheduler::Unrank(Entry& entry) {
+  if (entry.rank) ReadyFor(entry).erase(*entry.rank);
+  entry.rank.reset();
+}
+
+// Ends an entry that the device never sees.
+void Scheduler::End(Entry& entry, absl::Status result, Report report) {
+  Withdraw(entry);
+  entry.state = Entry::State::kEnded;
+  entry.result = std::move(result);
+  std::deque<Entry*>& started = queues_.at(entry.submission.queue).started;
+  const bool held = std::ranges::any_of(started, [&](const Entry* ahead) {
+    return report == Report::kInQueueOrder ||
+           SignalSameTimeline(ahead->submission, entry.submission);
+  });
+  if (!held) {
+    Finish(entry);
+    return;
+  }
+  started.push_back(&entry);
+  for (const Point& signal : entry.submission.signals) timelines_[signal.timeline].doomed = true;
+}
+
+// Lanes are polled one after another, so chained work can be seen to end before its producer.
+void Scheduler::FinishEnded() {
+  auto next = finishing_.begin();
+  while (next != finishing_.end()) {
+    const auto queue = queues_.find(*next);
+    if (queue == queues_.end() || queue->second.started.empty() ||
+        queue->second.started.front()->state != Entry::State::kEnded) {
+      next = finishing_.erase(next);
+      continue;
+    }
+    Entry& entry = *queue->second.started.front();
+    if (std::ranges::any_of(entry.producers, [&](auto id) { return entries_.contains(id); })) {
+      ++next;
+      continue;
+    }
+    queue->second.started.pop_front();
+    Finish(entry);
+    next = finishing_.begin();
+  }
+}
+
+void Scheduler::Finish(Entry& entry) {
+  const Submission& submission = entry.submission;
+  const SubmissionId id = submission.id;
+  for (const Point& signal : submission.signals) {
+    timelines_[signal.timeline].promises.erase({signal.value, id});
+    if (entry.result.ok()) {
+      Advance(signal.timeline, signal.value);
+    } else {
+      Fail(signal.timeline, entry.result);
+    }
+  }
+  const Queue& queue = queues_.at(submission.queue);
+  if (!queue.waiting.empty()) {
+    to_examine_.push_back(queue.waiting.front()->submission.id);
+  } else if (queue.started.empty()) {
+    queues_.erase(submission.queue);
+  }
+  owner_.Finish(id, entry.result);
+  entries_.erase(id);
+}
+
+std::map<Scheduler::Rank, Scheduler::Entry*>& Scheduler::ReadyFor(const Entry& entry) {
+  return ready_[entry.submission.kind == WorkKind::kCopy ? 1 : 0];
+}
+
+}  // namespace shunter::scheduler

@@ -1,0 +1,145 @@
+// Decides what goes to one device, on which lane, and when. It has no threads, no I/O, no clock and
+// no driver: its owner feeds it events and calls Run.
+//
+// A submission moves through these states:
+//
+//   waiting ──► issued ──► ended ──► finished
+//      └──── fails ──────────┘
+//
+// - Waiting: only the head of a queue is looked at. It is ready once it is prepared and each wait
+//   is reached or, on a device that chains work, promised by work already issued. So the device
+//   never holds work that needs a further submission to finish.
+// - Issued: it runs to its end; cancellation and deadlines no longer apply.
+// - Ended: its result is known, but is held back until the issued work ahead of it has finished.
+//   That keeps a failure from spoiling the lower timeline values which that work is about to reach.
+// - Finished: its signals are raised or failed, and the owner is told.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <deque>
+#include <list>
+#include <map>
+#include <optional>
+#include <set>
+#include <span>
+#include <tuple>
+#include <unordered_map>
+#include <vector>
+
+#include "absl/status/status.h"
+#include "backends/hal/device.h"
+#include "base/clock.h"
+#include "base/timeline.h"
+#include "server/scheduler/lanes.h"
+#include "server/scheduler/submission.h"
+
+namespace shunter::scheduler {
+
+class Scheduler {
+ public:
+  // Called from Run, Cancel and Complete. It must not call back into the scheduler.
+  class Owner {
+   public:
+    virtual ~Owner() = default;
+    virtual hal::Ticket Issue(SubmissionId id, uint32_t lane,
+                              std::span<const hal::Ticket> waits) = 0;
+    // Once for every submission.
+    virtual void Finish(SubmissionId id, const absl::Status& status) = 0;
+  };
+
+  Scheduler(const hal::Capabilities& capabilities, Owner& owner);
+
+  // Takes its place in its queue, where it stays until Prepared. The id must not be in use.
+  void Submit(Submission submission);
+
+  // Its work can now be issued or, if `status` is not OK, never can. Ignored once it has failed.
+  void Prepared(SubmissionId id, absl::Status status);
+
+  // Fails a waiting submission, wherever it is in its queue. Ignored for any other.
+  void Cancel(SubmissionId id, absl::Status cause);
+
+  // Issued work has ended.
+  void Complete(const hal::Completion& completion);
+
+  // News of a timeline from outside this device. Timelines exist from their first mention.
+  void Advance(TimelineId timeline, uint64_t value);
+  void Fail(TimelineId timeline, absl::Status cause);
+  // No unfinished submission may name it.
+  void Forget(TimelineId timeline) { timelines_.erase(timeline); }
+
+  // Expires deadlines, and issues all that is ready and has room. Call it after the events above.
+  void Run(Time now);
+
+  // When Run must next be called, even if nothing happens.
+  Time next_deadline() const { return deadlines_.empty() ? kNever : deadlines_.begin()->first; }
+  bool device_busy() const { return lanes_.busy(); }
+  size_t unfinished() const { return entries_.size(); }
+
+ private:
+  // Highest priority first, then the longest ready.
+  using Rank = std::tuple<int32_t, uint64_t>;
+
+  struct Entry {
+    enum class State { kWaiting, kIssued, kEnded };
+
+    Submission submission;
+    State state = State::kWaiting;
+    std::optional<absl::Status> prepared;
+    std::list<Entry*>::iterator place;
+    bool watching = false;
+    std::optional<Rank> rank;
+    std::optional<hal::Ticket> ticket;
+    // The issued work that it was chained behind.
+    std::vector<SubmissionId> producers;
+    absl::Status result;
+  };
+
+  // Exists only while it holds something.
+  struct Queue {
+    std::list<Entry*> waiting;
+    // Issued and ended entries, which finish in this order.
+    std::deque<Entry*> started;
+  };
+
+  struct TimelineState {
+    Timeline timeline;
+    // The values that issued work will signal.
+    std::set<std::pair<uint64_t, SubmissionId>> promises;
+    // Set by an ended submission that will fail it: later promises are not to be trusted.
+    bool doomed = false;
+  };
+
+  enum class Report { kInQueueOrder, kPromptly };
+
+  Entry* FindWaiting(SubmissionId id);
+  void Recheck(std::span<const Timeline::Waiter> ids);
+  void Examine(Entry& head);
+  std::optional<SubmissionId> FindPromise(const Point& wait);
+  std::vector<SubmissionId> FindProducers(const Entry& head);
+  bool IssueOne();
+  void Issue(Entry& head, uint32_t lane, std::vector<SubmissionId> producers);
+  void Withdraw(Entry& entry);
+  void Unrank(Entry& entry);
+  void End(Entry& entry, absl::Status result, Report report);
+  void FinishEnded();
+  void Finish(Entry& entry);
+  std::map<Rank, Entry*>& ReadyFor(const Entry& entry);
+
+  const bool chains_work_;
+  Owner& owner_;
+  Lanes lanes_;
+  std::unordered_map<SubmissionId, Entry> entries_;
+  std::unordered_map<QueueId, Queue> queues_;
+  std::unordered_map<TimelineId, TimelineState> timelines_;
+  // Entries whose readiness may have changed.
+  std::deque<SubmissionId> to_examine_;
+  // For the compute lanes, and for the copy lane.
+  std::array<std::map<Rank, Entry*>, 2> ready_;
+  uint64_t times_ready_ = 0;
+  // The queues whose first started entry has ended.
+  std::set<QueueId> finishing_;
+  std::set<std::pair<Time, SubmissionId>> deadlines_;
+};
+
+}  // namespace shunter::scheduler

@@ -1,0 +1,39 @@
+// All that the scheduler knows of a submission. The work itself stays with the scheduler's owner.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "base/clock.h"
+
+namespace shunter::scheduler {
+
+using SubmissionId = uint64_t;
+using QueueId = uint64_t;
+using TimelineId = uint64_t;
+
+struct Point {
+  TimelineId timeline = 0;
+  uint64_t value = 0;
+};
+
+enum class WorkKind {
+  // Only waits and signals.
+  kNone,
+  kCompute,
+  // Fit for the copy lane.
+  kCopy,
+};
+
+struct Submission {
+  SubmissionId id = 0;
+  QueueId queue = 0;
+  int32_t priority = 0;
+  WorkKind kind = WorkKind::kNone;
+  std::vector<Point> waits;
+  std::vector<Point> signals;
+  // It fails if it has not been issued by then.
+  Time deadline = kNever;
+};
+
+}  // namespace shunter::scheduler

@@ -1,0 +1,1 @@
+shunter_library(fake shunter_hal GTest::gtest)

@@ -1,0 +1,1 @@
+shunter_test(base unit shunter_base)

@@ -1,0 +1,55 @@
+#include <atomic>
+
+#include "base/task_runner.h"
+#include "base/timeline.h"
+#include "tests/support/status_matchers.h"
+
+namespace shunter {
+namespace {
+
+using testing::ElementsAre;
+using testing::IsEmpty;
+
+TEST(Timeline, ReleasesWaitersInOrderAndNeverFalls) {
+  Timeline timeline;
+  timeline.AddWaiter(7, 1);
+  timeline.AddWaiter(3, 2);
+  timeline.AddWaiter(UINT64_MAX, 3);
+  EXPECT_THAT(timeline.Advance(7), ElementsAre(2, 1));
+  EXPECT_THAT(timeline.Advance(4), IsEmpty());
+  EXPECT_EQ(timeline.value(), 7);
+  EXPECT_FALSE(timeline.Outcome(8));
+  EXPECT_THAT(timeline.Advance(UINT64_MAX), ElementsAre(3));
+}
+
+TEST(Timeline, KeepsItsFirstFailureAndItsEarlierValues) {
+  Timeline timeline;
+  timeline.Advance(2);
+  timeline.AddWaiter(3, 1);
+  EXPECT_THAT(timeline.Fail(absl::AbortedError("first")), ElementsAre(1));
+  timeline.Fail(absl::InternalError("second"));
+  timeline.Advance(9);
+  EXPECT_EQ(timeline.Outcome(2), absl::OkStatus());
+  EXPECT_EQ(timeline.Outcome(3), absl::AbortedError("first"));
+}
+
+TEST(Text, FromOutsideStaysOnOneShortLine) {
+  EXPECT_EQ(Quote("a\"b\n\xff"), R"("a\"b\n\xff")");
+  EXPECT_LT(Quote(std::string(100'000, 'x')).size(), 220);
+  const std::string once = Printable("say \"hi\"\n\x1b\xff");
+  EXPECT_EQ(once, R"(say "hi"\x0a\x1b\xff)");
+  EXPECT_EQ(Printable(once), once);
+  EXPECT_LT(Printable(std::string(100'000, '\n')).size(), 2020);
+}
+
+TEST(TaskRunner, FinishesWhatItsTasksPostBeforeItIsDestroyed) {
+  std::atomic<int> count = 0;
+  {
+    TaskRunner runner(2);
+    for (int i = 0; i < 100; ++i) runner.Post([&] { runner.Post([&] { ++count; }); });
+  }
+  EXPECT_EQ(count, 100);
+}
+
+}  // namespace
+}  // namespace shunter

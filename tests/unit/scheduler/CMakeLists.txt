@@ -1,0 +1,1 @@
+shunter_test(scheduler unit shunter_scheduler shunter_fake)

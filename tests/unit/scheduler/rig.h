@@ -1,0 +1,50 @@
+#pragma once
+
+#include <algorithm>
+#include <map>
+#include <vector>
+
+#include "server/scheduler/scheduler.h"
+#include "tests/support/fake/device.h"
+#include "tests/support/status_matchers.h"
+
+namespace shunter::scheduler {
+
+// A scheduler on a fake device, with a clock that moves only when a test moves it.
+struct Rig : Scheduler::Owner {
+  explicit Rig(const hal::Capabilities& capabilities)
+      : device(capabilities), scheduler(capabilities, *this) {}
+
+  hal::Ticket Issue(SubmissionId id, uint32_t lane, std::span<const hal::Ticket> waits) override {
+    EXPECT_FALSE(tickets.contains(id) || results.contains(id)) << id;
+    issued.push_back(id);
+    return tickets[id] = device.Issue(lane, waits, {});
+  }
+
+  void Finish(SubmissionId id, const absl::Status& status) override {
+    EXPECT_TRUE(results.emplace(id, status).second) << id << " finished twice";
+    finished.push_back(id);
+  }
+
+  void Step() {
+    std::vector<hal::Completion> completions;
+    device.Poll(completions);
+    for (const hal::Completion& completion : completions) scheduler.Complete(completion);
+    scheduler.Run(now);
+  }
+
+  SubmissionId IdOf(hal::Ticket ticket) const {
+    return std::ranges::find_if(tickets, [&](const auto& one) { return one.second == ticket; })
+        ->first;
+  }
+
+  fake::Device device;
+  Scheduler scheduler;
+  Time now;
+  std::map<SubmissionId, hal::Ticket> tickets;
+  std::map<SubmissionId, absl::Status> results;
+  std::vector<SubmissionId> issued;
+  std::vector<SubmissionId> finished;
+};
+
+}  // namespace shunter::scheduler
