@@ -4,6 +4,7 @@
 #include <map>
 #include <numeric>
 #include <set>
+#include <tuple>
 #include <utility>
 
 #include "backends/hal/memory.h"
@@ -71,9 +72,9 @@ absl::StatusOr<ScratchLayout> LayOutScratch(std::span<const Lifetime> buffers) {
   std::vector<size_t> order(buffers.size());
   std::iota(order.begin(), order.end(), 0);
   // Among buffers that start together the largest goes first, while the large gaps are whole.
-  std::ranges::stable_sort(order, [&](size_t a, size_t b) {
-    return std::pair(buffers[a].first, buffers[b].size) <
-           std::pair(buffers[b].first, buffers[a].size);
+  std::ranges::sort(order, [&](size_t a, size_t b) {
+    return std::tuple(buffers[a].first, buffers[b].size, a) <
+           std::tuple(buffers[b].first, buffers[a].size, b);
   });
   const auto padded_size = [&](size_t i) { return RoundUp(buffers[i].size, hal::kAlignment); };
 

@@ -1,0 +1,1 @@
+shunter_library(ipc shunter_base shunter_worker_proto)

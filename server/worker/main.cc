@@ -1,0 +1,86 @@
+// shunter-worker: owns one device. shunterd starts it, with a socket and a ring on fixed fds.
+#include <fcntl.h>
+
+#include <array>
+#include <cstdio>
+#include <cstdlib>
+#include <thread>
+
+#include "absl/strings/str_cat.h"
+#include "backends/cpu/backend.h"
+#include "backends/cuda/backend.h"
+#include "base/log/log.h"
+#include "base/status.h"
+#include "proto/ipc/socket.h"
+#include "proto/ipc/status_message.h"
+#include "server/worker/endpoint.h"
+#include "shunter/internal/worker.pb.h"
+
+namespace shunter::worker {
+namespace {
+
+absl::StatusOr<std::unique_ptr<hal::Device>> OpenDevice(const internal::Start& start,
+                                                        ipc::Channel& channel,
+                                                        internal::Hello& hello) {
+  for (const hal::Backend& backend : {cpu::GetBackend(), cuda::GetBackend()}) {
+    if (start.target() != backend.target) continue;
+    ASSIGN_OR_RETURN(const uint32_t count, backend.count_devices());
+    hello.set_device_count(count);
+    return backend.open({.index = start.index(),
+                         .cache_directory = start.cache_directory(),
+                         .plain_replay = start.plain_replay(),
+                         .wake = [&channel] { channel.Wake(); }});
+  }
+  return absl::UnimplementedError("this build has no backend named " + Quote(start.target()));
+}
+
+void Describe(const hal::DeviceInfo& info, v1::Device& device) {
+  device.set_target(info.target);
+  device.set_description(Printable(info.description));
+  device.set_uuid(info.uuid);
+  device.set_architecture(info.architecture);
+  device.set_memory_bytes(info.memory_bytes);
+  device.set_numa_node(info.numa_node);
+}
+
+absl::Status Run() {
+  constexpr int kSocket = ipc::kWorkerSocketFd;
+  internal::Start start;
+  if (fcntl(kSocket, F_SETFD, FD_CLOEXEC) != 0) {
+    return absl::FailedPreconditionError("only shunterd can start this program");
+  }
+  ASSIGN_OR_RETURN(const std::string packet, ipc::ReceivePacket(kSocket, std::chrono::seconds(10)));
+  if (!start.ParseFromString(packet)) return absl::DataLossError("the first message is malformed");
+  log::Configure(absl::StrCat(start.target(), ":", start.index()),
+                 static_cast<log::Format>(start.log_format()),
+                 static_cast<log::Level>(start.log_level()));
+  ASSIGN_OR_RETURN(ipc::Channel channel, ipc::Channel::Open(UniqueFd(ipc::kWorkerRingsFd).get(),
+                                                            ipc::Channel::Side::kPeer));
+
+  // Its own thread, so that a stuck kernel or driver cannot keep the worker alive without a front.
+  std::thread([] {
+    ipc::WaitForHangUp(kSocket);
+    std::_Exit(EXIT_SUCCESS);
+  }).detach();
+
+  internal::Hello hello;
+  const absl::StatusOr<std::unique_ptr<hal::Device>> device = OpenDevice(start, channel, hello);
+  if (device.ok()) {
+    Describe((*device)->info(), *hello.mutable_device());
+  } else {
+    ipc::ToMessage(device.status(), *hello.mutable_failure());
+  }
+  RETURN_IF_ERROR(ipc::SendPacket(kSocket, hello.SerializeAsString()));
+  if (device.ok()) Serve(**device, channel, kSocket);
+  return absl::OkStatus();
+}
+
+}  // namespace
+}  // namespace shunter::worker
+
+int main() {
+  const absl::Status status = shunter::worker::Run();
+  if (status.ok()) return EXIT_SUCCESS;
+  std::fprintf(stderr, "shunter-worker: %s\n", std::string(status.message()).c_str());
+  return EXIT_FAILURE;
+}

@@ -1,0 +1,103 @@
+#include "server/worker/program_cache.h"
+
+#include <map>
+
+#include "base/status.h"
+#include "server/module/planner.h"
+
+namespace shunter::worker {
+namespace {
+
+absl::Status LoadResources(hal::Device& device, LoadedModule& loaded) {
+  ASSIGN_OR_RETURN(const module::Needs needs, module::ListNeeds(*loaded.file, device.info()));
+  for (const auto& source : needs.kernels) {
+    if (source) {
+      ASSIGN_OR_RETURN(loaded.kernels.emplace_back(), device.LoadKernel(*source));
+    }
+    loaded.resources.kernels.push_back(source ? loaded.kernels.back().get() : nullptr);
+  }
+  // Weights with equal contents, such as tied embeddings, are one range of the file.
+  std::map<std::pair<const std::byte*, size_t>, const hal::Memory*> by_range;
+  for (const auto& bytes : needs.weights) {
+    const hal::Memory*& weight = loaded.resources.weights.emplace_back();
+    if (!bytes) continue;
+    const hal::Memory*& known = by_range[{bytes->data(), bytes->size()}];
+    if (known == nullptr) {
+      ASSIGN_OR_RETURN(loaded.weights.emplace_back(), device.LoadWeight(*bytes));
+      known = loaded.weights.back().get();
+    }
+    weight = known;
+  }
+  return absl::OkStatus();
+}
+
+}  // namespace
+
+Eventual<LoadedModule>& ProgramCache::Load(uint64_t key, UniqueFd file) {
+  auto eventual = modules_[key] = std::make_shared<Eventual<LoadedModule>>();
+  background_.Run(
+      Background::Kind::kPrograms,
+      [&device = device_, &background = background_, key,
+       fd = std::make_shared<UniqueFd>(std::move(file))]() -> Eventual<LoadedModule>::Result {
+        auto loaded = std::make_unique<LoadedModule>();
+        loaded->key = key;
+        ASSIGN_OR_RETURN(loaded->file,
+                         module::Module::Open(fd->get(), module::Module::Checksum::kTrust));
+        RETURN_IF_ERROR(LoadResources(device, *loaded));
+        return background.Share(std::move(loaded));
+      },
+      [eventual](Eventual<LoadedModule>::Result result) { eventual->Set(std::move(result)); });
+  return *eventual;
+}
+
+void ProgramCache::Unload(uint64_t key) {
+  modules_.erase(key);
+  for (auto place = recent_.begin(); place != recent_.end();) {
+    place = std::get<0>(place->first) == key ? Drop(place) : std::next(place);
+  }
+}
+
+Eventual<LoadedModule>* ProgramCache::FindModule(uint64_t key) {
+  const auto found = modules_.find(key);
+  return found == modules_.end() ? nullptr : found->second.get();
+}
+
+std::shared_ptr<Eventual<Program>> ProgramCache::FindProgram(
+    const std::shared_ptr<LoadedModule>& module, const module::EntryPoint& entry_point,
+    const module::CallLayout& layout) {
+  const Key key(module->key, &entry_point, layout.dimensions);
+  if (const auto found = programs_.find(key); found != programs_.end()) {
+    // A failure may have been a passing lack of memory, so it is tried again.
+    if (!found->second->second->failed()) {
+      recent_.splice(recent_.begin(), recent_, found->second);
+      return recent_.front().second;
+    }
+    Drop(found->second);
+  }
+  auto eventual = std::make_shared<Eventual<Program>>();
+  if (modules_.contains(module->key)) {
+    if (recent_.size() >= kMaxPrograms) Drop(std::prev(recent_.end()));
+    recent_.emplace_front(key, eventual);
+    programs_[key] = recent_.begin();
+  }
+  background_.Run(
+      Background::Kind::kPrograms,
+      [&device = device_, &background = background_, module, &entry_point,
+       layout]() -> Eventual<Program>::Result {
+        ASSIGN_OR_RETURN(hal::Plan plan, module::MakePlan(*module->file, entry_point, layout,
+                                                          device.info().target));
+        auto program = std::make_unique<Program>();
+        program->module = module;
+        ASSIGN_OR_RETURN(program->executable, device.Prepare(std::move(plan), module->resources));
+        return background.Share(std::move(program));
+      },
+      [eventual](Eventual<Program>::Result result) { eventual->Set(std::move(result)); });
+  return eventual;
+}
+
+ProgramCache::Recent::iterator ProgramCache::Drop(Recent::iterator place) {
+  programs_.erase(place->first);
+  return recent_.erase(place);
+}
+
+}  // namespace shunter::worker

@@ -1,0 +1,66 @@
+#pragma once
+
+#include <cstdint>
+#include <list>
+#include <memory>
+#include <tuple>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "backends/hal/device.h"
+#include "base/file.h"
+#include "server/module/module.h"
+#include "server/worker/background.h"
+#include "server/worker/eventual.h"
+
+namespace shunter::worker {
+
+// A module's kernels and weights on the device, once for all who call it.
+struct LoadedModule {
+  uint64_t key = 0;
+  std::shared_ptr<const module::Module> file;
+  std::vector<std::unique_ptr<hal::Kernel>> kernels;
+  std::vector<std::unique_ptr<hal::Memory>> weights;
+  hal::Resources resources;
+};
+
+// An entry point made ready at one shape.
+struct Program {
+  std::shared_ptr<LoadedModule> module;
+  std::unique_ptr<hal::Executable> executable;
+};
+
+// The device's modules, and the programs most recently used. Whatever is dropped from here lives on
+// while a submission holds it. For the scheduler thread only.
+class ProgramCache {
+ public:
+  static constexpr size_t kMaxPrograms = 512;
+
+  ProgramCache(hal::Device& device, Background& background)
+      : device_(device), background_(background) {}
+
+  Eventual<LoadedModule>& Load(uint64_t key, UniqueFd file);
+  void Unload(uint64_t key);
+  // Null if the key is not loaded or loading.
+  Eventual<LoadedModule>* FindModule(uint64_t key);
+
+  // Starts preparing it if need be.
+  std::shared_ptr<Eventual<Program>> FindProgram(const std::shared_ptr<LoadedModule>& module,
+                                                 const module::EntryPoint& entry_point,
+                                                 const module::CallLayout& layout);
+
+ private:
+  using Key = std::tuple<uint64_t, const module::EntryPoint*, Shape>;
+  using Recent = std::list<std::pair<Key, std::shared_ptr<Eventual<Program>>>>;
+
+  Recent::iterator Drop(Recent::iterator place);
+
+  hal::Device& device_;
+  Background& background_;
+  absl::flat_hash_map<uint64_t, std::shared_ptr<Eventual<LoadedModule>>> modules_;
+  // The most recent first.
+  Recent recent_;
+  absl::flat_hash_map<Key, Recent::iterator> programs_;
+};
+
+}  // namespace shunter::worker

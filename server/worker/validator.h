@@ -1,0 +1,32 @@
+// Checks a submission's work against its buffers and turns it into device operations. Nothing below
+// this trusts a client's numbers, or needs to check them again.
+#pragma once
+
+#include <memory>
+#include <span>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "backends/hal/device.h"
+#include "server/module/entry_point.h"
+#include "server/worker/buffer.h"
+#include "shunter/v1/shunter.pb.h"
+
+namespace shunter::worker {
+
+absl::StatusOr<hal::Operation> ValidateCopy(const v1::Copy& copy, const Buffer& source,
+                                            const Buffer& destination);
+
+absl::StatusOr<hal::Operation> ValidateFill(const v1::Fill& fill, const Buffer& buffer);
+
+struct ValidCall {
+  module::CallLayout layout;
+  // One Run, which still lacks its executable, and the transfers to and from staging around it.
+  std::vector<hal::Operation> operations;
+};
+
+// `buffers` are those of the call's inputs and then its outputs, in the call's order.
+absl::StatusOr<ValidCall> ValidateCall(const v1::Call& call, const module::EntryPoint& entry_point,
+                                       std::span<const std::shared_ptr<Buffer>> buffers);
+
+}  // namespace shunter::worker

@@ -1,0 +1,1 @@
+shunter_test(ipc unit shunter_ipc)

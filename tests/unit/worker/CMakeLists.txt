@@ -1,0 +1,1 @@
+shunter_test(worker unit shunter_worker shunter_fake)
