@@ -1,0 +1,6 @@
+if(SHUNTER_CORE_ONLY)
+  return()
+endif()
+
+shunter_library(api shunter_control shunter_api_grpc gRPC::grpc++_reflection PkgConfig::httplib)
+shunter_program(shunterd shunter_api CLI11::CLI11)

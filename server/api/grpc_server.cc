@@ -1,0 +1,78 @@
+#include "server/api/grpc_server.h"
+
+#include <google/protobuf/stubs/logging.h>
+#include <grpc/support/log.h>
+#include <grpcpp/ext/proto_server_reflection_plugin.h>
+#include <grpcpp/grpcpp.h>
+#include <grpcpp/health_check_service_interface.h>
+#include <sys/stat.h>
+
+#include "base/log/log.h"
+#include "base/status.h"
+#include "server/api/native_service.h"
+#include "server/control/limits.h"
+
+namespace shunter::api {
+namespace {
+
+void CaptureLibraryLogs() {
+  gpr_set_log_function([](gpr_log_func_args* event) {
+    log::Write(
+        event->severity == GPR_LOG_SEVERITY_ERROR ? log::Level::kWarning : log::Level::kDebug,
+        std::string("gRPC: ") + event->message);
+  });
+  // It logs each malformed request, which any client can send as fast as it likes.
+  google::protobuf::SetLogHandler([](auto level, const char*, int, const std::string& message) {
+    const bool fatal = level == google::protobuf::LOGLEVEL_FATAL;
+    log::Write(fatal ? log::Level::kError : log::Level::kDebug, "Protobuf: " + message);
+  });
+}
+
+void Configure(grpc::ServerBuilder& builder) {
+  builder.SetMaxReceiveMessageSize(static_cast<int>(control::kMaxMessageBytes));
+  // Or two daemons could share a port, and each get half of a client's connections.
+  builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
+  // A client whose machine has vanished loses its session within a minute.
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 30'000);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 30'000);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
+  builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 5'000);
+}
+
+}  // namespace
+
+GrpcServer::GrpcServer(control::Daemon& daemon)
+    : daemon_(daemon), native_(MakeNativeService(daemon)) {}
+
+GrpcServer::~GrpcServer() {
+  daemon_.supervisor().ListenForReadiness(nullptr);
+  // Time for the answers already given to reach their clients.
+  if (server_) server_->Shutdown(std::chrono::system_clock::now() + std::chrono::milliseconds(250));
+}
+
+absl::Status GrpcServer::Start(Address& address, const std::filesystem::path& socket) {
+  CaptureLibraryLogs();
+  grpc::EnableDefaultHealthCheckService(true);
+  grpc::reflection::InitProtoReflectionServerBuilderPlugin();
+  grpc::ServerBuilder builder;
+  Configure(builder);
+  builder.RegisterService(native_.get());
+  const std::string where = address.ToString();
+  builder.AddListeningPort(where, grpc::InsecureServerCredentials(), &address.port);
+  if (!socket.empty()) {
+    builder.AddListeningPort("unix:" + socket.native(), grpc::InsecureServerCredentials());
+  }
+  server_ = builder.BuildAndStart();
+  if (!server_) return absl::UnavailableError("cannot serve gRPC on " + where);
+  if (!socket.empty() && chmod(socket.c_str(), 0660) != 0) {
+    return SystemError("cannot set the socket's permissions", errno);
+  }
+  daemon_.supervisor().ListenForReadiness([health = server_->GetHealthCheckService()](bool ready) {
+    health->SetServingStatus("", ready);
+    health->SetServingStatus("shunter.v1.Shunter", ready);
+  });
+  return absl::OkStatus();
+}
+
+}  // namespace shunter::api

@@ -1,0 +1,154 @@
+// shunterd: the front. It loads no driver and no module's code; its workers do.
+#include <sys/resource.h>
+
+#include <CLI/CLI.hpp>
+#include <algorithm>
+#include <csignal>
+#include <cstdlib>
+#include <iostream>
+#include <map>
+
+#include "base/log/log.h"
+#include "base/status.h"
+#include "server/api/grpc_server.h"
+#include "server/api/http_server.h"
+
+namespace shunter::api {
+namespace {
+
+struct Flags {
+  std::string listen = "127.0.0.1:8001";
+  std::string http = "127.0.0.1:8000";
+  std::string socket;
+  std::string state_directory;
+  bool insecure = false;
+  std::vector<std::string> devices = {"cpu", "cuda"};
+  bool plain_replay = false;
+  std::string log_format = "text";
+  std::string log_level = "info";
+};
+
+const std::map<std::string, log::Level>& LogLevels() {
+  static const std::map<std::string, log::Level> kLevels = {{"debug", log::Level::kDebug},
+                                                            {"info", log::Level::kInfo},
+                                                            {"warning", log::Level::kWarning},
+                                                            {"error", log::Level::kError}};
+  return kLevels;
+}
+
+void Declare(CLI::App& app, Flags& flags) {
+  app.set_version_flag("--version", SHUNTER_VERSION);
+  app.option_defaults()->always_capture_default();
+  app.add_option("--listen", flags.listen, "Where to serve gRPC; port 0 picks one")
+      ->type_name("HOST:PORT");
+  app.add_option("--http", flags.http, "Where to serve /metrics, /healthz and /readyz")
+      ->type_name("HOST:PORT");
+  app.add_option("--socket", flags.socket, "Serve gRPC on this Unix socket too")->type_name("PATH");
+  app.add_option("--state-dir", flags.state_directory,
+                 "Where modules are kept (default: $XDG_STATE_HOME/shunter)")
+      ->type_name("DIR");
+  app.add_option("--devices", flags.devices, "The kinds of device to look for")
+      ->delimiter(',')
+      ->check(CLI::IsMember({"cpu", "cuda", "vulkan"}));
+  app.add_flag("--insecure", flags.insecure,
+               "Allow addresses beyond loopback. Whoever can connect can run code as this user");
+  app.add_flag("--plain-replay", flags.plain_replay,
+               "Run commands one by one, with no graphs, for debugging");
+  app.add_option("--log-format", flags.log_format)->check(CLI::IsMember({"text", "json"}));
+  app.add_option("--log-level", flags.log_level)->check(CLI::IsMember(LogLevels()));
+}
+
+absl::StatusOr<std::filesystem::path> FindStateDirectory(const Flags& flags) {
+  if (!flags.state_directory.empty()) return flags.state_directory;
+  for (const auto& [variable, rest] :
+       {std::pair("XDG_STATE_HOME", "shunter"), {"HOME", ".local/state/shunter"}}) {
+    const char* value = std::getenv(variable);
+    if (value != nullptr && *value == '/') return std::filesystem::path(value) / rest;
+  }
+  return absl::InvalidArgumentError("HOME is not set, so give --state-dir");
+}
+
+absl::StatusOr<Address> ParseAddress(const char* flag, const std::string& text, bool insecure) {
+  const absl::StatusOr<Address> address = Address::Parse(text);
+  if (!address.ok()) return WithContext(address.status(), flag);
+  if (!address->loopback && !insecure) {
+    return absl::InvalidArgumentError(
+        std::string(flag) + ": " + Quote(text) +
+        " is beyond loopback, and whoever can connect can run code as this user; add --insecure to "
+        "allow that");
+  }
+  return *address;
+}
+
+// Each module and each connection takes an fd.
+void RaiseFileLimit() {
+  rlimit files = {};
+  if (getrlimit(RLIMIT_NOFILE, &files) != 0) return;
+  files.rlim_cur = files.rlim_max;
+  setrlimit(RLIMIT_NOFILE, &files);
+}
+
+absl::Status Run(const Flags& flags) {
+  control::DaemonOptions options = {
+      .targets = flags.devices,
+      .plain_replay = flags.plain_replay,
+      .log_format = flags.log_format == "json" ? log::Format::kJson : log::Format::kText,
+      .log_level = LogLevels().at(flags.log_level)};
+  log::Configure("shunterd", options.log_format, options.log_level);
+  std::ranges::sort(options.targets);
+  options.targets.erase(std::ranges::unique(options.targets).begin(), options.targets.end());
+  ASSIGN_OR_RETURN(options.state_directory, FindStateDirectory(flags));
+  ASSIGN_OR_RETURN(Address grpc_address, ParseAddress("--listen", flags.listen, flags.insecure));
+  ASSIGN_OR_RETURN(Address http_address, ParseAddress("--http", flags.http, flags.insecure));
+
+  // Blocked before any thread starts, so that only sigwait sees them.
+  sigset_t stop_signals;
+  sigemptyset(&stop_signals);
+  sigaddset(&stop_signals, SIGINT);
+  sigaddset(&stop_signals, SIGTERM);
+  pthread_sigmask(SIG_BLOCK, &stop_signals, nullptr);
+  std::signal(SIGPIPE, SIG_IGN);
+  // A file size limit should fail an upload, not end the daemon.
+  std::signal(SIGXFSZ, SIG_IGN);
+  // A parent that ignores this would have the workers reaped before their ends can be read.
+  std::signal(SIGCHLD, SIG_DFL);
+  RaiseFileLimit();
+
+  ASSIGN_OR_RETURN(const auto daemon, control::Daemon::Start(options));
+  // Checked only now, since it may be inside the state directory.
+  std::filesystem::path socket;
+  if (!flags.socket.empty()) {
+    socket = std::filesystem::absolute(flags.socket);
+    RETURN_IF_ERROR(WithContext(CheckSocketPath(socket), "--socket"));
+  }
+  HttpServer http(*daemon);
+  RETURN_IF_ERROR(http.Start(http_address));
+  GrpcServer grpc(*daemon);
+  RETURN_IF_ERROR(grpc.Start(grpc_address, socket));
+
+  const std::string addresses =
+      "grpc=" + grpc_address.ToString() + " http=" + http_address.ToString();
+  log::Info("serving " + addresses);
+  std::cout << "shunterd ready " << addresses << '\n' << std::flush;
+
+  int received = 0;
+  sigwait(&stop_signals, &received);
+  log::Info("stopping");
+  daemon->Stop();
+  return absl::OkStatus();
+}
+
+}  // namespace
+}  // namespace shunter::api
+
+int main(int argc, char** argv) {
+  CLI::App app("Owns this machine's GPUs and NUMA nodes, and runs compiled modules on them.",
+               "shunterd");
+  shunter::api::Flags flags;
+  shunter::api::Declare(app, flags);
+  CLI11_PARSE(app, argc, argv);
+  const absl::Status status = shunter::api::Run(flags);
+  if (status.ok()) return EXIT_SUCCESS;
+  shunter::log::Error(std::string(status.message()));
+  return EXIT_FAILURE;
+}

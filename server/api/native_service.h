@@ -1,0 +1,14 @@
+#pragma once
+
+#include <grpcpp/impl/service_type.h>
+
+#include <memory>
+
+#include "server/control/daemon.h"
+
+namespace shunter::api {
+
+// The service shunter.v1.Shunter. It only translates.
+std::unique_ptr<grpc::Service> MakeNativeService(control::Daemon& daemon);
+
+}  // namespace shunter::api

@@ -1,0 +1,1 @@
+shunter_library(control shunter_module shunter_ipc shunter_log prometheus-cpp::core)

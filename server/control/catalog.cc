@@ -1,0 +1,188 @@
+#include "server/control/catalog.h"
+
+#include <fcntl.h>
+
+#include "absl/strings/str_cat.h"
+#include "base/log/log.h"
+#include "base/status.h"
+#include "server/control/limits.h"
+
+namespace shunter::control {
+
+absl::Status Catalog::Recover() {
+  ASSIGN_OR_RETURN(const auto names, store_.Recover());
+  const auto restore = [this](const absl::StatusOr<std::string>& id) -> absl::Status {
+    if (!id.ok() || entries_.contains(*id)) return id.status();
+    ASSIGN_OR_RETURN(UniqueFd file, store_.OpenModule(*id));
+    ASSIGN_OR_RETURN(std::shared_ptr<StoredModule> module, Verify(std::move(file)));
+    if (module->file().id() != *id) return absl::DataLossError("its file holds another module");
+    entries_[*id].module = std::move(module);
+    return absl::OkStatus();
+  };
+  for (const auto& [name, id] : names) {
+    if (const absl::Status status = restore(id); !status.ok()) {
+      const std::string message = absl::StrCat("the stored module ", Quote(name),
+                                               " is damaged; load it again: ", status.message());
+      log::Error(message);
+      names_.emplace(name, absl::DataLossError(message));
+      continue;
+    }
+    entries_.at(*id).names.insert(name);
+    names_.emplace(name, id);
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::shared_ptr<StoredModule>> Catalog::Verify(UniqueFd file) {
+  ASSIGN_OR_RETURN(auto module,
+                   module::Module::Open(file.get(), module::Module::Checksum::kVerify));
+  return std::make_shared<StoredModule>(++last_key_, std::move(module), std::move(file));
+}
+
+void Catalog::Load(std::shared_ptr<Upload> upload, Options options, Loaded loaded) {
+  verifiers_.Post(
+      [this, upload = std::move(upload), options = std::move(options), loaded = std::move(loaded)] {
+        if (const absl::Status status = VerifyAndPlace(upload, options, loaded); !status.ok()) {
+          upload->Discard();
+          loaded(status);
+        }
+      });
+}
+
+absl::Status Catalog::VerifyAndPlace(const std::shared_ptr<Upload>& upload, const Options& options,
+                                     const Loaded& loaded) {
+  ASSIGN_OR_RETURN(UniqueFd file, OpenFile(upload->path(), O_RDONLY));
+  ASSIGN_OR_RETURN(std::shared_ptr<StoredModule> module, Verify(std::move(file)));
+  if (auto known = Find(module->file().id()); known.ok()) module = *std::move(known);
+  ASSIGN_OR_RETURN(const Device* device, supervisor_.Choose(options.device, module->file()));
+  ASSIGN_OR_RETURN(const Link link, device->link());
+  return module->PlaceOn(link.worker, [=, this](const absl::Status& placed) {
+    disk_.Post([=, this] {
+      absl::StatusOr<v1::Module> result = placed.ok() ? Commit(*upload, module, options) : placed;
+      upload->Discard();
+      loaded(std::move(result));
+    });
+  });
+}
+
+absl::StatusOr<v1::Module> Catalog::Commit(Upload& upload, std::shared_ptr<StoredModule> module,
+                                           const Options& options) {
+  const std::string id = module->file().id();
+  const bool named = !options.name.empty();
+  if (named && !names_.contains(options.name) && names_.size() >= kMaxModuleNames) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the daemon has ", kMaxModuleNames, " module names, which is the limit"));
+  }
+  if (!entries_.contains(id)) {
+    if (entries_.size() >= kMaxModules) {
+      return absl::ResourceExhaustedError(
+          absl::StrCat("the daemon has ", kMaxModules, " modules, which is the limit"));
+    }
+    RETURN_IF_ERROR(store_.Keep(upload, id));
+  }
+  if (const absl::Status status = named ? store_.SetName(options.name, id) : absl::OkStatus();
+      !status.ok()) {
+    if (!entries_.contains(id)) store_.RemoveModule(id);
+    return status;
+  }
+
+  std::unique_lock lock(mutex_);
+  Entry& entry = entries_[id];
+  if (!entry.module) entry.module = std::move(module);
+  entry.holds += options.hold ? 1 : 0;
+  std::string replaced;
+  if (named) {
+    replaced = DetachLocked(options.name);
+    entry.names.insert(options.name);
+    names_.emplace(options.name, id);
+  }
+  lock.unlock();
+  Collect(replaced);
+  log::Info(absl::StrCat("loaded module ", id, named ? " as " + Quote(options.name) : ""));
+  return DescribeEntry(entry);
+}
+
+void Catalog::RemoveName(std::string name, Done done) {
+  disk_.Post([this, name = std::move(name), done = std::move(done)] { done(Unname(name)); });
+}
+
+absl::Status Catalog::Unname(const std::string& name) {
+  if (!names_.contains(name)) return absl::NotFoundError("no module is named " + Quote(name));
+  RETURN_IF_ERROR(store_.RemoveName(name));
+  std::unique_lock lock(mutex_);
+  const std::string id = DetachLocked(name);
+  lock.unlock();
+  Collect(id);
+  log::Info("unloaded " + Quote(name));
+  return absl::OkStatus();
+}
+
+// Returns the id that had the name, if any.
+std::string Catalog::DetachLocked(const std::string& name) {
+  const auto old = names_.extract(name);
+  if (!old || !old.mapped().ok()) return "";
+  entries_.at(*old.mapped()).names.erase(name);
+  return *old.mapped();
+}
+
+void Catalog::DropHolds(std::string id, size_t count, Done done) {
+  disk_.Post([this, id = std::move(id), count, done = std::move(done)] {
+    entries_.at(id).holds -= count;
+    Collect(id);
+    if (done) done(absl::OkStatus());
+  });
+}
+
+void Catalog::Collect(const std::string& id) {
+  const auto found = entries_.find(id);
+  if (found == entries_.end() || found->second.holds > 0 || !found->second.names.empty()) return;
+  std::unique_lock lock(mutex_);
+  const auto unused = entries_.extract(found);
+  lock.unlock();
+  store_.RemoveModule(id);
+}
+
+absl::StatusOr<const Catalog::Entry*> Catalog::FindLocked(std::string_view reference) const {
+  if (const auto name = names_.find(reference); name != names_.end()) {
+    RETURN_IF_ERROR(name->second.status());
+    reference = *name->second;
+  }
+  const auto found = entries_.find(reference);
+  if (found == entries_.end()) {
+    return absl::NotFoundError("no module " + Quote(reference) + " is loaded");
+  }
+  return &found->second;
+}
+
+absl::StatusOr<std::shared_ptr<StoredModule>> Catalog::Find(std::string_view reference) const {
+  const std::lock_guard lock(mutex_);
+  ASSIGN_OR_RETURN(const Entry* entry, FindLocked(reference));
+  return entry->module;
+}
+
+v1::Module Catalog::DescribeEntry(const Entry& entry) {
+  v1::Module described = entry.module->Describe();
+  for (const std::string& name : entry.names) described.add_names(name);
+  return described;
+}
+
+absl::StatusOr<v1::Module> Catalog::Describe(std::string_view reference) const {
+  const std::lock_guard lock(mutex_);
+  ASSIGN_OR_RETURN(const Entry* entry, FindLocked(reference));
+  return DescribeEntry(*entry);
+}
+
+std::vector<v1::Module> Catalog::List() const {
+  const std::lock_guard lock(mutex_);
+  std::vector<v1::Module> list;
+  list.reserve(entries_.size());
+  for (const auto& [id, entry] : entries_) list.push_back(DescribeEntry(entry));
+  return list;
+}
+
+size_t Catalog::size() const {
+  const std::lock_guard lock(mutex_);
+  return entries_.size();
+}
+
+}  // namespace shunter::control

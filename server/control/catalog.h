@@ -1,0 +1,91 @@
+#pragma once
+
+#include <atomic>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <set>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/status/statusor.h"
+#include "base/task_runner.h"
+#include "server/control/store.h"
+#include "server/control/stored_module.h"
+#include "server/control/supervisor.h"
+
+namespace shunter::control {
+
+// The daemon's modules, by id and by name. A module stays while it has a name or a hold.
+// Thread-safe; lookups never wait for the disk.
+class Catalog {
+ public:
+  struct Options {
+    // Empty for none.
+    std::string name;
+    // Take a hold, to be ended with DropHolds.
+    bool hold = false;
+    // Empty to let the supervisor choose.
+    std::string device;
+  };
+  using Loaded = std::function<void(absl::StatusOr<v1::Module>)>;
+
+  Catalog(Store store, const Supervisor& supervisor)
+      : supervisor_(supervisor), store_(std::move(store)) {}
+
+  // Brings back the named modules, before any other call. One that is damaged keeps its name and
+  // its file, and using it says what is wrong.
+  absl::Status Recover();
+
+  absl::StatusOr<std::unique_ptr<Upload>> BeginUpload() const { return store_.BeginUpload(); }
+
+  // Verifies the upload, puts it on a device and only then stores and names it: a load that fails
+  // changes nothing. `loaded` is called on another thread.
+  void Load(std::shared_ptr<Upload> upload, Options options, Loaded loaded);
+
+  void RemoveName(std::string name, Done done);
+  void DropHolds(std::string id, size_t count, Done done = nullptr);
+
+  // By name or id.
+  absl::StatusOr<std::shared_ptr<StoredModule>> Find(std::string_view reference) const;
+  absl::StatusOr<v1::Module> Describe(std::string_view reference) const;
+  std::vector<v1::Module> List() const;
+  size_t size() const;
+
+ private:
+  struct Entry {
+    std::shared_ptr<StoredModule> module;
+    std::set<std::string> names;
+    size_t holds = 0;
+  };
+
+  absl::StatusOr<std::shared_ptr<StoredModule>> Verify(UniqueFd file);
+  absl::Status VerifyAndPlace(const std::shared_ptr<Upload>& upload, const Options& options,
+                              const Loaded& loaded);
+  absl::StatusOr<const Entry*> FindLocked(std::string_view reference) const;
+  static v1::Module DescribeEntry(const Entry& entry);
+
+  // These run on `disk_`, the only thread that changes the store or the maps.
+  absl::StatusOr<v1::Module> Commit(Upload& upload, std::shared_ptr<StoredModule> module,
+                                    const Options& options);
+  absl::Status Unname(const std::string& name);
+  std::string DetachLocked(const std::string& name);
+  void Collect(const std::string& id);
+
+  const Supervisor& supervisor_;
+  Store store_;
+  std::atomic<uint64_t> last_key_ = 0;
+
+  mutable std::mutex mutex_;
+  std::map<std::string, Entry, std::less<>> entries_;
+  // A name's id, or what is wrong with its module.
+  std::map<std::string, absl::StatusOr<std::string>, std::less<>> names_;
+
+  TaskRunner disk_{1};
+  // Destroyed first, since its tasks post to the other.
+  TaskRunner verifiers_{2};
+};
+
+}  // namespace shunter::control

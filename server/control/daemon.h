@@ -1,0 +1,58 @@
+#pragma once
+
+#include <filesystem>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/statusor.h"
+#include "base/log/log.h"
+#include "server/control/session.h"
+
+namespace shunter::control {
+
+struct DaemonOptions {
+  std::filesystem::path state_directory;
+  std::vector<std::string> targets;
+  bool plain_replay = false;
+  log::Format log_format = log::Format::kText;
+  log::Level log_level = log::Level::kInfo;
+};
+
+// The front, less its protocols: it puts the parts together and keeps the sessions. Thread-safe.
+class Daemon {
+ public:
+  // Opens the store and starts the workers.
+  static absl::StatusOr<std::unique_ptr<Daemon>> Start(const DaemonOptions& options);
+
+  explicit Daemon(Store store) : catalog_(std::move(store), supervisor_) {}
+  ~Daemon() { supervisor_.Stop(); }
+
+  Services services() { return {supervisor_, catalog_, handles_, metrics_}; }
+  Supervisor& supervisor() { return supervisor_; }
+
+  absl::StatusOr<std::shared_ptr<Session>> OpenSession(std::string_view client_name);
+  absl::StatusOr<std::shared_ptr<Session>> FindSession(const std::string& token) const;
+  void EndSession(Session& session);
+
+  std::string RenderMetrics() const;
+
+  // Ends the sessions, gives the work in flight a few seconds, and stops the workers.
+  void Stop();
+
+ private:
+  Metrics metrics_;
+  Handles handles_;
+  Supervisor supervisor_;
+  Catalog catalog_;
+
+  mutable std::mutex mutex_;
+  bool stopping_ = false;
+  absl::flat_hash_map<std::string, std::shared_ptr<Session>> sessions_;
+};
+
+}  // namespace shunter::control

@@ -1,0 +1,64 @@
+#pragma once
+
+#include <condition_variable>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <thread>
+
+#include "absl/status/statusor.h"
+#include "server/control/staging.h"
+#include "server/control/worker.h"
+#include "server/control/worker_process.h"
+#include "shunter/internal/worker.pb.h"
+
+namespace shunter::control {
+
+// A device's present worker, and the staging memory shared with it.
+struct Link {
+  std::shared_ptr<Worker> worker;
+  std::shared_ptr<Staging> staging;
+};
+
+// A device as the front sees it: a name that stays, and a worker that is replaced when it dies.
+// Thread-safe.
+class Device {
+ public:
+  // `process` has said `hello`. `changed` is called, from any thread, when readiness has changed.
+  Device(internal::Start start, std::unique_ptr<WorkerProcess> process,
+         const internal::Hello& hello, std::function<void()> changed);
+  ~Device() { Stop(); }
+
+  const std::string& name() const { return description_.name(); }
+  const std::string& target() const { return description_.target(); }
+  v1::Device Describe() const;
+  uint64_t restarts() const;
+
+  // UNAVAILABLE while there is no worker.
+  absl::StatusOr<Link> link() const;
+
+  // Ends the worker for good, failing its work. For one thread only.
+  void Stop();
+
+ private:
+  void Supervise();
+  // Returns once the worker has gone, and its work has been failed.
+  void Serve(std::unique_lock<std::mutex>& lock);
+  bool Replace(std::unique_lock<std::mutex>& lock);
+
+  const internal::Start start_;
+  const std::function<void()> changed_;
+  v1::Device description_;
+
+  mutable std::mutex mutex_;
+  std::condition_variable state_changed_;
+  // Null between one worker and the next. Only the supervising thread changes it.
+  std::unique_ptr<WorkerProcess> process_;
+  absl::StatusOr<Link> link_;
+  uint64_t restarts_ = 0;
+  bool stopping_ = false;
+  std::thread thread_;
+};
+
+}  // namespace shunter::control

@@ -1,0 +1,57 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "server/control/session.h"
+#include "server/module/entry_point.h"
+
+namespace shunter::control {
+
+// One Invoke: its tensors go through a block of staging memory as a submission with a queue of its
+// own. Thread-safe.
+class Invocation : public std::enable_shared_from_this<Invocation> {
+ public:
+  // Both messages stay valid until the outcome is known.
+  Invocation(Services services, const v1::InvokeRequest& request, v1::InvokeResponse& response)
+      : services_(services), request_(request), response_(response) {}
+
+  // Starts it, and spins for a few microseconds if its module is a quick one. Returns the outcome
+  // if it is known by then; if not, call Then.
+  std::optional<absl::Status> Start();
+  void Then(Done done);
+
+  // Has no effect once the device has the work.
+  void Cancel();
+
+ private:
+  // Checks the request, and lays its tensors out. Returns the staging that it needs.
+  absl::StatusOr<uint64_t> Plan();
+  absl::Status Send(const Staging::Lease& block);
+  void ReadOutputs(const Staging::Block& block);
+  void Finish(const absl::Status& status);
+
+  const Services services_;
+  const v1::InvokeRequest& request_;
+  v1::InvokeResponse& response_;
+  const Time started_ = Clock::now();
+
+  std::shared_ptr<StoredModule> module_;
+  Link link_;
+  module::CallLayout layout_;
+  // In the block: the inputs, then the outputs.
+  absl::InlinedVector<uint64_t, 8> offsets_;
+
+  std::mutex mutex_;
+  uint64_t sent_as_ = 0;
+  bool cancelled_ = false;
+  std::atomic<bool> finished_ = false;
+  absl::Status outcome_;
+  Done done_;
+};
+
+}  // namespace shunter::control

@@ -1,0 +1,31 @@
+// The front's limits. docs/limits.md lists them for users.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace shunter::control {
+
+// Any gRPC message, so also the inputs of an Invoke.
+inline constexpr uint64_t kMaxMessageBytes = uint64_t{1} << 30;
+// Leaves room in the message for names and shapes.
+inline constexpr uint64_t kMaxInvokeOutputBytes = kMaxMessageBytes - (1 << 20);
+// Per device: payloads on their way to or from it.
+inline constexpr uint64_t kMaxStagingBytes = uint64_t{8} << 30;
+// Per device: staging kept for reuse.
+inline constexpr uint64_t kMaxIdleStagingBytes = uint64_t{256} << 20;
+
+inline constexpr size_t kMaxSessions = 16384;
+// Per session.
+inline constexpr size_t kMaxHandles = 65536;
+inline constexpr size_t kMaxUnfinishedSubmissions = 65536;
+// Per submission.
+inline constexpr int kMaxTimelinePoints = 256;
+inline constexpr size_t kMaxSubmissionBytes = 128 << 10;
+inline constexpr int32_t kMaxPriority = 100;
+
+inline constexpr size_t kMaxModules = 4096;
+inline constexpr size_t kMaxModuleNames = 4096;
+inline constexpr size_t kMaxModuleNameLength = 128;
+
+}  // namespace shunter::control

@@ -1,0 +1,110 @@
+// What a session owns. Its submissions are in submit.cc.
+#include "server/control/session.h"
+
+#include "absl/strings/str_cat.h"
+#include "base/status.h"
+#include "server/control/limits.h"
+
+namespace shunter::control {
+
+void Session::CreateBuffer(std::string_view device, uint64_t size,
+                           const std::function<void(absl::StatusOr<uint64_t>)>& created) {
+  const absl::StatusOr<Device*> found = services_.supervisor.Find(device);
+  const absl::StatusOr<Link> link = found.ok() ? (*found)->link() : found.status();
+  if (!link.ok()) return created(link.status());
+  const uint64_t handle = services_.handles.Issue(HandleKind::kBuffer);
+  Buffer::Create(*link, handle, size, [self = shared_from_this(), handle, created](auto buffer) {
+    if (buffer.ok()) return created(self->Add(handle, *std::move(buffer)));
+    self->services_.handles.Retire(handle);
+    created(buffer.status());
+  });
+}
+
+absl::StatusOr<uint64_t> Session::CreateTimeline() {
+  const uint64_t handle = services_.handles.Issue(HandleKind::kTimeline);
+  return Add(handle, std::make_shared<SharedTimeline>(handle));
+}
+
+absl::StatusOr<uint64_t> Session::CreateQueue(std::string_view device, int32_t priority) {
+  ASSIGN_OR_RETURN(const Device* found, services_.supervisor.Find(device));
+  if (priority < -kMaxPriority || priority > kMaxPriority) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("priority ", priority, " is outside ", -kMaxPriority, " to ", kMaxPriority));
+  }
+  return Add(services_.handles.Issue(HandleKind::kQueue),
+             std::make_shared<Queue>(Queue{found, priority}));
+}
+
+absl::StatusOr<uint64_t> Session::Add(uint64_t handle, Object object) {
+  const std::lock_guard lock(mutex_);
+  if (ended_.ok() && objects_.size() < kMaxHandles) {
+    objects_.emplace(handle, std::move(object));
+    return handle;
+  }
+  services_.handles.Retire(handle);
+  RETURN_IF_ERROR(ended_);
+  return absl::ResourceExhaustedError(
+      absl::StrCat("the session holds ", kMaxHandles, " handles, which is the limit"));
+}
+
+absl::Status Session::Release(uint64_t handle) {
+  std::unique_lock lock(mutex_);
+  RETURN_IF_ERROR(ended_);
+  const auto node = objects_.extract(handle);
+  if (!node) return services_.handles.ExplainAbsence(handle, Handles::KindOf(handle));
+  services_.handles.Retire(handle);
+  lock.unlock();
+  if (const auto* timeline = std::get_if<std::shared_ptr<SharedTimeline>>(&node.mapped())) {
+    (*timeline)->Release();
+  }
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::shared_ptr<Buffer>> Session::FindBuffer(uint64_t handle) const {
+  const std::lock_guard lock(mutex_);
+  return FindLocked<Buffer>(handle, HandleKind::kBuffer);
+}
+
+absl::StatusOr<std::shared_ptr<SharedTimeline>> Session::FindTimeline(uint64_t handle) const {
+  const std::lock_guard lock(mutex_);
+  return FindLocked<SharedTimeline>(handle, HandleKind::kTimeline);
+}
+
+void Session::AdoptHold(const std::string& id) {
+  const std::lock_guard lock(mutex_);
+  if (ended_.ok()) {
+    ++holds_[id];
+  } else {
+    services_.catalog.DropHolds(id, 1);
+  }
+}
+
+bool Session::DropHold(const std::string& id, Done done) {
+  const std::lock_guard lock(mutex_);
+  const auto found = holds_.find(id);
+  if (found == holds_.end()) return false;
+  if (--found->second == 0) holds_.erase(found);
+  services_.catalog.DropHolds(id, 1, std::move(done));
+  return true;
+}
+
+void Session::End() {
+  std::unique_lock lock(mutex_);
+  if (!ended_.ok()) return;
+  ended_ = absl::CancelledError("the session has ended");
+  // The latest first: cancelling the head of a queue would let the work behind it start.
+  for (auto next = pending_.rbegin(); next != pending_.rend(); ++next) {
+    if (next->second.request != 0) next->second.worker->Cancel(next->second.request);
+  }
+  for (const auto& [id, count] : std::exchange(holds_, {})) services_.catalog.DropHolds(id, count);
+  const auto objects = std::exchange(objects_, {});
+  lock.unlock();
+  for (const auto& [handle, object] : objects) {
+    services_.handles.Retire(handle);
+    if (const auto* timeline = std::get_if<std::shared_ptr<SharedTimeline>>(&object)) {
+      (*timeline)->Fail(ended_);
+    }
+  }
+}
+
+}  // namespace shunter::control

@@ -1,0 +1,111 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <string_view>
+#include <variant>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/statusor.h"
+#include "server/control/buffer.h"
+#include "server/control/catalog.h"
+#include "server/control/handles.h"
+#include "server/control/metrics.h"
+#include "server/control/shared_timeline.h"
+#include "server/control/supervisor.h"
+
+namespace shunter::control {
+
+// What all sessions share. It outlives them.
+struct Services {
+  const Supervisor& supervisor;
+  Catalog& catalog;
+  Handles& handles;
+  Metrics& metrics;
+};
+
+// One client: the handles that it owns, the modules that it holds and the work that it has pending.
+// Thread-safe. Callbacks may run before the call that took them returns, but never under its lock.
+class Session : public std::enable_shared_from_this<Session> {
+ public:
+  Session(Services services, std::string token) : services_(services), token_(std::move(token)) {}
+
+  const std::string& token() const { return token_; }
+
+  void CreateBuffer(std::string_view device, uint64_t size,
+                    const std::function<void(absl::StatusOr<uint64_t>)>& created);
+  absl::StatusOr<uint64_t> CreateTimeline();
+  absl::StatusOr<uint64_t> CreateQueue(std::string_view device, int32_t priority);
+  absl::Status Release(uint64_t handle);
+
+  absl::StatusOr<std::shared_ptr<Buffer>> FindBuffer(uint64_t handle) const;
+  absl::StatusOr<std::shared_ptr<SharedTimeline>> FindTimeline(uint64_t handle) const;
+
+  // Takes over one of the catalog's holds on a module, and gives one back.
+  void AdoptHold(const std::string& id);
+  bool DropHold(const std::string& id, Done done);
+
+  // `done` is called after the submission's signals have been raised or failed. Returns a number
+  // for Cancel, which rises with each submission.
+  uint64_t Submit(v1::Submission submission, Done done);
+  void Cancel(uint64_t number);
+
+  // Cancels unissued work, fails the timelines and releases everything. Later calls fail.
+  void End();
+
+ private:
+  // Only a name for an order, so it outlives its device's worker.
+  struct Queue {
+    const Device* device = nullptr;
+    int32_t priority = 0;
+  };
+  using Object = std::variant<std::shared_ptr<Buffer>, std::shared_ptr<SharedTimeline>,
+                              std::shared_ptr<Queue>>;
+
+  // A submission that has not finished, and what it keeps alive.
+  struct Pending {
+    std::shared_ptr<Worker> worker;
+    uint64_t request = 0;
+    std::shared_ptr<StoredModule> module;
+    std::vector<std::shared_ptr<SharedTimeline>> waits;
+    std::vector<std::pair<std::shared_ptr<SharedTimeline>, uint64_t>> signals;
+    Done done;
+  };
+
+  absl::StatusOr<uint64_t> Add(uint64_t handle, Object object);
+  template <typename T>
+  absl::StatusOr<std::shared_ptr<T>> FindLocked(uint64_t handle, HandleKind kind) const;
+
+  // In submit.cc. The three that check do so under the lock.
+  absl::Status CheckSignals(v1::Submission& submission, Pending& pending);
+  absl::Status CheckWaits(const v1::Submission& submission, Pending& pending);
+  absl::Status CheckWork(internal::Submit& submit, Pending& pending);
+  absl::Status Forward(uint64_t number, v1::Submission submission, Pending& pending);
+  void Finish(uint64_t number, const absl::Status& status, bool by_worker);
+
+  const Services services_;
+  const std::string token_;
+  mutable std::mutex mutex_;
+  absl::Status ended_;
+  absl::flat_hash_map<uint64_t, Object> objects_;
+  std::map<std::string, size_t> holds_;
+  std::map<uint64_t, Pending> pending_;
+  uint64_t last_submission_ = 0;
+};
+
+template <typename T>
+absl::StatusOr<std::shared_ptr<T>> Session::FindLocked(uint64_t handle, HandleKind kind) const {
+  if (!ended_.ok()) return ended_;
+  const auto found = objects_.find(handle);
+  if (found == objects_.end() || Handles::KindOf(handle) != kind) {
+    return services_.handles.ExplainAbsence(handle, kind);
+  }
+  return std::get<std::shared_ptr<T>>(found->second);
+}
+
+}  // namespace shunter::control

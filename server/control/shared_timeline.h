@@ -1,0 +1,74 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <optional>
+#include <vector>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/statusor.h"
+#include "base/timeline.h"
+#include "server/control/worker.h"
+
+namespace shunter::control {
+
+// A client's timeline. The front has the last word on its value. Each worker that uses it has a
+// copy, which that worker's own work raises with no trip through the front; all other changes are
+// passed on from here. Values only rise and failures stick, so the copies agree in the end whatever
+// the order. Thread-safe.
+class SharedTimeline {
+ public:
+  // Gets the timeline's value, or why the wait failed.
+  using Waiter = std::function<void(absl::StatusOr<uint64_t>)>;
+
+  explicit SharedTimeline(uint64_t handle) : handle_(handle) {}
+  ~SharedTimeline();
+
+  // Gives the worker a copy, if it has none, ahead of a submission that names the timeline.
+  void ShareWith(const std::shared_ptr<Worker>& worker);
+
+  std::optional<absl::Status> Outcome(uint64_t value) const;
+
+  // Records that a submission will signal `value`, which must be above the current one. Settle must
+  // follow, with the submission's result and the worker that has applied it to its copy, if any.
+  absl::Status Expect(uint64_t value);
+  void Settle(uint64_t value, const absl::Status& result, const Worker* applied_by);
+
+  // From the host.
+  absl::Status Signal(uint64_t value);
+  void Fail(const absl::Status& cause);
+
+  // Calls `waiter` once, perhaps at once. Returns a number for CancelWait.
+  uint64_t Wait(uint64_t value, Waiter waiter);
+  void CancelWait(uint64_t number);
+
+  // Nobody else can signal it now, so it fails once no expected signal is left.
+  void Release();
+
+ private:
+  struct Waiting {
+    uint64_t value = 0;
+    Waiter waiter;
+  };
+  using Lock = std::unique_lock<std::mutex>;
+
+  absl::Status CheckRises(uint64_t value) const;
+  void Update(Worker& worker) const;
+  // Passes the state on to the workers, then does as Wake.
+  void Publish(Lock& lock, const std::vector<Timeline::Waiter>& woken, const Worker* up_to_date);
+  // Unlocks, and ends the waits that `woken` names.
+  void Wake(Lock& lock, const std::vector<Timeline::Waiter>& woken);
+
+  const uint64_t handle_;
+  mutable std::mutex mutex_;
+  Timeline timeline_;
+  std::vector<std::shared_ptr<Worker>> workers_;
+  absl::flat_hash_map<uint64_t, Waiting> waiting_;
+  uint64_t last_wait_ = 0;
+  size_t expected_ = 0;
+  bool released_ = false;
+};
+
+}  // namespace shunter::control

@@ -1,0 +1,82 @@
+#include "server/control/stored_module.h"
+
+#include <algorithm>
+
+#include "base/status.h"
+
+namespace shunter::control {
+
+StoredModule::~StoredModule() {
+  for (const Placement& placement : placements_) Unload(*placement.worker);
+}
+
+absl::Status StoredModule::PlaceOn(const std::shared_ptr<Worker>& worker, Done loaded) {
+  std::unique_lock lock(mutex_);
+  auto placement = std::ranges::find(placements_, worker, &Placement::worker);
+  if (placement == placements_.end()) {
+    std::erase_if(placements_,
+                  [](const Placement& old) { return old.loaded && !old.worker->health().ok(); });
+    internal::Request request;
+    request.set_id(worker->NewId());
+    request.set_load_module(key_);
+    RETURN_IF_ERROR(worker->Call(
+        request,
+        [self = shared_from_this(), worker](const absl::Status& status) {
+          self->Settle(worker, status);
+        },
+        fd_.get()));
+    placement = placements_.insert(placements_.end(), {.worker = worker});
+  }
+  if (!loaded) return absl::OkStatus();
+  if (placement->loaded) {
+    lock.unlock();
+    loaded(worker->health());
+  } else {
+    placement->waiting.push_back(std::move(loaded));
+  }
+  return absl::OkStatus();
+}
+
+void StoredModule::Settle(const std::shared_ptr<Worker>& worker, const absl::Status& status) {
+  std::unique_lock lock(mutex_);
+  const auto placement = std::ranges::find(placements_, worker, &Placement::worker);
+  const std::vector<Done> waiting = std::exchange(placement->waiting, {});
+  placement->loaded = true;
+  if (!status.ok()) {
+    // The next use tries again.
+    placements_.erase(placement);
+    Unload(*worker);
+  }
+  lock.unlock();
+  for (const Done& loaded : waiting) loaded(WithContext(status, worker->device()));
+}
+
+void StoredModule::Unload(Worker& worker) const {
+  internal::Request request;
+  request.set_unload_module(key_);
+  worker.Send(request);
+}
+
+v1::Module StoredModule::Describe() const {
+  v1::Module described;
+  described.set_id(file_->id());
+  described.set_label(file_->manifest().name());
+  described.set_size_bytes(file_->size());
+  for (const std::string& target : file_->targets()) described.add_targets(target);
+  for (const auto& entry_point : file_->manifest().entry_points()) {
+    v1::Signature& signature = *described.add_entry_points();
+    signature.set_name(entry_point.name());
+    *signature.mutable_dimensions() = entry_point.dimensions();
+    *signature.mutable_inputs() = entry_point.inputs();
+    *signature.mutable_outputs() = entry_point.outputs();
+  }
+  const std::lock_guard lock(mutex_);
+  for (const Placement& placement : placements_) {
+    if (placement.loaded && placement.worker->health().ok()) {
+      described.add_devices(placement.worker->device());
+    }
+  }
+  return described;
+}
+
+}  // namespace shunter::control

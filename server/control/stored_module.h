@@ -1,0 +1,56 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <vector>
+
+#include "base/file.h"
+#include "server/control/worker.h"
+#include "server/module/module.h"
+
+namespace shunter::control {
+
+// A verified module, and the workers that have it. They let it go when this is destroyed, and a
+// submission holds this until it finishes. Thread-safe.
+class StoredModule : public std::enable_shared_from_this<StoredModule> {
+ public:
+  // `key` is one that no other StoredModule has had. `fd` is the module's file, read-only.
+  StoredModule(uint64_t key, std::shared_ptr<const module::Module> file, UniqueFd fd)
+      : key_(key), file_(std::move(file)), fd_(std::move(fd)) {}
+  ~StoredModule();
+
+  uint64_t key() const { return key_; }
+  const module::Module& file() const { return *file_; }
+
+  // Sends it to the worker unless it is already there or on its way. Submissions that name it can
+  // follow at once. If this returns OK, a `loaded` that is not null is called, perhaps before it
+  // returns, with the outcome.
+  absl::Status PlaceOn(const std::shared_ptr<Worker>& worker, Done loaded = nullptr);
+
+  // All but its names.
+  v1::Module Describe() const;
+
+  // Whether its last Invoke was over within microseconds, so that the next is worth spinning for.
+  std::atomic<bool> quick = false;
+
+ private:
+  struct Placement {
+    std::shared_ptr<Worker> worker;
+    bool loaded = false;
+    std::vector<Done> waiting;
+  };
+
+  void Settle(const std::shared_ptr<Worker>& worker, const absl::Status& status);
+  void Unload(Worker& worker) const;
+
+  const uint64_t key_;
+  const std::shared_ptr<const module::Module> file_;
+  const UniqueFd fd_;
+  mutable std::mutex mutex_;
+  std::vector<Placement> placements_;
+};
+
+}  // namespace shunter::control

@@ -1,0 +1,135 @@
+#include "server/control/worker.h"
+
+#include <sched.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <vector>
+
+#include "absl/strings/str_cat.h"
+#include "base/log/log.h"
+#include "base/status.h"
+#include "proto/ipc/socket.h"
+#include "proto/ipc/status_message.h"
+
+namespace shunter::control {
+
+Worker::Worker(std::string device, ipc::Channel channel, UniqueFd socket)
+    : device_(std::move(device)), channel_(std::move(channel)), socket_(std::move(socket)) {}
+
+absl::Status Worker::health() const {
+  const std::lock_guard lock(mutex_);
+  return closed_;
+}
+
+size_t Worker::unanswered() const {
+  const std::lock_guard lock(mutex_);
+  return callbacks_.size();
+}
+
+void Worker::Send(const internal::Request& request) {
+  const std::string record = request.SerializeAsString();
+  const std::lock_guard lock(mutex_);
+  if (closed_.ok()) SendLocked(record);
+}
+
+absl::Status Worker::Call(const internal::Request& request, Done done, int fd) {
+  const std::string record = request.SerializeAsString();
+  if (record.size() > ipc::kMaxRecordBytes) {
+    return absl::InvalidArgumentError(absl::StrCat("the request describes its work in ",
+                                                   record.size(), " bytes; the limit is ",
+                                                   ipc::kMaxRecordBytes));
+  }
+  const std::lock_guard lock(mutex_);
+  RETURN_IF_ERROR(closed_);
+  if (fd >= 0) RETURN_IF_ERROR(WithContext(ipc::SendFd(socket_.get(), fd), device_ + "'s worker"));
+  callbacks_.emplace(request.id(), std::move(done));
+  SendLocked(record);
+  return absl::OkStatus();
+}
+
+void Worker::Cancel(uint64_t id) {
+  internal::Request request;
+  request.set_cancel(id);
+  Send(request);
+}
+
+void Worker::SendLocked(const std::string& record) {
+  // The reading thread sends what did not fit.
+  if (!channel_.Send(record)) channel_.Wake();
+}
+
+void Worker::Read() {
+  constexpr auto kRetrySending = std::chrono::microseconds(200);
+  while (true) {
+    {
+      const std::lock_guard lock(delivery_mutex_);
+      DeliverReplies();
+    }
+    std::unique_lock lock(mutex_);
+    if (!closed_.ok()) return;
+    const Time deadline = channel_.Flush() ? kNever : Clock::now() + kRetrySending;
+    lock.unlock();
+    channel_.Sleep(Time::min(), deadline);
+  }
+}
+
+void Worker::Close(absl::Status cause) {
+  const std::lock_guard delivering(delivery_mutex_);
+  DeliverReplies();
+  std::unique_lock lock(mutex_);
+  closed_ = std::move(cause);
+  std::vector<std::pair<uint64_t, Done>> unanswered;
+  for (auto& [id, done] : std::exchange(callbacks_, {}))
+    unanswered.emplace_back(id, std::move(done));
+  lock.unlock();
+  channel_.Wake();
+  std::ranges::sort(unanswered, {}, &std::pair<uint64_t, Done>::first);
+  for (const auto& [id, done] : unanswered) done(closed_);
+}
+
+void Worker::Watch(const std::function<void()>& send, const std::atomic<bool>& finished,
+                   Duration patience) {
+  // One watcher is enough: more would only take cores from the worker.
+  if (watched_.exchange(true)) {
+    send();
+    return;
+  }
+  channel_.StartWatching();
+  send();
+  const Time deadline = Clock::now() + patience;
+  while (!finished && Clock::now() < deadline) {
+    std::unique_lock lock(delivery_mutex_, std::defer_lock);
+    if (channel_.has_record() && lock.try_lock()) {
+      DeliverReplies();
+    } else {
+      sched_yield();
+    }
+  }
+  channel_.StopWatching();
+  watched_ = false;
+}
+
+void Worker::DeliverReplies() {
+  while (true) {
+    const absl::StatusOr<bool> received = channel_.Receive(record_);
+    if (received.ok() && !*received) return;
+    internal::Reply reply;
+    if (!received.ok() || !reply.ParseFromString(record_)) {
+      // A kernel can write anywhere in its worker. Hanging up ends it, and it is then replaced.
+      if (shutdown(socket_.get(), SHUT_RDWR) == 0 && !std::exchange(corrupt_, true)) {
+        log::Error(device_ + "'s worker has corrupted its ring");
+      }
+      return;
+    }
+    if (const Done done = TakeCallback(reply.id())) done(ipc::FromMessage(reply.status()));
+  }
+}
+
+Done Worker::TakeCallback(uint64_t id) {
+  const std::lock_guard lock(mutex_);
+  auto node = callbacks_.extract(id);
+  return node ? std::move(node.mapped()) : nullptr;
+}
+
+}  // namespace shunter::control

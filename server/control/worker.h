@@ -1,0 +1,82 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <memory>
+#include <mutex>
+#include <string>
+
+#include "absl/container/flat_hash_map.h"
+#include "absl/status/status.h"
+#include "base/clock.h"
+#include "base/file.h"
+#include "proto/ipc/channel.h"
+#include "shunter/internal/worker.pb.h"
+
+namespace shunter::control {
+
+// Called exactly once. It may run on a worker's reading thread, so it must not block.
+using Done = std::function<void(const absl::Status&)>;
+
+// The front's connection to one worker process. A replacement process gets a new Worker, so
+// whatever holds this one can tell that it is lost. Thread-safe.
+class Worker {
+ public:
+  Worker(std::string device, ipc::Channel channel, UniqueFd socket);
+
+  const std::string& device() const { return device_; }
+  int socket() const { return socket_.get(); }
+
+  // Why it has closed, or OK.
+  absl::Status health() const;
+  size_t unanswered() const;
+
+  uint64_t NewId() { return ++last_id_; }
+
+  // For a request with no reply. It does nothing once the worker has closed.
+  void Send(const internal::Request& request);
+
+  // Sends a request whose id came from NewId, with `fd` if there is one. If this returns OK, `done`
+  // gets the reply or the cause of closing. It is never called from within this call.
+  absl::Status Call(const internal::Request& request, Done done, int fd = -1);
+
+  void Cancel(uint64_t id);
+
+  // Delivers replies until Close, on the thread that calls it.
+  void Read();
+
+  // Fails all unanswered and later calls with `cause`.
+  void Close(absl::Status cause);
+
+  // Calls `send`, then delivers replies on this thread until `finished` or for `patience`. For a
+  // reply that is microseconds away this saves waking the reading thread.
+  void Watch(const std::function<void()>& send, const std::atomic<bool>& finished,
+             Duration patience);
+
+  // What clients' buffers take on the device.
+  std::atomic<uint64_t> buffer_bytes = 0;
+
+ private:
+  void SendLocked(const std::string& record);
+  void DeliverReplies();
+  Done TakeCallback(uint64_t id);
+
+  const std::string device_;
+  ipc::Channel channel_;
+  const UniqueFd socket_;
+  std::atomic<uint64_t> last_id_ = 0;
+  std::atomic<bool> watched_ = false;
+
+  // Guards the channel's sending side too.
+  mutable std::mutex mutex_;
+  absl::Status closed_;
+  absl::flat_hash_map<uint64_t, Done> callbacks_;
+
+  // Held while replies are delivered, so that they keep their order.
+  std::mutex delivery_mutex_;
+  std::string record_;
+  bool corrupt_ = false;
+};
+
+}  // namespace shunter::control
