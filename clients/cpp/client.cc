@@ -96,7 +96,7 @@ absl::StatusOr<Client> Client::Connect(const std::string& address, const Patienc
   }
   ASSIGN_OR_RETURN(auto channel, internal::OpenGrpcChannel(chosen));
   Client client(std::make_shared<internal::Connection>(std::move(channel), chosen));
-  const absl::Status status =
+  absl::Status status =
       client
           .ListDevices({patience.timeout.value_or(std::chrono::seconds(10)), patience.interrupted})
           .status();

@@ -41,7 +41,7 @@ absl::StatusOr<std::string> Connection::OpenSession() {
     call->Await();
   }
   if (event.session().empty()) {
-    const absl::Status status = call->Finish(*events);
+    absl::Status status = call->Finish(*events);
     if (!status.ok() && !absl::IsCancelled(status)) return status;
     return absl::UnavailableError("the daemon opened no session within 30 s");
   }

@@ -10,6 +10,8 @@ target_link_options(shunter_python PRIVATE LINKER:--version-script=${CMAKE_CURRE
 set_target_properties(shunter_python PROPERTIES
   PREFIX "" OUTPUT_NAME _native SUFFIX .abi3.so LIBRARY_OUTPUT_DIRECTORY ${package})
 
+add_dependencies(programs shunter_python)
+
 file(MAKE_DIRECTORY ${package})
 file(GLOB sources CONFIGURE_DEPENDS shunter/*.py shunter/*.pyi shunter/py.typed)
 foreach(source IN LISTS sources ITEMS ${CMAKE_CURRENT_SOURCE_DIR}/shunter/compile)

@@ -2,12 +2,14 @@
 
 $SHUNTER_TEST_WRAPPER is a command to run it under, such as
 "compute-sanitizer --target-processes all". The daemon then fails its test if the wrapper reports
-errors.
+errors. One given `--devices cpu` runs bare, since that tool fails a program that never calls CUDA.
 """
 
 from __future__ import annotations
 
 import contextlib
+import http.client
+import itertools
 import os
 import re
 import shlex
@@ -16,7 +18,7 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Self
 
@@ -25,6 +27,14 @@ STOP_SECONDS = 60
 
 _READY = re.compile(r"^shunterd ready grpc=(\S+) http=(\S+)\n", re.MULTILINE)
 _WRAPPER_ERRORS = re.compile(r"ERROR SUMMARY: [1-9]")
+
+
+def eventually(condition: Callable[[], object], seconds: float = 30) -> None:
+    """Waits for what another process does with no word to this one."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "it did not happen in time"
+        time.sleep(0.005)
 
 
 def _find_daemon(pid: int) -> int | None:
@@ -55,7 +65,8 @@ class Daemon:
         self.env = dict(env or {})
         self._log = directory / "shunterd.log"
         self._output = directory / "shunterd.out"
-        self._wrapper = shlex.split(os.environ.get("SHUNTER_TEST_WRAPPER", ""))
+        cpu_only = ("--devices", "cpu") in itertools.pairwise(args)
+        self._wrapper = [] if cpu_only else shlex.split(os.environ.get("SHUNTER_TEST_WRAPPER", ""))
         # A socket's path is limited to 107 bytes, which a test's own directory can exceed.
         self._socket_directory = tempfile.TemporaryDirectory(prefix="shunter-")
         self.socket_path = Path(self._socket_directory.name) / "socket"
@@ -75,6 +86,17 @@ class Daemon:
     def log(self) -> str:
         """What the daemon and its workers have written to stderr, over all restarts."""
         return self._log.read_text(errors="replace")
+
+    def get(self, path: str) -> tuple[int, str]:
+        """The status and body of an HTTP GET."""
+        with contextlib.closing(http.client.HTTPConnection(self.http_address)) as connection:
+            connection.request("GET", path)
+            response = connection.getresponse()
+            return response.status, response.read().decode()
+
+    def metrics(self) -> dict[str, float]:
+        lines = [line for line in self.get("/metrics")[1].splitlines() if not line.startswith("#")]
+        return {name: float(value) for name, value in (line.rsplit(" ", 1) for line in lines)}
 
     def stop(self) -> None:
         """Sends SIGTERM, and raises unless the exit is clean. Does nothing after stop or kill."""

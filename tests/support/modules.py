@@ -6,7 +6,17 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import shunter
 from numpy.typing import NDArray
+
+# By their names in a manifest.
+DTYPES = {
+    "BOOL": np.dtype(bool),
+    **{f"I{bits}": np.dtype(f"int{bits}") for bits in (8, 16, 32, 64)},
+    **{f"U{bits}": np.dtype(f"uint{bits}") for bits in (8, 16, 32, 64)},
+    **{f"F{bits}": np.dtype(f"float{bits}") for bits in (16, 32, 64)},
+    "BF16": shunter.bfloat16,
+}
 
 
 def pack(

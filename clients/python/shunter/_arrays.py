@@ -21,10 +21,11 @@ bfloat16 = _find_bfloat16()
 
 # Keyed by the numbers of shunter.v1.DataType.
 DTYPES: dict[int, np.dtype[Any]] = {
-    number: np.dtype(name)
-    for number, name in enumerate(
-        ("?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", bfloat16, "f4", "f8"), start=1
-    )
+    **dict(enumerate(map(np.dtype, ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8"]), 1)),
+    10: np.dtype(np.float16),
+    11: bfloat16,
+    12: np.dtype(np.float32),
+    13: np.dtype(np.float64),
 }
 _NUMBERS = {dtype: number for number, dtype in DTYPES.items()}
 

@@ -27,6 +27,7 @@ class Buffer:
     def write(self, data: ArrayLike | bytes | bytearray, offset: int = 0) -> None:
         """Copies bytes, or an array's elements in row-major order, into the buffer."""
         array = np.frombuffer(data, np.uint8) if isinstance(data, bytes) else _arrays.dense(data)
+        _arrays.type_number(array.dtype)  # Refuses text and objects.
         _native.write(self._handle, _arrays.raw(array), offset)
 
     def read(self, offset: int = 0, size: int | None = None) -> NDArray[np.uint8]:
@@ -51,7 +52,7 @@ class Buffer:
 
 
 class Tensor:
-    """A dense, row-major tensor in a buffer, from `Daemon.upload`, `Daemon.zeros` or `Buffer.view`."""
+    """A row-major tensor in a buffer, from `Daemon.upload`, `Daemon.zeros` or `Buffer.view`."""
 
     def __init__(self, buffer: Buffer, dtype: DTypeLike, shape: Sequence[int], offset: int) -> None:
         self.buffer = buffer

@@ -34,7 +34,7 @@ class Device:
 
 
 class Daemon:
-    """A connection, from `connect`. Any thread may use it and what it makes; a forked child cannot."""
+    """A connection, from `connect`. Any thread may use it, but not the child of a fork."""
 
     def __init__(self, client: _native.Client) -> None:
         self._client = client

@@ -1,0 +1,60 @@
+"""Dependencies point one way. docs/architecture.md draws them."""
+
+import re
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+GRPC = ("grpc/", "grpcpp/", "shunter/v1/shunter.grpc.pb.h")
+MESSAGES = ("google/protobuf/", "shunter/v1/types.pb.h", "shunter/v1/shunter.pb.h")
+RING = ("proto/ipc/", "shunter/internal/", *MESSAGES)
+# What a folder's files may include of the project, gRPC and Protobuf, besides their own folder.
+ALLOWED = {
+    "base/": (),
+    "kernels/": (),
+    "proto/ipc/": ("base/", *RING),
+    "backends/hal/": ("base/",),
+    "backends/cpu/": ("base/", "backends/hal/", "kernels/abi.h", "kernels/cpu/"),
+    "backends/cuda/": ("base/", "backends/hal/", "kernels/cuda/"),
+    "server/module/": ("base/", "backends/hal/", "shunter/module/", *MESSAGES),
+    "server/scheduler/": ("base/", "backends/hal/"),
+    "server/worker/": ("base/", "backends/hal/", "server/module/", "server/scheduler/", *RING),
+    "server/control/": ("base/", "backends/hal/memory.h", "server/module/", *RING),
+    "server/api/": ("base/", "server/control/", "proto/ipc/status_message.h", *MESSAGES, *GRPC),
+    "clients/": ("base/", "shunter/client.h", "shunter/types.h", "shunter/abi.h", *MESSAGES, *GRPC),
+}
+EXCEPTIONS = {"server/worker/main.cc": ("backends/cpu/backend.h", "backends/cuda/backend.h")}
+TOPS = ("base", "kernels", "proto", "backends", "server", "clients")
+GOVERNED = (*(f"{top}/" for top in TOPS), "tests/", "shunter/", "google/protobuf/", *GRPC)
+
+
+def forbidden(name, text):
+    (folder,) = (folder for folder in ALLOWED if name.startswith(folder))
+    allowed = (folder, *ALLOWED[folder], *EXCEPTIONS.get(name, ()))
+    included = re.findall(r'^\s*#\s*include\s*["<](.+?)[">]', text, re.MULTILINE)
+    governed = [path for path in included if path.startswith(GOVERNED) or ".." in path]
+    return [path for path in governed if ".." in path or not path.startswith(allowed)]
+
+
+@pytest.mark.parametrize("top", TOPS)
+def test_sources_include_only_what_lies_below_them(top):
+    files = [path for path in (ROOT / top).rglob("*") if path.suffix in (".h", ".c", ".cc", ".cu")]
+    assert files
+    names = {str(path.relative_to(ROOT)): path for path in files}
+    found = {name: forbidden(name, path.read_text()) for name, path in names.items()}
+    assert not {name: paths for name, paths in found.items() if paths}
+
+
+@pytest.mark.parametrize(
+    ("name", "header"),
+    [
+        ("server/control/a.cc", "server/worker/executor.h"),
+        ("server/worker/a.cc", "backends/cpu/backend.h"),
+        ("server/control/a.cc", "grpcpp/grpcpp.h"),
+        ("backends/cuda/a.cc", "google/protobuf/message.h"),
+        ("clients/cpp/a.cc", "../../server/module/module.h"),
+    ],
+)
+def test_a_wrong_include_is_noticed(name, header):
+    assert forbidden(name, f'#include "{header}"\n#include <vector>') == [header]
