@@ -1,6 +1,7 @@
 """The models of `./dev bench models`, and their baseline: torch.compile in a process of its own."""
 
 import contextlib
+import copy
 import multiprocessing
 import time
 
@@ -37,7 +38,7 @@ def make_input(name, batch):
 
 
 class Baseline(contextlib.AbstractContextManager):
-    """Starts compiling at once, but leaves the GPU alone until `prepare`."""
+    """Starts compiling at once, but times nothing on the GPU until `prepare`."""
 
     def __init__(self, name, batch):
         context = multiprocessing.get_context("spawn")
@@ -68,15 +69,21 @@ def _serve(pipe, name, batch):
     from torch._inductor.compile_fx import compile_fx
 
     def inductor(graph, inputs):
-        settings = {"freezing": True, "compile_threads": 1}
-        compiled = compile_fx(graph, inputs, config_patches=settings)
+        compiled = compile_fx(graph, inputs)
         # Triton's and cuDNN's choices are timed in the first call, which needs a quiet GPU.
         pipe.send(None)
         pipe.recv()
         return compiled
 
-    torch.backends.cudnn.benchmark = True
     model, given = build(name).cuda(), make_input(name, batch).cuda()
+    with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
+        wide = given.float() if given.is_floating_point() else given
+        expected = copy.deepcopy(model).float()(wide).cpu().numpy()
+
+    # Dynamo reads this too: if only Inductor had it, the weights would be inputs and stay unfolded.
+    torch._inductor.config.freezing = True
+    torch._inductor.config.compile_threads = 1
+    torch.backends.cudnn.benchmark = True
     compiled = torch.compile(model, backend=inductor, fullgraph=True, dynamic=False)
     for _ in range(3):
         compiled(given)
@@ -87,11 +94,7 @@ def _serve(pipe, name, batch):
         graph.replay()
         torch.cuda.synchronize()
     kernels = [(event.name, event.device_time) for event in profile.events() if event.device_time]
-
-    torch.backends.cudnn.benchmark = False
-    reference = build(name).to("cuda", torch.float32)
-    expected = reference(given.float() if given.is_floating_point() else given)
-    pipe.send((output.cpu().numpy(), expected.cpu().numpy(), kernels))
+    pipe.send((output.cpu().numpy(), expected, kernels))
     while calls := pipe.recv():
         start = time.perf_counter()
         for _ in range(calls):

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 import triton
 import triton.language as tl
-from shunter.compile import capture, expression, kernels, manifest, prologue
+from shunter.compile import capture, expression, kernels, manifest
 from torch.nn import functional
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
@@ -24,6 +24,7 @@ _MATHEMATICS = ("erf", "exp", "exp2", "isinf", "isnan", "rsqrt", "sqrt", "tanh")
 _ACTIVATIONS = {
     "identity": lambda x: x,
     "relu": functional.relu,
+    "gelu": functional.gelu,
     "gelu_tanh": lambda x: functional.gelu(x, approximate="tanh"),
 }
 
@@ -144,10 +145,7 @@ class Emulator:
                 values.append(source.constants[(index,)])
                 continue
             ((access, item),) = next(given).items()
-            if access == "null":
-                number = 0
-                values.append(None)
-            elif kind.startswith("*"):
+            if kind.startswith("*"):
                 number, memory = self._number(item.get("offset")), self._range(item)
                 values.append(memory.view(DTYPES[_POINTERS.get(kind[1:], kind[1:])]))
                 read += [(item["buffer"], memory, memory.clone())] if access == "read" else []
@@ -186,7 +184,9 @@ def _interpret(function, grid, values):
         np.errstate(all="ignore"),
         mock.patch.object(triton.JITFunction, "__call__", call_helper),
         mock.patch.object(interpreter, "_patch_lang_tensor", patch_tensor),
-        mock.patch.multiple(prologue, prefetch=mock.DEFAULT, take_turn=mock.DEFAULT),
+        mock.patch.multiple(
+            tl.extra.cuda, gdc_wait=mock.DEFAULT, gdc_launch_dependents=mock.DEFAULT
+        ),
         mock.patch.dict(vars(libdevice), {name: _from_torch(name) for name in _MATHEMATICS}),
     ):
         interpreter.InterpretedFunction(function.fn)[tuple(grid)](*values)

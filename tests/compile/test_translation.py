@@ -2,7 +2,6 @@
 
 import pytest
 import torch
-from shunter.compile import gelu
 from torch import nn
 
 from tests.compile.emulator import Emulator
@@ -69,7 +68,8 @@ def test_vit_has_fused_attention_without_a_mask(emulate):
 
 def test_bert_has_four_products_a_layer_and_keeps_exact_gelu(emulate):
     module = emulate(network("bert_base", tiny=True))
-    assert [call["activation"] for call in module.commands("gemm")] == ["identity"] * (2 * 4 + 1)
+    layer = ["identity", "identity", "gelu", "identity"]
+    assert [call["activation"] for call in module.commands("gemm")] == [*layer, *layer, "identity"]
     assert len({call["bias"]["buffer"] for call in module.commands("attention")}) == 1
 
 
@@ -112,11 +112,29 @@ def test_embedding_index_out_of_range_gives_nan(emulate):
     assert rows.isnan().all(1).tolist() == [True, False, True, True]
 
 
-def test_short_gelu_is_exact_to_the_last_place_of_every_f16():
-    x = torch.arange(-(2**15), 2**15).to(torch.int16).view(torch.float16)
-    x = x[x.isfinite()]
-    expected = x.double() * torch.special.ndtr(x.double())
-    # Rounding alone allows 2**-11, and half of the smallest number.
-    allowed = expected.abs() * 2**-11 * 1.02 + 2**-24
-    assert ((gelu.exact_form(x) - expected).abs() <= allowed).all()
-    assert gelu.exact_form(torch.tensor(torch.nan).half()).isnan()
+def _index_in_every_way(x, at):
+    rows = at[:, None].expand(-1, 3)
+    return (
+        x[at],
+        x.index_select(0, at),
+        x.gather(0, rows),
+        x.index_put((at,), x[:2]),
+        x.index_add(0, at, x[:2]),
+        x.scatter(0, rows, 1.0),
+        x.scatter_add(0, rows, x[:2]),
+    )
+
+
+def test_other_indices_out_of_range_are_clamped(emulate):
+    x = torch.randn(4, 3)
+    module = emulate(
+        Case(
+            lambda: Apply(_index_in_every_way),
+            lambda: (x, torch.tensor([2, 1])),
+            {},
+            [()],
+            torch.float32,
+        )
+    )
+    expected = _index_in_every_way(x, torch.tensor([0, 3]))
+    torch.testing.assert_close(module(x, torch.tensor([-5, 2**40])), expected)

@@ -13,7 +13,6 @@ from . import manifest
 from .description import Input, Output, TritonKernel
 from .dimensions import check_ranges
 from .errors import CompileError
-from .options import Optimizations
 from .progress import Progress
 
 __all__ = ["CompileError", "Input", "Output", "TritonKernel", "from_torch", "from_triton"]
@@ -71,7 +70,7 @@ def from_torch(
         raise CompileError("an ExportedProgram has its own example inputs; pass None")
     report("decomposing operations")
     captured = capture.capture(model, ranges, axes, input_names, output_names)
-    contents = torch_source.build(captured, specialize, capabilities, Optimizations(), report)
+    contents = torch_source.build(captured, specialize, capabilities, report)
     return _write(contents, producer, destination, report)
 
 

@@ -1,8 +1,7 @@
 """Translates Inductor's list of allocations and launches into a program of the module format."""
 
 import dataclasses
-import itertools
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import sympy
@@ -19,14 +18,8 @@ from .errors import CompileError, unsupported
 from .generated import GeneratedKernel, Variant
 from .inductor import Lowered, ZeroLine
 from .library import LibraryCall, dense_strides
-from .manifest import ALIGNMENT, Contents, Message
-from .options import Optimizations
+from .manifest import Contents, Message
 from .progress import Progress
-from .prologue import PREFETCH_BYTES_PER_BLOCK
-
-# A product with more rows than this does not wait for its weights, and the cache has better uses.
-_MAX_PREFETCH_ROWS = 1024
-_MAX_PREFETCH_BYTES = 2**23
 
 _IGNORED_LINES = (
     LineContext,
@@ -46,7 +39,8 @@ class Compilation:
 
     contents: Contents
     capabilities: Sequence[int]
-    optimizations: Optimizations
+    # Whether this machine has the first of those GPUs, on which kernels can be timed.
+    tunes: bool
     progress: Progress
 
 
@@ -78,6 +72,10 @@ def _is_comment(line: Any) -> bool:
     return isinstance(line, str) and line.startswith("#")
 
 
+def _is_library_call(line: Any) -> bool:
+    return isinstance(line, wrapper.ExternKernelOutLine) and isinstance(line.node, LibraryCall)
+
+
 class _Translator:
     def __init__(self, compilation: Compilation, lowered: Lowered, example: Point) -> None:
         self._compilation = compilation
@@ -89,7 +87,9 @@ class _Translator:
         self._places: dict[str, _Place] = {}
         self._scratch: list[_Allocation] = []
         self._definitions: dict[str, str] = {}
-        self._compiled: dict[str, tuple[GeneratedKernel, Variant, list[Any]]] = {}
+        self._kernels: dict[str, tuple[GeneratedKernel, Variant]] = {}
+        # By the kernel's name and the parameters that are weights.
+        self._binaries: dict[tuple[str, frozenset[str]], list[Any]] = {}
 
     def translate(self, outputs: Sequence[str]) -> Message:
         for name, source in (self._lowered.sources | self._graph.constants).items():
@@ -106,12 +106,12 @@ class _Translator:
             for allocation in self._scratch
             if allocation.is_scratch
         ]
-        for index, line in enumerate(launches):
+        for line in launches:
             if isinstance(line, ZeroLine):
                 fill = {"to": self._range(self._places[line.name])}
                 self._program["commands"].append({"label": "zero a workspace", "fill": fill})
             elif isinstance(line, wrapper.KernelCallLine):
-                self._dispatch(line, itertools.islice(launches, index + 1, None))
+                self._dispatch(line)
             else:
                 self._library_call(line.node)
         for name, place, size in copies:
@@ -132,7 +132,7 @@ class _Translator:
             self._places[line.reused_as.get_name()] = self._place(line.layout.view)
         elif isinstance(line, wrapper.KernelDefinitionLine):
             self._definitions[line.kernel_name] = line.kernel_body
-        elif isinstance(node, LibraryCall) or isinstance(line, ZeroLine | wrapper.KernelCallLine):
+        elif isinstance(line, ZeroLine | wrapper.KernelCallLine) or _is_library_call(line):
             return False
         elif not isinstance(line, _IGNORED_LINES) and not _is_comment(line):
             raise self._refusal(line)
@@ -211,10 +211,10 @@ class _Translator:
         label = f"{call.command} {len(self._program['commands'])}"
         self._program["commands"].append({"label": label, call.command: views | call.settings})
 
-    def _dispatch(self, line: Any, later: Iterable[Any]) -> None:
-        if line.kernel_name not in self._compiled:
-            self._compiled[line.kernel_name] = self._compile(line)
-        kernel, variant, binaries = self._compiled[line.kernel_name]
+    def _dispatch(self, line: Any) -> None:
+        if line.kernel_name not in self._kernels:
+            self._kernels[line.kernel_name] = self._choose(line)
+        kernel, variant = self._kernels[line.kernel_name]
         pointers, scalars = self._arguments(kernel, line)
         arguments: list[Message] = []
         for name, kind in kernel.signature.items():
@@ -228,23 +228,14 @@ class _Translator:
             else:
                 raise unsupported(kernel.name, f"it takes a {kind} that depends on a dimension")
         grid = [self._text(axis) for axis in kernel.grid(variant, scalars)]
-        prefetches = self._prefetches(later, grid[0])
-        for _ in range(kernel.prefetches):
-            arguments += next(prefetches, [{"null": True}, {"i32": "0"}])
+        weights = frozenset(n for n, p in pointers.items() if p.allocation.weight is not None)
+        if (kernel.name, weights) not in self._binaries:
+            self._binaries[kernel.name, weights] = [
+                kernel.kernel(variant, capability, weights).compile(capability)
+                for capability in self._compilation.capabilities
+            ]
+        binaries = self._binaries[kernel.name, weights]
         kernels.add_dispatch(self._compilation.contents, self._program, binaries, grid, arguments)
-
-    def _prefetches(self, later: Iterable[Any], blocks: str) -> Iterator[list[Message]]:
-        """A pointer and a size for the weights of each product up to the next kernel."""
-        for line in later:
-            if not isinstance(call := getattr(line, "node", None), LibraryCall):
-                return
-            allocation = self._place(call.inputs[1]).allocation
-            if call.command == "gemm" and allocation.weight is not None:
-                size = min(allocation.size // ALIGNMENT * ALIGNMENT, _MAX_PREFETCH_BYTES)
-                share = f"min({size}, {blocks} * {PREFETCH_BYTES_PER_BLOCK})"
-                few_rows = f"{self._text(call.get_size()[-2])} <= {_MAX_PREFETCH_ROWS}"
-                weight = self._range(_Place(allocation))
-                yield [{"read": weight}, {"i32": f"select({few_rows}, {share}, 0)"}]
 
     def _arguments(
         self, kernel: GeneratedKernel, line: Any
@@ -258,16 +249,13 @@ class _Translator:
                 scalars[name] = given.inner_expr if is_named else given
         return pointers, scalars
 
-    def _compile(self, line: Any) -> tuple[GeneratedKernel, Variant, list[Any]]:
-        name, compilation = line.kernel_name, self._compilation
-        compilation.progress(f"  kernel {len(self._compiled) + 1} of {len(self._definitions)}")
-        optimizations = compilation.optimizations
-        kernel = GeneratedKernel(name, self._definitions[name], optimizations)
-        variant = kernel.variants()[0]
-        if optimizations.tune:
-            pointers, scalars = self._arguments(kernel, line)
-            numbers = {name: self._number(size) for name, size in scalars.items()}
-            sizes = {name: self._number(place.allocation.size) for name, place in pointers.items()}
-            variant = tuning.fastest(kernel, compilation.capabilities[0], numbers, sizes)
-        binaries = [kernel.kernel(variant, c).compile(c) for c in compilation.capabilities]
-        return kernel, variant, binaries
+    def _choose(self, line: Any) -> tuple[GeneratedKernel, Variant]:
+        compilation = self._compilation
+        compilation.progress(f"  kernel {len(self._kernels) + 1} of {len(self._definitions)}")
+        kernel = GeneratedKernel(line.kernel_name, self._definitions[line.kernel_name])
+        if not compilation.tunes:
+            return kernel, kernel.variants()[0]
+        pointers, scalars = self._arguments(kernel, line)
+        numbers = {name: self._number(size) for name, size in scalars.items()}
+        sizes = {name: self._number(place.allocation.size) for name, place in pointers.items()}
+        return kernel, tuning.fastest(kernel, compilation.capabilities[0], numbers, sizes)

@@ -7,7 +7,6 @@ from torch.nn.functional import pad
 
 from . import library
 from .graph import add_weight, aten, before, calls, constant, replace, value
-from .options import Optimizations
 
 # Tensor cores take 16-bit channels in multiples of this.
 _CHANNEL_MULTIPLE = 8
@@ -15,19 +14,15 @@ _CHANNEL_MULTIPLE = 8
 _BLOCK_CHANNELS = 4
 
 
-def arrange_convolutions(graph: Any, optimizations: Optimizations) -> None:
+def arrange_convolutions(graph: Any) -> None:
     for node in calls(graph, library.convolution):
         weights = constant(node.args[1])
-        stride, padding, dilation, groups = node.args[5:]
+        stride, _, dilation, groups = node.args[5:]
         if weights is not None:
             plain = groups == 1 and set(dilation) == {1}
             if plain and weights.itemsize == 2 and weights.shape[1] % _CHANNEL_MULTIPLE:
-                weights = _widen_channels(node, weights, optimizations)
+                weights = _widen_channels(node, weights)
             _store_channels_last(node, weights)
-            pointwise = plain and {*weights.shape[2:], *stride} == {1} and not any(padding)
-            if pointwise and optimizations.pointwise_as_gemm:
-                replace(node, _pointwise, *node.args[:5])
-                continue
         if len(stride) == 1:
             replace(node, _one_axis, *node.args)
 
@@ -39,13 +34,13 @@ def _store_channels_last(node: Any, weights: Any) -> None:
         node.update_arg(1, call(aten.permute.default, stored, order))
 
 
-def _widen_channels(node: Any, weights: Any, optimizations: Optimizations) -> Any:
+def _widen_channels(node: Any, weights: Any) -> Any:
     """Changes the node's input, and returns the weights to go with it."""
     image, stride, padding = node.args[0], node.args[5], node.args[6]
     channels, window = weights.shape[1], weights.shape[2:]
     sizes = value(node).shape[2:]
     halves = list(stride) == [2, 2] and min(window) > 2 and channels <= _BLOCK_CHANNELS
-    if halves and optimizations.space_to_depth and all(isinstance(size, int) for size in sizes):
+    if halves and all(isinstance(size, int) for size in sizes):
         even = [size + size % 2 for size in window]
         extents = [2 * (size - 1) + span for size, span in zip(sizes, even, strict=True)]
         with before(node) as call:
@@ -53,11 +48,9 @@ def _widen_channels(node: Any, weights: Any, optimizations: Optimizations) -> An
         node.update_arg(5, [1, 1])
         node.update_arg(6, [0, 0])
         return _to_blocks(weights, [0, 0], even)
-    if optimizations.pad_channels:
-        with before(node) as call:
-            node.update_arg(0, call(_pad_channels, image))
-        return _pad_channels(weights)
-    return weights
+    with before(node) as call:
+        node.update_arg(0, call(_pad_channels, image))
+    return _pad_channels(weights)
 
 
 def _pad_channels(tensor: Any) -> Any:
@@ -81,18 +74,9 @@ def _to_blocks(tensor: Any, padding: list[int], extents: list[int]) -> Any:
     return blocks.flatten(3).movedim(-1, 1)
 
 
-def _pointwise(image: Any, weights: Any, bias: Any, addend: Any, activation: str) -> Any:
-    def pixels(tensor: Any) -> Any:
-        return None if tensor is None else tensor.movedim(1, -1).flatten(0, -2)
-
-    result = library.gemm(pixels(image), pixels(weights).T, bias, pixels(addend), activation)
-    return result.view(image.shape[0], *image.shape[2:], weights.shape[0]).movedim(-1, 1)
-
-
 def _one_axis(image: Any, weights: Any, bias: Any, addend: Any, *rest: Any) -> Any:
     activation, stride, padding, dilation, groups = rest
     image, weights, addend = (t if t is None else t.unsqueeze(2) for t in (image, weights, addend))
     geometry = [1, *stride], [0, *padding], [1, *dilation]
-    return library.convolution(image, weights, bias, addend, activation, *geometry, groups).squeeze(
-        2
-    )
+    result = library.convolution(image, weights, bias, addend, activation, *geometry, groups)
+    return result.squeeze(2)

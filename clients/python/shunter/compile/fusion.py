@@ -10,7 +10,6 @@ from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 from . import library
 from .errors import unsupported
 from .graph import add_weight, arguments, aten, before, calls, constant, replace, value
-from .options import Optimizations
 
 # Where the operators of library.py take these.
 BIAS, ADDEND, ACTIVATION = 2, 3, 4
@@ -91,21 +90,11 @@ def fold_batch_norms(graph: Any) -> None:
         graph.erase_node(node)
 
 
-def fuse_epilogues(graph: Any, optimizations: Optimizations) -> None:
+def fuse_epilogues(graph: Any) -> None:
     for node in calls(graph, library.gemm, library.convolution):
-        is_gemm = node.target == library.gemm
-        if is_gemm or optimizations.convolution_epilogue:
-            if optimizations.gemm_addend or not is_gemm:
-                while _fuse_sum(node):
-                    pass
-            if optimizations.gemm_activation or not is_gemm:
-                _fuse_activation(node)
-        elif node.args[BIAS] is not None:
-            with before(node) as call:
-                bias = call(aten.reshape.default, node.args[BIAS], [-1] + [1] * len(node.args[-2]))
-                plain = call(node.target, *node.args[:BIAS], None, *node.args[ADDEND:])
-            plain.meta["val"] = value(node)
-            replace(node, aten.add.Tensor, plain, bias)
+        while _fuse_sum(node):
+            pass
+        _fuse_activation(node)
 
 
 def _sole_consumer(node: Any) -> tuple[list[Any], Any]:
@@ -160,9 +149,8 @@ def _fuse_activation(node: Any) -> None:
         return
     if user.target == aten.relu.default:
         activation = "relu"
-    elif user.target == aten.gelu.default and arguments(user)["approximate"] == "tanh":
-        # cuBLASLt has no epilogue for the exact function, so that stays with Inductor.
-        activation = "gelu_tanh"
+    elif user.target == aten.gelu.default:
+        activation = "gelu_tanh" if arguments(user)["approximate"] == "tanh" else "gelu"
     else:
         return
     node.update_arg(ACTIVATION, activation)
@@ -170,7 +158,7 @@ def _fuse_activation(node: Any) -> None:
     node.graph.erase_node(user)
 
 
-def arrange_gemm_weights(graph: Any, optimizations: Optimizations) -> None:
+def arrange_gemm_weights(graph: Any) -> None:
     """Stores each matrix of weights by output, merged with its siblings and padded."""
     groups = collections.defaultdict(list)
     for node in calls(graph, library.gemm):
@@ -179,7 +167,7 @@ def arrange_gemm_weights(graph: Any, optimizations: Optimizations) -> None:
             continue
         if addend is not None or (bias is not None and constant(bias) is None):
             node.update_arg(1, _transposed_weight(node, constant(b).T))
-        elif optimizations.merge_gemms and value(node).shape[1] % _VECTOR == 0:
+        elif value(node).shape[1] % _VECTOR == 0:
             groups[a, activation].append(node)
         else:
             groups[node, activation].append(node)

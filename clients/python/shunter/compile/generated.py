@@ -1,19 +1,14 @@
 """The Triton kernels that Inductor generates: their variants and their grids."""
 
 import dataclasses
-import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence, Set
 from typing import Any
 
 from torch._inductor.codecache import PyCodeCache
 from torch._inductor.runtime.triton_heuristics import GridExpr
 
-from .errors import CompileError
+from . import early_launch
 from .kernels import EARLY_LAUNCH_CAPABILITY, Kernel
-from .options import Optimizations
-
-# How many weights of later commands a kernel can prefetch.
-PREFETCHES = 2
 
 _WARP_SIZE = 32
 
@@ -29,17 +24,13 @@ class Variant:
 class GeneratedKernel:
     """Make and use one within inductor.described_device."""
 
-    def __init__(self, name: str, definition: str, optimizations: Optimizations) -> None:
+    def __init__(self, name: str, definition: str) -> None:
         self.name = name
         # The definition is a call that would compile the quoted source.
         self.source = definition.split("'''")[1]
-        self._optimizations = optimizations
         self._tuner = self._load(self.source)
         self._meta = self._tuner.triton_meta
         self.signature: dict[str, str] = self._meta["signature"]
-        is_line = self._tuner.inductor_meta["grid_type"] == "Grid1D"
-        # Each adds a pointer and a size after Inductor's parameters.
-        self.prefetches = PREFETCHES if optimizations.prefetch and is_line else 0
 
     def _load(self, source: str) -> Any:
         return getattr(PyCodeCache.load(source), self.name)
@@ -62,26 +53,22 @@ class GeneratedKernel:
                 variants.append(variant)
         return variants
 
-    def kernel(self, variant: Variant, capability: int = 0) -> Kernel:
-        """Without a capability, it has no prologue and only Inductor's parameters."""
+    def kernel(self, variant: Variant, capability: int, weights: Set[str]) -> Kernel:
+        """`weights` names the pointers to what no command writes."""
         signature = {
             n: "constexpr" if self.is_constant(n) else t for n, t in self.signature.items()
         }
         hinted = [index for (index,), hints in self._meta["configs"][0].items() if hints]
         aligned = frozenset(list(signature)[index] for index in hinted)
-        early = self._optimizations.early_launch and capability >= EARLY_LAUNCH_CAPABILITY
+        early = capability >= EARLY_LAUNCH_CAPABILITY
         function = self._tuner.fn
-        if capability:
-            added: dict[str, str] = {}
-            for slot in range(self.prefetches):
-                added |= {f"weight{slot}": "*u8", f"weight{slot}_size": "i32"}
-            steps = [f"prefetch(weight{i}, weight{i}_size)" for i in range(self.prefetches)]
-            function = self._with_prologue(added, [*steps, "take_turn()"] if early else [])
-            signature |= added
+        if early:
+            pointers = {name for name, kind in signature.items() if kind.startswith("*")}
+            function = self._load(early_launch.rewrite(self.source, weights, pointers - weights)).fn
         options = {
             "num_warps": variant.warps,
             "num_stages": 1,
-            # Keeps the checks on indices that come from data.
+            # Keeps the checks on any index that indices.py has not confined.
             "debug": True,
             "sanitize_overflow": False,
             "enable_fp_fusion": self._meta.get("enable_fp_fusion", True),
@@ -90,16 +77,6 @@ class GeneratedKernel:
         }
         constants = {**self._meta["constants"], **variant.blocks}
         return Kernel(function, signature, constants, aligned, options)
-
-    def _with_prologue(self, parameters: Iterable[str], steps: Iterable[str]) -> Any:
-        def extend(header: re.Match[str]) -> str:
-            body = "".join(f"    prologue.{step}\n" for step in steps)
-            return f"{', '.join([header[1], *parameters])}):\n{body}"
-
-        source, count = re.subn(rf"(?m)^(def {self.name}\(.*)\):\n", extend, self.source)
-        if count != 1:
-            raise CompileError(f"Inductor's kernel {self.name} has an unexpected form")
-        return self._load(f"from {__package__} import prologue\n{source}").fn
 
     def grid(self, variant: Variant, arguments: Mapping[str, Any]) -> Sequence[Any]:
         """`arguments` holds the kernel's sizes, as integers or SymPy expressions."""

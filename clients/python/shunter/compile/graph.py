@@ -156,16 +156,3 @@ def refuse_random(graph: Any) -> None:
     for node in graph.nodes:
         if _is_random(node):
             raise unsupported(node.target, "it draws random numbers (for dropout, call .eval())")
-
-
-def guard_embeddings(graph: Any) -> None:
-    """Gives NaN for an index out of range, where a trap would end every client's work."""
-    for node in calls(graph, aten.embedding.default):
-        if value(node).is_floating_point():
-            replace(node, _checked_embedding, *node.args[:2])
-
-
-def _checked_embedding(table: Any, indices: Any) -> Any:
-    clamped = indices.clamp(0, table.shape[0] - 1)
-    rows = aten.embedding.default(table, clamped)
-    return rows.masked_fill((clamped != indices).unsqueeze(-1), torch.nan)

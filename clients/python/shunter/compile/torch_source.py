@@ -1,12 +1,11 @@
 """Turns a captured PyTorch model into an entry point."""
 
-import dataclasses
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import sympy
 
-from . import commands, dimensions, fusion, gelu, graph, inductor, kernels
+from . import commands, dimensions, fusion, gelu, graph, indices, inductor, kernels
 from .attention import use_fused_attention
 from .capture import TYPE_NAMES, Model
 from .convolutions import arrange_convolutions
@@ -14,7 +13,6 @@ from .dimensions import Point, Ranges
 from .errors import CompileError
 from .guards import Condition, find_uncovered
 from .manifest import ALIGNMENT, Contents, Message
-from .options import Optimizations
 from .progress import Progress
 
 MAX_SPECIALIZED = 32
@@ -26,7 +24,6 @@ def build(
     model: Model,
     specialize: Sequence[Mapping[str, int]],
     capabilities: Sequence[int],
-    optimizations: Optimizations,
     progress: Progress,
 ) -> Contents:
     """Consumes the model's graph."""
@@ -37,12 +34,11 @@ def build(
     for pinned in specialize:
         dimensions.check_point(pinned, model.ranges)
     contents = Contents(_signature(model))
-    if capabilities[0] != kernels.local_capability():
-        optimizations = dataclasses.replace(optimizations, tune=False)
-    compilation = commands.Compilation(contents, capabilities, optimizations, progress)
+    tunes = capabilities[0] == kernels.local_capability()
+    compilation = commands.Compilation(contents, capabilities, tunes, progress)
 
     progress("folding weights and fusing library calls")
-    _optimize(model, optimizations)
+    _optimize(model)
     # A call with an empty dimension runs no commands, as _signature has checked.
     ranges = {name: (max(low, 1), high) for name, (low, high) in model.ranges.items()}
     with inductor.described_device(capabilities[0]), kernels.without_line_information():
@@ -69,22 +65,20 @@ def build(
     return contents
 
 
-def _optimize(model: Model, optimizations: Optimizations) -> None:
+def _optimize(model: Model) -> None:
     graph.forget_strides(model.graph)
     graph.merge_repeats(model.graph)
     graph.fold_constants(model.graph)
     use_fused_attention(model)
     graph.remove_unused(model.graph)
     graph.refuse_random(model.graph)
-    graph.guard_embeddings(model.graph)
+    indices.confine(model.graph)
     gelu.recognize_tanh_form(model.graph)
     fusion.use_library_calls(model.graph)
     fusion.fold_batch_norms(model.graph)
-    fusion.fuse_epilogues(model.graph, optimizations)
-    fusion.arrange_gemm_weights(model.graph, optimizations)
-    arrange_convolutions(model.graph, optimizations)
-    if optimizations.short_gelu:
-        gelu.shorten_exact_form(model.graph)
+    fusion.fuse_epilogues(model.graph)
+    fusion.arrange_gemm_weights(model.graph)
+    arrange_convolutions(model.graph)
     graph.remove_unused(model.graph)
 
 

@@ -25,8 +25,9 @@ def fastest(
         return variants[0]
     if sum(sizes.values()) > torch.cuda.mem_get_info()[0] // 2:
         return variants[0]
+    forms = [kernel.kernel(variant, capability, frozenset()) for variant in variants]
     with ThreadPoolExecutor() as pool:
-        binaries = list(pool.map(lambda v: kernel.kernel(v).compile(capability), variants))
+        binaries = list(pool.map(lambda form: form.compile(capability), forms))
     buffers = {n: torch.zeros(size, dtype=torch.uint8, device="cuda") for n, size in sizes.items()}
     arguments = [buffers.get(name, numbers.get(name)) for name in kernel.signature]
     times = [
