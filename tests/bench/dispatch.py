@@ -101,11 +101,9 @@ def time_graph(client: shunter.Daemon, device: shunter.Device, directory: Path) 
     output_of("nvcc", "-cubin", f"-arch={device.architecture}", "-o", cubin, source)
     model = client.load(pack(directory, chain_manifest(device.architecture)), device=device.name)
 
-    baseline = ["shunter-bench-graph", cubin, "step", "--count", DISPATCHES, "--grid", 1]
-    baseline += ["--block", ELEMENTS, "--elements", ELEMENTS]
-    baseline += ["--launches", LAUNCHES, "--rounds", ROUNDS]
+    baseline = ["shunter-bench-graph", cubin, DISPATCHES, ELEMENTS, LAUNCHES, ROUNDS]
     turns = [
-        (json.loads(output_of(*baseline))["graph_ms"], replay_ms(client, model, device.name))
+        (float(output_of(*baseline)), replay_ms(client, model, device.name))
         for _ in range(TURNS)
     ]
     bare, ours = (statistics.median(side) for side in zip(*turns, strict=True))

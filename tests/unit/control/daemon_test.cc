@@ -9,7 +9,7 @@
 #include "server/control/invocation.h"
 #include "server/control/limits.h"
 #include "tests/support/copier.h"
-#include "tests/unit/control/scratch_directory.h"
+#include "tests/support/scratch_directory.h"
 
 namespace shunter::control {
 namespace {
@@ -115,7 +115,7 @@ class DaemonTest : public testing::Test {
     EXPECT_TRUE(Fails(stuck.Get(), StatusCode::kCancelled));
   }
 
-  const ScratchDirectory directory_;
+  const test::ScratchDirectory directory_;
   const std::unique_ptr<Daemon> daemon_ =
       Daemon::Start({.state_directory = directory_.path, .targets = {"cpu"}}).value();
   uint64_t workers_killed_ = 0;

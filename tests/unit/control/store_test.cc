@@ -1,7 +1,7 @@
 #include "server/control/store.h"
 
 #include "tests/support/status_matchers.h"
-#include "tests/unit/control/scratch_directory.h"
+#include "tests/support/scratch_directory.h"
 
 namespace shunter::control {
 namespace {
@@ -18,7 +18,7 @@ class StoreTest : public testing::Test {
     ASSERT_OK(store.Keep(*upload, id));
   }
 
-  const ScratchDirectory directory_;
+  const test::ScratchDirectory directory_;
   const fs::path state_ = directory_.path / "state";
   const std::string first_ = std::string(64, 'a');
   const std::string second_ = std::string(64, 'b');

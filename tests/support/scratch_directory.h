@@ -6,7 +6,7 @@
 
 #include "gtest/gtest.h"
 
-namespace shunter::control {
+namespace shunter::test {
 
 // A new directory that lasts as long as this does.
 struct ScratchDirectory {
@@ -20,4 +20,4 @@ struct ScratchDirectory {
   std::filesystem::path path;
 };
 
-}  // namespace shunter::control
+}  // namespace shunter::test

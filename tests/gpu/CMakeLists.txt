@@ -1,0 +1,1 @@
+shunter_add_folders()

@@ -1,0 +1,312 @@
+// The device as a worker uses it: memory, kernels, graphs, lanes and faults.
+
+#include "backends/cuda/device.h"
+
+#include <filesystem>
+#include <fstream>
+
+#include "tests/support/status_matchers.h"
+#include "tests/support/scratch_directory.h"
+
+namespace shunter::cuda {
+namespace {
+
+using test::Fails;
+using Space = hal::Range::Space;
+using enum absl::StatusCode;
+
+constexpr uint32_t kWords = 64;
+constexpr uint64_t kBytes = kWords * sizeof(uint32_t);
+
+// `add` sets to[thread] to from[thread] + amount.
+constexpr std::string_view kPtx = R"(
+.version 7.0
+.target sm_75
+.address_size 64
+.visible .entry add(.param .u64 from, .param .u64 to, .param .u32 amount) {
+  .reg .b32 thread, value, step;
+  .reg .b64 source, target;
+  ld.param.u64 source, [from];
+  ld.param.u64 target, [to];
+  ld.param.u32 step, [amount];
+  mov.u32 thread, %tid.x;
+  mad.wide.u32 source, thread, 4, source;
+  mad.wide.u32 target, thread, 4, target;
+  ld.global.u32 value, [source];
+  add.u32 value, value, step;
+  st.global.u32 [target], value;
+  ret;
+}
+.visible .entry fault() { trap; }
+)";
+
+hal::KernelSource SourceOf(const std::string& symbol) {
+  return {symbol, {{.format = hal::KernelCode::Format::kPtx, .architecture = "sm_75",
+                    .bytes = std::as_bytes(std::span(kPtx)), .symbol = symbol,
+                    .block = {kWords, 1, 1}}}};
+}
+
+hal::Range Binding(uint32_t index) { return {Space::kBinding, index, 0, kBytes}; }
+hal::Range Scratch(uint64_t offset) { return {Space::kScratch, 0, offset, kBytes}; }
+
+hal::Command Add(hal::Range from, hal::Range to, int32_t amount, std::vector<uint32_t> after = {}) {
+  return {"add", hal::Dispatch{.arguments = {hal::BufferArgument{from},
+                                             hal::BufferArgument{to, true}, amount}},
+          std::move(after)};
+}
+
+hal::Plan PlanOf(std::vector<hal::Command> commands, uint64_t scratch_size = 0) {
+  return {"m/e", {{kBytes, 16}, {kBytes, 16, true}}, scratch_size, std::move(commands)};
+}
+
+// Binding 1 becomes binding 0 plus `length`, by way of scratch.
+hal::Plan Chain(uint32_t length) {
+  std::vector<hal::Command> commands = {Add(Binding(0), Scratch(0), 1)};
+  for (uint32_t step = 1; step < length; ++step) {
+    commands.push_back(Add(Scratch(0), step + 1 < length ? Scratch(0) : Binding(1), 1, {step - 1}));
+  }
+  return PlanOf(std::move(commands), kBytes);
+}
+
+// Drives a device as a worker would, and owns what the device makes.
+class Rig {
+ public:
+  explicit Rig(const Settings& settings = {}, const hal::DeviceOptions& options = {})
+      : device_(Device::Open(options, settings).value()),
+        host_(device_->ImportHost(std::as_writable_bytes(std::span(page_))).value()),
+        add_(device_->LoadKernel(SourceOf("add")).value()) {}
+
+  Device& device() { return *device_; }
+
+  hal::Span Buffer(uint64_t size = kBytes) {
+    return {memories_.emplace_back(device_->Allocate(size).value()).get(), 0, size};
+  }
+
+  absl::StatusOr<hal::Executable*> Prepare(hal::Plan plan, const hal::Kernel* kernel = nullptr) {
+    ASSIGN_OR_RETURN(auto executable,
+                     device_->Prepare(std::move(plan), {{kernel != nullptr ? kernel : add_.get()}}));
+    return executables_.emplace_back(std::move(executable)).get();
+  }
+
+  hal::Ticket Issue(uint32_t lane, const hal::Operation& operation,
+                    const std::vector<hal::Ticket>& waits = {}) {
+    ++pending_;
+    return device_->Issue(lane, waits, {&issued_.emplace_back(operation), 1});
+  }
+
+  // Waits for all issued work, and gives its first failure.
+  absl::Status Finish() {
+    std::vector<hal::Completion> completions;
+    while (completions.size() < pending_) device_->Poll(completions);
+    pending_ = 0;
+    absl::Status status;
+    for (const hal::Completion& completion : completions) status.Update(completion.status);
+    return status;
+  }
+
+  std::vector<uint32_t> Read(const hal::Span& span) {
+    EXPECT_OK(Finish());
+    Issue(device_->info().capabilities.compute_lanes,
+          hal::Transfer{span, {host_.get(), 0, span.size}});
+    EXPECT_OK(Finish());
+    return {page_.begin(), page_.begin() + span.size / sizeof(uint32_t)};
+  }
+
+ private:
+  alignas(4096) std::array<uint32_t, 1024> page_ = {};
+  std::unique_ptr<Device> device_;
+  std::unique_ptr<hal::Memory> host_;
+  std::unique_ptr<hal::Kernel> add_;
+  std::vector<std::unique_ptr<hal::Memory>> memories_;
+  std::vector<std::unique_ptr<hal::Executable>> executables_;
+  std::deque<hal::Operation> issued_;
+  size_t pending_ = 0;
+};
+
+std::vector<uint32_t> All(uint32_t value) { return std::vector(kWords, value); }
+
+TEST(Device, NewMemoryIsZeroedEvenWhenReused) {
+  Rig rig;
+  for (int round = 0; round < 3; ++round) {
+    ASSERT_OK_AND_ASSIGN(const auto memory, rig.device().Allocate(kBytes));
+    const hal::Span span = {memory.get(), 0, kBytes};
+    EXPECT_EQ(rig.Read(span), All(0));
+    rig.Issue(0, hal::Clear{span, 0xff});
+    EXPECT_EQ(rig.Read(span), All(~0U));
+  }
+}
+
+TEST(Device, WhatDoesNotFitIsRefusedAndTheDeviceGoesOn) {
+  Rig rig;
+  const uint64_t size = 2 * rig.device().info().memory_bytes;
+  EXPECT_TRUE(Fails(rig.device().Allocate(size), kResourceExhausted, "is free"));
+  EXPECT_TRUE(Fails(rig.Prepare(PlanOf({}, size)), kResourceExhausted, "scratch"));
+  EXPECT_EQ(rig.Read(rig.Buffer()), All(0));
+}
+
+TEST(Device, RepeatedRunsReplayAGraph) {
+  Rig rig;
+  ASSERT_OK_AND_ASSIGN(hal::Executable* chain, rig.Prepare(Chain(50)));
+  const hal::Span in = rig.Buffer();
+  const hal::Span out = rig.Buffer();
+  while (rig.device().replay_counts().cached < 3) {
+    rig.Issue(0, hal::Clear{out});
+    rig.Issue(0, hal::Run{chain, {in, out}});
+    ASSERT_EQ(rig.Read(out), All(50));
+  }
+}
+
+TEST(Device, PatchingAGraphLeavesEarlierLaunchesAlone) {
+  Rig rig({.most_graphs = 2});
+  ASSERT_OK_AND_ASSIGN(hal::Executable* chain, rig.Prepare(Chain(50)));
+  std::vector<hal::Span> buffers(9);
+  for (hal::Span& buffer : buffers) buffer = rig.Buffer();
+  while (rig.device().replay_counts().patched < 20) {
+    for (const hal::Span& buffer : buffers) rig.Issue(0, hal::Clear{buffer});
+    for (size_t i = 1; i < buffers.size(); ++i) {
+      rig.Issue(0, hal::Run{chain, {buffers[i - 1], buffers[i]}});
+    }
+    for (size_t i = 0; i < buffers.size(); ++i) ASSERT_EQ(rig.Read(buffers[i]), All(50 * i));
+  }
+}
+
+TEST(Device, PlainReplayUsesNoGraph) {
+  Rig rig({}, {.plain_replay = true});
+  ASSERT_OK_AND_ASSIGN(hal::Executable* chain, rig.Prepare(Chain(50)));
+  const hal::Span in = rig.Buffer();
+  const hal::Span out = rig.Buffer();
+  for (int round = 0; round < 20; ++round) rig.Issue(0, hal::Run{chain, {in, out}});
+  EXPECT_EQ(rig.Read(out), All(50));
+  EXPECT_EQ(rig.device().replay_counts().stepwise, 20);
+}
+
+TEST(Device, ParallelBranchesAllFinish) {
+  constexpr uint32_t kBranches = 3;
+  constexpr uint32_t kLength = 10;
+  std::vector<hal::Command> commands;
+  for (uint32_t branch = 0; branch < kBranches; ++branch) {
+    const hal::Range own = Scratch(branch * kBytes);
+    commands.push_back(Add(Binding(0), own, 1));
+    for (uint32_t step = 1; step < kLength; ++step) {
+      commands.push_back(Add(own, own, branch, {branch * kLength + step - 1}));
+    }
+  }
+  const hal::Range whole = {Space::kBinding, 1, 0, kBranches * kBytes};
+  commands.push_back({"gather", hal::Copy{{Space::kScratch, 0, 0, whole.size}, whole}, {9, 19, 29}});
+  Rig rig;
+  ASSERT_OK_AND_ASSIGN(hal::Executable* fork, rig.Prepare(PlanOf(commands, whole.size)));
+  const hal::Span in = rig.Buffer();
+  const hal::Span out = rig.Buffer(whole.size);
+  while (rig.device().replay_counts().cached < 3) {
+    rig.Issue(0, hal::Run{fork, {in, out}});
+    for (uint32_t branch = 0; branch < kBranches; ++branch) {
+      ASSERT_EQ(rig.Read({out.memory, branch * kBytes, kBytes}), All(1 + 9 * branch));
+    }
+  }
+}
+
+// With scratch of their own, and taking turns in one block.
+TEST(Device, LanesKeepTheirScratchApartAndHonourWaits) {
+  for (const uint64_t most_lane_scratch : {kBytes, uint64_t{0}}) {
+    Rig rig({.most_lane_scratch = most_lane_scratch});
+    ASSERT_OK_AND_ASSIGN(hal::Executable* chain, rig.Prepare(Chain(200)));
+    std::array<hal::Span, 6> buffers;
+    for (hal::Span& buffer : buffers) buffer = rig.Buffer();
+    const hal::Ticket first = rig.Issue(0, hal::Run{chain, {buffers[0], buffers[1]}});
+    rig.Issue(1, hal::Clear{buffers[2], 1});
+    const hal::Ticket second = rig.Issue(1, hal::Run{chain, {buffers[2], buffers[3]}});
+    rig.Issue(2, hal::Run{chain, {buffers[1], buffers[4]}}, {first});
+    rig.Issue(3, hal::Run{chain, {buffers[3], buffers[5]}}, {second});
+    EXPECT_EQ(rig.Read(buffers[4]), All(400));
+    EXPECT_EQ(rig.Read(buffers[5]), All(0x01010101 + 400));
+  }
+}
+
+TEST(Device, CopiesAndFillsAtAnyAlignment) {
+  Rig rig;
+  const auto part = [](uint32_t index, uint64_t offset, uint64_t size) {
+    return hal::Range{Space::kBinding, index, offset, size};
+  };
+  ASSERT_OK_AND_ASSIGN(hal::Executable* moves,
+                       rig.Prepare(PlanOf({{"fill", hal::Fill{part(0, 0, 37), 7}},
+                                           {"copy", hal::Copy{part(0, 35, 3), part(1, 1, 3)}, {0}},
+                                           {"copy", hal::Copy{part(0, 16, 22), part(1, 16, 22)}, {0}}})));
+  const hal::Span out = rig.Buffer();
+  rig.Issue(0, hal::Run{moves, {rig.Buffer(), out}});
+  std::vector<uint32_t> expected = All(0);
+  expected[0] = 0x00070700;
+  std::fill_n(expected.begin() + 4, 5, 0x07070707);
+  expected[9] = 7;
+  EXPECT_EQ(rig.Read(out), expected);
+}
+
+TEST(Device, AlgorithmsAreTimedOnceAndRememberedOnDisk) {
+  const test::ScratchDirectory directory;
+  const auto matrix = [](hal::Range range) {
+    range.size = 2 * 8 * 8;
+    return hal::View{range, DataType::kF16, {1, 8, 8}, {64, 8, 1}};
+  };
+  const hal::Plan plan = PlanOf(
+      {{"gemm", hal::Gemm{matrix(Binding(0)), matrix(Binding(0)), matrix(Binding(1))}}});
+  const auto timed = [&] {
+    Rig rig({}, {.cache_directory = directory.path});
+    EXPECT_OK(rig.Prepare(plan));
+    EXPECT_OK(rig.Prepare(plan));
+    return rig.device().timed_problems();
+  };
+  EXPECT_EQ(timed(), 1);
+  EXPECT_EQ(timed(), 0);
+  std::ofstream(std::filesystem::directory_iterator(directory.path)->path()) << "damaged";
+  EXPECT_EQ(timed(), 1);
+}
+
+TEST(Refusal, KernelThatCannotRunIsRefusedByCause) {
+  Rig rig;
+  const auto load = [&](const auto& change) {
+    hal::KernelSource source = SourceOf("add");
+    change(source.code[0]);
+    return rig.device().LoadKernel(source);
+  };
+  using Code = hal::KernelCode;
+  EXPECT_TRUE(Fails(load([](Code& c) { c.symbol = "other"; }), kInvalidArgument, "no function"));
+  EXPECT_TRUE(Fails(load([](Code& c) { c.block = {1024, 2, 1}; }), kInvalidArgument, "block"));
+  EXPECT_TRUE(Fails(load([](Code& c) { c.shared_bytes = 1 << 20; }), kInvalidArgument, "shared"));
+  EXPECT_TRUE(Fails(load([](Code& c) { c.cluster = {17, 1, 1}; }), kInvalidArgument, "cluster"));
+  EXPECT_TRUE(Fails(load([](Code& c) { c.bytes = c.bytes.first(150); }), kInvalidArgument, "PTX"));
+  EXPECT_TRUE(Fails(load([](Code& c) { c.architecture = "sm_990"; }), kFailedPrecondition, "sm_990"));
+  EXPECT_OK(rig.device().health());
+}
+
+TEST(Refusal, DispatchThatDoesNotSuitItsKernelIsRefusedByCause) {
+  Rig rig;
+  const auto prepare = [&](const auto& change) {
+    hal::Command command = Add(Binding(0), Binding(1), 1);
+    change(std::get<hal::Dispatch>(command.operation));
+    return rig.Prepare(PlanOf({command}));
+  };
+  using hal::Dispatch;
+  EXPECT_TRUE(Fails(prepare([](Dispatch& d) { d.arguments.pop_back(); }), kInvalidArgument,
+                    "takes 3 arguments"));
+  EXPECT_TRUE(Fails(prepare([](Dispatch& d) { d.arguments[2] = 1.0; }), kInvalidArgument,
+                    "takes 4 bytes as argument 2"));
+  EXPECT_TRUE(Fails(prepare([](Dispatch& d) { d.grid[1] = 65536; }), kInvalidArgument, "grid"));
+}
+
+// In a process of its own, since the fault spoils the context for good.
+TEST(FaultDeathTest, FaultFailsAllIssuedWorkAndTheDevice) {
+  GTEST_FLAG_SET(death_test_style, "threadsafe");
+  const auto provoke = [] {
+    Rig rig;
+    const auto fault = rig.device().LoadKernel(SourceOf("fault")).value();
+    const hal::Span buffer = rig.Buffer();
+    hal::Executable* faulty = rig.Prepare(PlanOf({{"fault", hal::Dispatch{}}}), fault.get()).value();
+    const hal::Ticket first = rig.Issue(0, hal::Run{faulty, {buffer, buffer}});
+    rig.Issue(1, hal::Clear{buffer}, {first});
+    std::cerr << rig.Finish() << '\n';
+    std::_Exit(rig.device().health().ok() || rig.device().Allocate(1).ok());
+  };
+  EXPECT_EXIT(provoke(), testing::ExitedWithCode(0), "the GPU is lost: a kernel failed");
+}
+
+}  // namespace
+}  // namespace shunter::cuda
