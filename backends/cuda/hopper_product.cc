@@ -31,7 +31,6 @@ struct Product {
   Sweep x, y;
   int32_t stages, b_is_constant;
   float alpha;
-  int32_t experiment;
 };
 
 // Keeps the kernels' 32-bit arithmetic from overflowing.
@@ -146,7 +145,6 @@ class ProductKernel final : public Operator {
     product_.stages = stages;
     product_.b_is_constant = call.operands[kRight].constant;
     product_.alpha = call.alpha;
-    product_.experiment = getenv("X_FLAGS") ? atoi(getenv("X_FLAGS")) : 0;
     product_.out_stride = call.operands[kOut].strides[1];
     if (call.operands.has(kExtra)) product_.addend_stride = call.operands[kExtra].strides[1];
     if (!call.window) return;
@@ -248,7 +246,7 @@ Candidates BuildPersistent(Toolbox& toolbox, const Geometry& call, const Tile& t
 void AddHopperProducts(Toolbox& toolbox, ProductCall product, std::vector<Family>& families) {
   Geometry call = {std::move(product)};
   const Card& card = toolbox.card;
-  if (!Suits(card, call) || getenv("X_NO_HOPPER")) return;
+  if (!Suits(card, call)) return;
   if (call.window) MergeWindowRows(call);
 
   // Each tile is a family of its own, so that they are compiled in parallel.

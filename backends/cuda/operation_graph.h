@@ -29,6 +29,7 @@ class OperationGraph {
       : arithmetic_(type == DataType::kF64 ? CUDNN_DATA_DOUBLE : CUDNN_DATA_FLOAT) {}
 
   Value Operand(Slot slot, const Tensor& tensor);
+  // Of rank 4.
   Value Scalar(float value);
   // Passes between operations without being stored. By default it has the type of the arithmetic.
   Value Virtual(const Tensor& layout, std::optional<cudnnDataType_t> type = std::nullopt);

@@ -49,7 +49,6 @@ struct Product {
   int stages;
   int b_is_constant;
   float alpha;
-  int experiment;
 };
 
 __device__ inline void InitBarrier(u32 barrier, int arrivals) {
@@ -144,7 +143,7 @@ class Loader {
     Loader ahead = *this;
     for (int step = 0; step < count; ++step, ring.Advance(), ahead.Advance()) ahead.LoadRight(ring);
     // The rest get as far as the card's cache.
-    if (!product_.b_is_constant || top_ > 0 || (product_.experiment & 2)) return count;
+    if (!product_.b_is_constant || top_ > 0) return count;
     for (int step = count; step < steps; ++step, ahead.Advance()) {
       asm volatile("cp.async.bulk.prefetch.tensor.2d.L2.global [%0, {%1, %2}];" ::"l"(&product_.b),
                    "r"(ahead.run_start_ + ahead.channel_), "r"(left_)

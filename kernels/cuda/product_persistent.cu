@@ -108,7 +108,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, RESIDENT)
   // The shuffle tells the compiler that this is the same for the whole warp.
   const int warp = __shfl_sync(~0u, threadIdx.x / 32, 0);
 
-  if (!(product.experiment & 4)) AdmitNextKernel();
+  AdmitNextKernel();
   if (threadIdx.x == kMultipliers) {
     PrefetchMap(product.b);
     PrefetchMap(product.a);

@@ -73,7 +73,6 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
   const int steps = product.steps * (rank + 1) / blocks - first;
   const int strips = (kStrips - rank + blocks - 1) / blocks;
 
-  if (!(product.experiment & 1)) AdmitNextKernel();
   if (threadIdx.x == kMultipliers) {
     PrefetchMap(product.b);
     PrefetchMap(product.a);
@@ -92,7 +91,7 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
     Loader loader(product, top, left, first);
     const int loaded_early = loader.LoadWeightsEarly(ring, steps);
     AwaitEarlierKernels();
-    if (product.experiment & 1) AdmitNextKernel();
+    AdmitNextKernel();
     loader.Load(ring, steps, loaded_early);
     return;
   }
@@ -102,7 +101,8 @@ extern "C" __global__ void __launch_bounds__(kThreads, 2)
   const int gap = 8 * blocks;
   const int own_right = min(product.columns, left + TILE_COLUMNS);
   AwaitEarlierKernels();
-  if (product.experiment & 1) AdmitNextKernel();
+  // No sooner, or a whole chain of waiting kernels would crowd the multiprocessors.
+  AdmitNextKernel();
 
   // These arrive while the product is computed.
   u32 biases[kStrips] = {};
