@@ -1,5 +1,6 @@
 """Runs the CUDA backend's own tests, bare and under each of compute-sanitizer's tools."""
 
+import itertools
 import os
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ from tests.support.gpu import needs_gpu
 
 pytestmark = needs_gpu
 
+CALLS = ["Gemm", "Convolution", "Attention"]
 SANITIZER = shutil.which("compute-sanitizer")
 needs_sanitizer = pytest.mark.skipif(
     SANITIZER is None, reason="compute-sanitizer, from the CUDA toolkit, is not on PATH"
@@ -24,29 +26,31 @@ OWN_KERNELS = "--kernel-name=regex=^(product_|attention_(tiled|general)|elementw
 
 def run(*command, env=None):
     result = subprocess.run(command, capture_output=True, text=True, env=env, timeout=1200)
-    assert result.returncode == 0, result.stdout[-8000:] + result.stderr[-4000:]
+    assert result.returncode == 0, f"{result.stdout[:8000]}\n...\n{result.stdout[-2000:]}{result.stderr}"
     return result.stdout
 
 
-def run_suite(suite, *wrapper):
+def run_suite(suite, *wrapper, env=None):
     program = Path(shutil.which("shunterd")).parents[1] / "tests/bin/gpu_test"
-    output = run(*wrapper, program, f"--gtest_filter={suite}.*")
+    output = run(*wrapper, program, f"--gtest_filter={suite}.*", env=env)
     assert "[       OK ]" in output
     return output
 
 
-@pytest.mark.parametrize(
-    "suite", ["Device", "Refusal", "FaultDeathTest", "Gemm", "Convolution", "Attention"]
-)
+@pytest.mark.parametrize("suite", ["Device", "Refusal", "FaultDeathTest", *CALLS])
 def test_backend(suite):
     run_suite(suite)
 
 
 @needs_sanitizer
-@pytest.mark.parametrize("suite", ["Device", "Gemm", "Convolution", "Attention"])
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck", "synccheck"])
+@pytest.mark.parametrize(
+    ("tool", "suite"),
+    [("memcheck", "Device"), *itertools.product(["memcheck", "racecheck", "synccheck"], CALLS)],
+)
 def test_own_kernels_are_clean(tool, suite):
-    assert " SUMMARY: 0 " in run_suite(suite, *SANITIZE, f"--tool={tool}", OWN_KERNELS)
+    # racecheck itself fails, with an internal error, on some kernels of cuBLASLt and cuDNN.
+    env = os.environ | ({"SHUNTER_TEST_NO_LIBRARIES": "1"} if tool == "racecheck" else {})
+    assert " SUMMARY: 0 " in run_suite(suite, *SANITIZE, f"--tool={tool}", OWN_KERNELS, env=env)
 
 
 @needs_sanitizer

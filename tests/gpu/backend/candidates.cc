@@ -25,6 +25,8 @@ Bench& GetBench() {
   return bench;
 }
 
+bool IsLibrary(const std::string& family) { return family.starts_with("cu"); }
+
 hal::Plan Bind(Trial& trial) {
   hal::Plan plan;
   Views views;
@@ -91,7 +93,11 @@ std::set<std::string> CheckCandidates(Trial trial, int multiprocessors) {
   if (multiprocessors > 0) bench.card.multiprocessors = multiprocessors;
   if (trial.in_place) trial.operands[kExtra] = trial.operands[kOut];
   const hal::Plan plan = Bind(trial);
-  const Problem problem = ProblemOf(bench.toolbox, plan, trial.command).value();
+  Problem problem = ProblemOf(bench.toolbox, plan, trial.command).value();
+  if (std::getenv("SHUNTER_TEST_NO_LIBRARIES") != nullptr) {
+    std::erase_if(problem.families, [](const Family& family) { return IsLibrary(family.name); });
+    if (problem.families.empty()) return {};
+  }
   SCOPED_TRACE(problem.key);
 
   std::vector<std::future<Candidates>> built;
@@ -110,7 +116,7 @@ std::set<std::string> CheckCandidates(Trial trial, int multiprocessors) {
     const Candidates candidates = built[index].get();
     if (!candidates.ok()) {
       // A library may decline a problem. The backend's own kernels may not.
-      EXPECT_TRUE(family.starts_with("cu")) << family << ": " << candidates.status();
+      EXPECT_TRUE(IsLibrary(family)) << family << ": " << candidates.status();
       std::cout << family << " declines: " << candidates.status().message() << '\n';
       continue;
     }

@@ -20,6 +20,7 @@ struct Trial {
 
 // Fails the test for each candidate that is wrong. Gives the families that had one that was right.
 // With `multiprocessors` above zero, candidates are made for a card that has only so many.
+// $SHUNTER_TEST_NO_LIBRARIES leaves out those of cuBLASLt and cuDNN.
 std::set<std::string> CheckCandidates(Trial trial, int multiprocessors = 0);
 
 // Whether the backend's own products run on this card.

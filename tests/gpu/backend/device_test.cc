@@ -74,7 +74,10 @@ class Rig {
   explicit Rig(const Settings& settings = {}, const hal::DeviceOptions& options = {})
       : device_(Device::Open(options, settings).value()),
         host_(device_->ImportHost(std::as_writable_bytes(std::span(page_))).value()),
-        add_(device_->LoadKernel(SourceOf("add")).value()) {}
+        add_(device_->LoadKernel(SourceOf("add")).value()) {
+    // Keeps the card's context from one test to the next, since making it can take seconds.
+    [[maybe_unused]] static const Context* const kept = Context::Open(0).value().release();
+  }
 
   Device& device() { return *device_; }
 

@@ -213,9 +213,9 @@ struct AttentionCase {
 
 TEST(Attention, PlainHasBothFusedKernels) {
   const auto families = CheckCandidates(AttentionCase{.queries = 197, .keys = 197}.Make());
-  if (IsHopper()) {
-    EXPECT_THAT(families, testing::IsSupersetOf({"tiled", "cudnn", "general"}));
-  }
+  if (!IsHopper()) return;
+  EXPECT_TRUE(families.contains("tiled"));
+  EXPECT_TRUE(families.contains("cudnn") || std::getenv("SHUNTER_TEST_NO_LIBRARIES"));
 }
 
 TEST(Attention, CausalWithSharedKeys) {
