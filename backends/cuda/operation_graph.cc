@@ -28,7 +28,8 @@ Value OperationGraph::Operand(Slot slot, const Tensor& tensor) {
 }
 
 Value OperationGraph::Scalar(float value) {
-  Descriptor scalar = StartTensor({.shape = {1, 1, 1, 1}, .strides = {1, 1, 1, 1}}, CUDNN_DATA_FLOAT);
+  Descriptor scalar =
+      StartTensor({.shape = {1, 1, 1, 1}, .strides = {1, 1, 1, 1}}, CUDNN_DATA_FLOAT);
   sources_.push_back({last_id_, std::nullopt, value});
   return scalar.Set(CUDNN_ATTR_TENSOR_IS_BY_VALUE, CUDNN_TYPE_BOOLEAN, true).Finalize();
 }

@@ -55,8 +55,8 @@ __device__ inline void InitBarrier(u32 barrier, int arrivals) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-__device__ inline void Arrive(u32 barrier) {
-  asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
+__device__ inline void Arrive(u32 barrier, int threads) {
+  asm volatile("mbarrier.arrive.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(threads) : "memory");
 }
 
 __device__ inline void ArriveExpecting(u32 barrier, int bytes) {
@@ -107,7 +107,7 @@ struct Ring {
   __device__ void InitBarriers() const {
     for (Ring ring = *this; ring.phase == 0; ring.Advance()) {
       InitBarrier(ring.filled(), 1);
-      InitBarrier(ring.emptied(), kMultipliers / 32);
+      InitBarrier(ring.emptied(), kMultipliers);
     }
     asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
   }
@@ -115,7 +115,7 @@ struct Ring {
 
 // Called by a whole warp that has finished with a stage.
 __device__ inline void Release(u32 emptied) {
-  if (threadIdx.x % 32 == 0) Arrive(emptied);
+  if (threadIdx.x % 32 == 0) Arrive(emptied, 32);
 }
 
 // Walks the steps of the tile at (top, left), from step `first`.

@@ -94,7 +94,8 @@ __device__ void StoreTile(const Product& product, const float (&sums)[kSums], Ri
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
 #pragma unroll
   for (int panel = 0; panel < kPanels; panel += kPanelsPerStage, held.Advance()) {
-    Release(held.emptied());
+    // Each thread has read the bias for itself.
+    Arrive(held.emptied(), 1);
   }
   __syncwarp();
 }

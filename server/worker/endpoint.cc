@@ -15,9 +15,9 @@ namespace {
 
 using std::chrono_literals::operator""us;
 
-// Waking a sleeping thread costs tens of microseconds, so the loop spins for about the time that a
-// client takes to come back with its next call.
-constexpr Duration kSpinWhenIdle = 200us;
+// Waking a sleeping thread costs tens of microseconds, so the loop spins while requests follow each
+// other this closely. Spinning through a whole gRPC round trip slows gRPC's threads by more.
+constexpr Duration kSpinWhenIdle = 40us;
 // A GPU wakes nobody. Work that has run longer than this is polled between naps, which then add
 // little to it.
 constexpr Duration kSpinOnDevice = 20'000us;
@@ -41,6 +41,7 @@ class Endpoint {
     while (true) {
       const Time now = Clock::now();
       ASSIGN_OR_RETURN(const bool received, Receive(now));
+      if (received) streaming_ = now - active < kSpinWhenIdle;
       if (executor_.Step(now) || received) {
         active = now;
         continue;
@@ -78,7 +79,7 @@ class Endpoint {
       deadline = std::min(deadline, now < active + kSpinOnDevice ? now + 1us : now + kNap);
       channel_.Sleep(active + kSpinOnDevice, deadline);
     } else {
-      channel_.Sleep(active + kSpinWhenIdle, deadline);
+      channel_.Sleep(streaming_ ? active + kSpinWhenIdle : now, deadline);
     }
   }
 
@@ -86,6 +87,7 @@ class Endpoint {
   ipc::Channel& channel_;
   Executor executor_;
   std::string record_;
+  bool streaming_ = false;
 };
 
 }  // namespace

@@ -103,8 +103,7 @@ def time_graph(client: shunter.Daemon, device: shunter.Device, directory: Path) 
 
     baseline = ["shunter-bench-graph", cubin, DISPATCHES, ELEMENTS, LAUNCHES, ROUNDS]
     turns = [
-        (float(output_of(*baseline)), replay_ms(client, model, device.name))
-        for _ in range(TURNS)
+        (float(output_of(*baseline)), replay_ms(client, model, device.name)) for _ in range(TURNS)
     ]
     bare, ours = (statistics.median(side) for side in zip(*turns, strict=True))
     return {"bare_graph_ms": bare, "graph_ms": ours, "graph_time_vs_bare": ours / bare}

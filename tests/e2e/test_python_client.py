@@ -11,7 +11,6 @@ import numpy as np
 import pytest
 import shunter
 
-from tests.support.daemon import Daemon
 from tests.support.errors import fails
 
 X = np.arange(4, dtype=np.float32)

@@ -26,7 +26,9 @@ OWN_KERNELS = "--kernel-name=regex=^(product_|attention_(tiled|general)|elementw
 
 def run(*command, env=None):
     result = subprocess.run(command, capture_output=True, text=True, env=env, timeout=1200)
-    assert result.returncode == 0, f"{result.stdout[:8000]}\n...\n{result.stdout[-2000:]}{result.stderr}"
+    assert result.returncode == 0, (
+        f"{result.stdout[:8000]}\n...\n{result.stdout[-2000:]}{result.stderr}"
+    )
     return result.stdout
 
 

@@ -55,7 +55,8 @@ hal::Plan Bind(Trial& trial) {
 
 std::vector<double> Expected(const Trial& trial) {
   const auto& operation = trial.command.operation;
-  if (const auto* call = std::get_if<hal::Gemm>(&operation)) return Reference(*call, trial.operands);
+  if (const auto* call = std::get_if<hal::Gemm>(&operation))
+    return Reference(*call, trial.operands);
   if (const auto* call = std::get_if<hal::Convolution>(&operation)) {
     return Reference(*call, trial.operands);
   }

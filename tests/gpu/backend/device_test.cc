@@ -5,8 +5,8 @@
 #include <filesystem>
 #include <fstream>
 
-#include "tests/support/status_matchers.h"
 #include "tests/support/scratch_directory.h"
+#include "tests/support/status_matchers.h"
 
 namespace shunter::cuda {
 namespace {
@@ -41,17 +41,21 @@ constexpr std::string_view kPtx = R"(
 )";
 
 hal::KernelSource SourceOf(const std::string& symbol) {
-  return {symbol, {{.format = hal::KernelCode::Format::kPtx, .architecture = "sm_75",
-                    .bytes = std::as_bytes(std::span(kPtx)), .symbol = symbol,
-                    .block = {kWords, 1, 1}}}};
+  return {symbol,
+          {{.format = hal::KernelCode::Format::kPtx,
+            .architecture = "sm_75",
+            .bytes = std::as_bytes(std::span(kPtx)),
+            .symbol = symbol,
+            .block = {kWords, 1, 1}}}};
 }
 
 hal::Range Binding(uint32_t index) { return {Space::kBinding, index, 0, kBytes}; }
 hal::Range Scratch(uint64_t offset) { return {Space::kScratch, 0, offset, kBytes}; }
 
 hal::Command Add(hal::Range from, hal::Range to, int32_t amount, std::vector<uint32_t> after = {}) {
-  return {"add", hal::Dispatch{.arguments = {hal::BufferArgument{from},
-                                             hal::BufferArgument{to, true}, amount}},
+  return {"add",
+          hal::Dispatch{
+              .arguments = {hal::BufferArgument{from}, hal::BufferArgument{to, true}, amount}},
           std::move(after)};
 }
 
@@ -86,8 +90,9 @@ class Rig {
   }
 
   absl::StatusOr<hal::Executable*> Prepare(hal::Plan plan, const hal::Kernel* kernel = nullptr) {
-    ASSIGN_OR_RETURN(auto executable,
-                     device_->Prepare(std::move(plan), {{kernel != nullptr ? kernel : add_.get()}}));
+    ASSIGN_OR_RETURN(
+        auto executable,
+        device_->Prepare(std::move(plan), {{kernel != nullptr ? kernel : add_.get()}}));
     return executables_.emplace_back(std::move(executable)).get();
   }
 
@@ -149,7 +154,7 @@ TEST(Device, WhatDoesNotFitIsRefusedAndTheDeviceGoesOn) {
 
 TEST(Device, RepeatedRunsReplayAGraph) {
   Rig rig;
-  ASSERT_OK_AND_ASSIGN(hal::Executable* chain, rig.Prepare(Chain(50)));
+  ASSERT_OK_AND_ASSIGN(hal::Executable * chain, rig.Prepare(Chain(50)));
   const hal::Span in = rig.Buffer();
   const hal::Span out = rig.Buffer();
   while (rig.device().replay_counts().cached < 3) {
@@ -161,7 +166,7 @@ TEST(Device, RepeatedRunsReplayAGraph) {
 
 TEST(Device, PatchingAGraphLeavesEarlierLaunchesAlone) {
   Rig rig({.most_graphs = 2});
-  ASSERT_OK_AND_ASSIGN(hal::Executable* chain, rig.Prepare(Chain(50)));
+  ASSERT_OK_AND_ASSIGN(hal::Executable * chain, rig.Prepare(Chain(50)));
   std::vector<hal::Span> buffers(9);
   for (hal::Span& buffer : buffers) buffer = rig.Buffer();
   while (rig.device().replay_counts().patched < 20) {
@@ -175,7 +180,7 @@ TEST(Device, PatchingAGraphLeavesEarlierLaunchesAlone) {
 
 TEST(Device, PlainReplayUsesNoGraph) {
   Rig rig({}, {.plain_replay = true});
-  ASSERT_OK_AND_ASSIGN(hal::Executable* chain, rig.Prepare(Chain(50)));
+  ASSERT_OK_AND_ASSIGN(hal::Executable * chain, rig.Prepare(Chain(50)));
   const hal::Span in = rig.Buffer();
   const hal::Span out = rig.Buffer();
   for (int round = 0; round < 20; ++round) rig.Issue(0, hal::Run{chain, {in, out}});
@@ -195,9 +200,10 @@ TEST(Device, ParallelBranchesAllFinish) {
     }
   }
   const hal::Range whole = {Space::kBinding, 1, 0, kBranches * kBytes};
-  commands.push_back({"gather", hal::Copy{{Space::kScratch, 0, 0, whole.size}, whole}, {9, 19, 29}});
+  commands.push_back(
+      {"gather", hal::Copy{{Space::kScratch, 0, 0, whole.size}, whole}, {9, 19, 29}});
   Rig rig;
-  ASSERT_OK_AND_ASSIGN(hal::Executable* fork, rig.Prepare(PlanOf(commands, whole.size)));
+  ASSERT_OK_AND_ASSIGN(hal::Executable * fork, rig.Prepare(PlanOf(commands, whole.size)));
   const hal::Span in = rig.Buffer();
   const hal::Span out = rig.Buffer(whole.size);
   while (rig.device().replay_counts().cached < 3) {
@@ -212,7 +218,7 @@ TEST(Device, ParallelBranchesAllFinish) {
 TEST(Device, LanesKeepTheirScratchApartAndHonourWaits) {
   for (const uint64_t most_lane_scratch : {kBytes, uint64_t{0}}) {
     Rig rig({.most_lane_scratch = most_lane_scratch});
-    ASSERT_OK_AND_ASSIGN(hal::Executable* chain, rig.Prepare(Chain(200)));
+    ASSERT_OK_AND_ASSIGN(hal::Executable * chain, rig.Prepare(Chain(200)));
     std::array<hal::Span, 6> buffers;
     for (hal::Span& buffer : buffers) buffer = rig.Buffer();
     const hal::Ticket first = rig.Issue(0, hal::Run{chain, {buffers[0], buffers[1]}});
@@ -230,10 +236,11 @@ TEST(Device, CopiesAndFillsAtAnyAlignment) {
   const auto part = [](uint32_t index, uint64_t offset, uint64_t size) {
     return hal::Range{Space::kBinding, index, offset, size};
   };
-  ASSERT_OK_AND_ASSIGN(hal::Executable* moves,
-                       rig.Prepare(PlanOf({{"fill", hal::Fill{part(0, 0, 37), 7}},
-                                           {"copy", hal::Copy{part(0, 35, 3), part(1, 1, 3)}, {0}},
-                                           {"copy", hal::Copy{part(0, 16, 22), part(1, 16, 22)}, {0}}})));
+  ASSERT_OK_AND_ASSIGN(
+      hal::Executable * moves,
+      rig.Prepare(PlanOf({{"fill", hal::Fill{part(0, 0, 37), 7}},
+                          {"copy", hal::Copy{part(0, 35, 3), part(1, 1, 3)}, {0}},
+                          {"copy", hal::Copy{part(0, 16, 22), part(1, 16, 22)}, {0}}})));
   const hal::Span out = rig.Buffer();
   rig.Issue(0, hal::Run{moves, {rig.Buffer(), out}});
   std::vector<uint32_t> expected = All(0);
@@ -249,8 +256,8 @@ TEST(Device, AlgorithmsAreTimedOnceAndRememberedOnDisk) {
     range.size = 2 * 8 * 8;
     return hal::View{range, DataType::kF16, {1, 8, 8}, {64, 8, 1}};
   };
-  const hal::Plan plan = PlanOf(
-      {{"gemm", hal::Gemm{matrix(Binding(0)), matrix(Binding(0)), matrix(Binding(1))}}});
+  const hal::Plan plan =
+      PlanOf({{"gemm", hal::Gemm{matrix(Binding(0)), matrix(Binding(0)), matrix(Binding(1))}}});
   const auto timed = [&] {
     Rig rig({}, {.cache_directory = directory.path});
     EXPECT_OK(rig.Prepare(plan));
@@ -276,7 +283,8 @@ TEST(Refusal, KernelThatCannotRunIsRefusedByCause) {
   EXPECT_TRUE(Fails(load([](Code& c) { c.shared_bytes = 1 << 20; }), kInvalidArgument, "shared"));
   EXPECT_TRUE(Fails(load([](Code& c) { c.cluster = {17, 1, 1}; }), kInvalidArgument, "cluster"));
   EXPECT_TRUE(Fails(load([](Code& c) { c.bytes = c.bytes.first(150); }), kInvalidArgument, "PTX"));
-  EXPECT_TRUE(Fails(load([](Code& c) { c.architecture = "sm_990"; }), kFailedPrecondition, "sm_990"));
+  EXPECT_TRUE(
+      Fails(load([](Code& c) { c.architecture = "sm_990"; }), kFailedPrecondition, "sm_990"));
   EXPECT_OK(rig.device().health());
 }
 
@@ -302,7 +310,8 @@ TEST(FaultDeathTest, FaultFailsAllIssuedWorkAndTheDevice) {
     Rig rig;
     const auto fault = rig.device().LoadKernel(SourceOf("fault")).value();
     const hal::Span buffer = rig.Buffer();
-    hal::Executable* faulty = rig.Prepare(PlanOf({{"fault", hal::Dispatch{}}}), fault.get()).value();
+    hal::Executable* faulty =
+        rig.Prepare(PlanOf({{"fault", hal::Dispatch{}}}), fault.get()).value();
     const hal::Ticket first = rig.Issue(0, hal::Run{faulty, {buffer, buffer}});
     rig.Issue(1, hal::Clear{buffer}, {first});
     std::cerr << rig.Finish() << '\n';

@@ -45,9 +45,9 @@ struct GemmCase {
   Shape a_order = {0, 1, 2}, b_order = {0, 2, 1};
 
   Trial Make() const {
-    Trial trial = Product(type, {{batch, m, k}, a_order, gap, offset},
-                          {{batch, k, n}, b_order, gap, offset}, {{batch, m, n}, {}, gap, offset},
-                          k, n, epilogue);
+    Trial trial =
+        Product(type, {{batch, m, k}, a_order, gap, offset}, {{batch, k, n}, b_order, gap, offset},
+                {{batch, m, n}, {}, gap, offset}, k, n, epilogue);
     trial.command.operation = hal::Gemm{.alpha = alpha, .activation = epilogue.activation};
     return trial;
   }
@@ -64,8 +64,9 @@ void CheckOwnProducts(const Trial& trial) {
 }
 
 TEST(Gemm, RaggedTilesWithEveryOperand) {
-  CheckOwnProducts(GemmCase{.m = 531, .n = 328, .k = 1096, .epilogue = kResidual, .alpha = 0.5,
-                            .gap = 8, .offset = 16}.Make());
+  CheckOwnProducts(GemmCase{
+      .m = 531, .n = 328, .k = 1096, .epilogue = kResidual, .alpha = 0.5, .gap = 8, .offset = 16}
+                       .Make());
 }
 
 TEST(Gemm, OneStepWithNoEpilogue) {
@@ -78,8 +79,12 @@ TEST(Gemm, ExactGelu) {
 }
 
 TEST(Gemm, Bf16InPlaceWithNoWeight) {
-  Trial trial = GemmCase{.type = kBf16, .m = 260, .n = 200, .k = 320,
-                         .epilogue = {false, true, Activation::kGeluTanh}}.Make();
+  Trial trial = GemmCase{.type = kBf16,
+                         .m = 260,
+                         .n = 200,
+                         .k = 320,
+                         .epilogue = {false, true, Activation::kGeluTanh}}
+                    .Make();
   trial.in_place = true;
   trial.constant = false;
   CheckOwnProducts(trial);
@@ -92,11 +97,25 @@ TEST(Gemm, OneRow) {
 
 TEST(Gemm, UnalignedTransposedAndBatched) {
   for (DataType type : kFloats) {
-    CheckCandidates(GemmCase{.type = type, .batch = 3, .m = 37, .n = 51, .k = 67,
-                             .epilogue = {true, true, Activation::kGelu}, .alpha = -2, .gap = 1,
-                             .offset = 3, .a_order = {0, 2, 1}, .b_order = {0, 1, 2}}.Make());
-    CheckCandidates(GemmCase{.type = type, .batch = 2, .m = 64, .n = 48, .k = 32,
-                             .epilogue = {true, true, Activation::kGeluTanh}}.Make());
+    CheckCandidates(GemmCase{.type = type,
+                             .batch = 3,
+                             .m = 37,
+                             .n = 51,
+                             .k = 67,
+                             .epilogue = {true, true, Activation::kGelu},
+                             .alpha = -2,
+                             .gap = 1,
+                             .offset = 3,
+                             .a_order = {0, 2, 1},
+                             .b_order = {0, 1, 2}}
+                        .Make());
+    CheckCandidates(GemmCase{.type = type,
+                             .batch = 2,
+                             .m = 64,
+                             .n = 48,
+                             .k = 32,
+                             .epilogue = {true, true, Activation::kGeluTanh}}
+                        .Make());
   }
 }
 
@@ -130,56 +149,85 @@ struct ConvolutionCase {
     order.insert(channels_last ? order.end() : order.begin() + 1, 1);
     Trial trial = Product(type, {input, order, gap}, {filter, order}, {out, order, gap}, terms,
                           filters, epilogue);
-    trial.command.operation = hal::Convolution{.stride = stride, .padding = padding,
-        .dilation = dilation, .groups = groups, .activation = epilogue.activation};
+    trial.command.operation = hal::Convolution{.stride = stride,
+                                               .padding = padding,
+                                               .dilation = dilation,
+                                               .groups = groups,
+                                               .activation = epilogue.activation};
     return trial;
   }
 };
 
 TEST(Convolution, PaddedWindow) {
-  CheckOwnProducts(ConvolutionCase{.input = {3, 128, 14, 13}, .filters = 136, .window = {3, 3},
-                                   .padding = {1, 1}}.Make());
+  CheckOwnProducts(ConvolutionCase{
+      .input = {3, 128, 14, 13}, .filters = 136, .window = {3, 3}, .padding = {1, 1}}
+                       .Make());
 }
 
 TEST(Convolution, UnevenStrideDilationAndChannels) {
-  CheckOwnProducts(ConvolutionCase{.input = {2, 72, 29, 31}, .filters = 72, .window = {3, 2},
-                                   .stride = {2, 3}, .padding = {2, 1}, .dilation = {2, 3},
-                                   .gap = 8}.Make());
+  CheckOwnProducts(ConvolutionCase{.input = {2, 72, 29, 31},
+                                   .filters = 72,
+                                   .window = {3, 2},
+                                   .stride = {2, 3},
+                                   .padding = {2, 1},
+                                   .dilation = {2, 3},
+                                   .gap = 8}
+                       .Make());
 }
 
 TEST(Convolution, OnePixelWindow) {
-  CheckOwnProducts(ConvolutionCase{.input = {2, 64, 15, 15}, .filters = 128, .window = {1, 1}}.Make());
-  CheckOwnProducts(ConvolutionCase{.input = {5, 64, 15, 14}, .filters = 128, .window = {1, 1},
-                                   .stride = {2, 2}}.Make());
+  CheckOwnProducts(
+      ConvolutionCase{.input = {2, 64, 15, 15}, .filters = 128, .window = {1, 1}}.Make());
+  CheckOwnProducts(
+      ConvolutionCase{.input = {5, 64, 15, 14}, .filters = 128, .window = {1, 1}, .stride = {2, 2}}
+          .Make());
 }
 
 TEST(Convolution, FewChannels) {
-  CheckOwnProducts(ConvolutionCase{.input = {2, 16, 23, 21}, .filters = 64, .window = {4, 4}}.Make());
-  CheckOwnProducts(ConvolutionCase{.input = {9, 8, 96, 112}, .filters = 40, .window = {16, 16},
-                                   .stride = {8, 8}}.Make());
+  CheckOwnProducts(
+      ConvolutionCase{.input = {2, 16, 23, 21}, .filters = 64, .window = {4, 4}}.Make());
+  CheckOwnProducts(
+      ConvolutionCase{.input = {9, 8, 96, 112}, .filters = 40, .window = {16, 16}, .stride = {8, 8}}
+          .Make());
 }
 
 TEST(Convolution, ImageOfOnePixel) {
-  CheckCandidates(ConvolutionCase{.input = {1, 16, 1, 1}, .filters = 16, .window = {3, 3},
-                                  .padding = {1, 1}}.Make());
+  CheckCandidates(
+      ConvolutionCase{.input = {1, 16, 1, 1}, .filters = 16, .window = {3, 3}, .padding = {1, 1}}
+          .Make());
 }
 
 TEST(Convolution, GroupedAndPlanarInEveryType) {
   for (DataType type : kFloats) {
-    CheckCandidates(ConvolutionCase{.type = type, .input = {2, 6, 9, 11}, .filters = 9,
-                                    .window = {3, 3}, .padding = {1, 0}, .groups = 3,
+    CheckCandidates(ConvolutionCase{.type = type,
+                                    .input = {2, 6, 9, 11},
+                                    .filters = 9,
+                                    .window = {3, 3},
+                                    .padding = {1, 0},
+                                    .groups = 3,
                                     .epilogue = {true, false, Activation::kGelu},
-                                    .channels_last = false}.Make());
-    CheckCandidates(ConvolutionCase{.type = type, .input = {2, 16, 8, 8}, .filters = 16,
-                                    .window = {3, 3}, .padding = {1, 1}, .groups = 16}.Make());
+                                    .channels_last = false}
+                        .Make());
+    CheckCandidates(ConvolutionCase{.type = type,
+                                    .input = {2, 16, 8, 8},
+                                    .filters = 16,
+                                    .window = {3, 3},
+                                    .padding = {1, 1},
+                                    .groups = 16}
+                        .Make());
   }
 }
 
 TEST(Convolution, ThreeAxes) {
   for (DataType type : {kF16, kF32}) {
-    CheckCandidates(ConvolutionCase{.type = type, .input = {2, 8, 5, 6, 7}, .filters = 16,
-                                    .window = {2, 3, 3}, .stride = {1, 2, 1}, .padding = {0, 1, 1},
-                                    .dilation = {1, 1, 2}}.Make());
+    CheckCandidates(ConvolutionCase{.type = type,
+                                    .input = {2, 8, 5, 6, 7},
+                                    .filters = 16,
+                                    .window = {2, 3, 3},
+                                    .stride = {1, 2, 1},
+                                    .padding = {0, 1, 1},
+                                    .dilation = {1, 1, 2}}
+                        .Make());
   }
 }
 
@@ -219,15 +267,22 @@ TEST(Attention, PlainHasBothFusedKernels) {
 }
 
 TEST(Attention, CausalWithSharedKeys) {
-  CheckCandidates(AttentionCase{.type = kBf16, .key_heads = 2, .queries = 150, .keys = 150,
-                                .depth = 128, .value_depth = 128, .causal = true}.Make());
+  CheckCandidates(AttentionCase{.type = kBf16,
+                                .key_heads = 2,
+                                .queries = 150,
+                                .keys = 150,
+                                .depth = 128,
+                                .value_depth = 128,
+                                .causal = true}
+                      .Make());
   CheckCandidates(AttentionCase{.queries = 70, .keys = 133, .causal = true}.Make());
 }
 
 TEST(Attention, PaddingMask) {
   CheckCandidates(AttentionCase{.queries = 128, .keys = 128, .hidden = 70}.Make());
-  CheckCandidates(AttentionCase{.queries = 37, .keys = 37, .depth = 32, .value_depth = 32,
-                                .hidden = 9, .bias_gap = 3}.Make());
+  CheckCandidates(AttentionCase{
+      .queries = 37, .keys = 37, .depth = 32, .value_depth = 32, .hidden = 9, .bias_gap = 3}
+                      .Make());
 }
 
 TEST(Attention, QueryThatSeesNothingGivesZeros) {
@@ -241,8 +296,14 @@ TEST(Attention, OneQueryAndUnequalDepths) {
 
 TEST(Attention, OddDepthInEveryType) {
   for (DataType type : kFloats) {
-    CheckCandidates(AttentionCase{.type = type, .queries = 9, .keys = 45, .depth = 7,
-                                  .value_depth = 131, .causal = true, .hidden = 40}.Make());
+    CheckCandidates(AttentionCase{.type = type,
+                                  .queries = 9,
+                                  .keys = 45,
+                                  .depth = 7,
+                                  .value_depth = 131,
+                                  .causal = true,
+                                  .hidden = 40}
+                        .Make());
   }
 }
 

@@ -121,7 +121,8 @@ HostTensor RandomTensor(DataType type, const Layout& layout, double deviation, u
   tensor.bytes.resize(tensor.view.range.offset + tensor.view.range.size);
   std::mt19937_64 random(seed);
   std::normal_distribution<double> normal(0, deviation);
-  for (int64_t offset = -layout.offset; offset < count; ++offset) tensor.Set(offset, normal(random));
+  for (int64_t offset = -layout.offset; offset < count; ++offset)
+    tensor.Set(offset, normal(random));
   return tensor;
 }
 
@@ -175,9 +176,9 @@ std::vector<double> Reference(const hal::Attention& call, const HostOperands& op
     std::vector<double> row(out[3]);
     double total = 0;
     for (int64_t index = 0; index < keys; ++index) {
-      double score = call.scale * Dot(query, OffsetOf(call.query, at), 3, key,
-                                      OffsetOf(call.key, {at[0], head, index}), 3,
-                                      call.query.shape[3]);
+      double score =
+          call.scale * Dot(query, OffsetOf(call.query, at), 3, key,
+                           OffsetOf(call.key, {at[0], head, index}), 3, call.query.shape[3]);
       if (call.bias) score += operands[kBias]->Get(OffsetOf(*call.bias, at) + index);
       const double weight = std::exp(score);
       const int64_t start = OffsetOf(call.value, {at[0], head, index});

@@ -1,7 +1,7 @@
 #include "server/control/store.h"
 
-#include "tests/support/status_matchers.h"
 #include "tests/support/scratch_directory.h"
+#include "tests/support/status_matchers.h"
 
 namespace shunter::control {
 namespace {

@@ -58,9 +58,12 @@ TEST(Branches, AForkThatSavesLittleStaysALine) {
 
 TEST(KernelForms, CubinsComeFirstAndOnlyFormsThatRunAreGiven) {
   const hal::KernelSource source = {"k",
-                                    {{Format::kPtx, "sm_80"}, {Format::kCubin, "sm_80"},
-                                     {Format::kPtx, "sm_90a"}, {Format::kCubin, "sm_90"},
-                                     {Format::kCubin, "sm_90a"}, {Format::kElf, "x86-64"}}};
+                                    {{Format::kPtx, "sm_80"},
+                                     {Format::kCubin, "sm_80"},
+                                     {Format::kPtx, "sm_90a"},
+                                     {Format::kCubin, "sm_90"},
+                                     {Format::kCubin, "sm_90a"},
+                                     {Format::kElf, "x86-64"}}};
   const auto ranked = [&](int architecture) {
     std::vector<ptrdiff_t> places;
     for (const auto* code : RankForms(source, architecture)) {
@@ -76,8 +79,10 @@ TEST(KernelForms, CubinsComeFirstAndOnlyFormsThatRunAreGiven) {
 
 TEST(KernelForms, ACubinCutShortIsRefused) {
   struct {
-    Elf64_Ehdr header = {.e_ident = {ELFMAG0, ELFMAG1, ELFMAG2, ELFMAG3}, .e_machine = EM_CUDA,
-                         .e_shoff = sizeof(Elf64_Ehdr), .e_shentsize = sizeof(Elf64_Shdr),
+    Elf64_Ehdr header = {.e_ident = {ELFMAG0, ELFMAG1, ELFMAG2, ELFMAG3},
+                         .e_machine = EM_CUDA,
+                         .e_shoff = sizeof(Elf64_Ehdr),
+                         .e_shentsize = sizeof(Elf64_Shdr),
                          .e_shnum = 1};
     Elf64_Shdr section = {.sh_type = SHT_PROGBITS, .sh_offset = 128, .sh_size = 8};
     uint64_t code = 0;
