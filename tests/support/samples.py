@@ -71,7 +71,7 @@ entry_points {
 
 
 def pack_sample(directory: Path) -> Path:
-    """`forward` doubles, `identity_F32` and its like copy, and `swap`, `stall` and `crash` do so."""
+    """`forward` doubles, `identity_F32` and its like copy; `swap`, `stall` and `crash` do so."""
     identities = "".join(_IDENTITY.replace("TYPE", name) for name in DTYPES)
     faulty = "".join(_FAULTY.replace("KERNEL", name) for name in ("stall", "crash"))
     return pack(directory, _ENTRY_POINTS + faulty + identities, {"kernels.c": _KERNELS})
