@@ -1,11 +1,13 @@
 """Pretrained models from the Hugging Face hub do their jobs on real inputs, through gRPC."""
 
+import os
 import re
 import subprocess
 import sys
 from pathlib import Path
 
 import PIL.Image
+import pytest
 import shunter.compile
 import skimage.data
 import timm
@@ -86,11 +88,11 @@ def test_minilm_embeds_sentences(shared_daemon, tmp_path):
     assert nearest.tolist() == [1, 0, 3, 2, 5, 4]
 
 
-def test_first_example_in_the_manual_names_the_cat(shared_daemon, tmp_path):
-    manual = (Path(__file__).parents[2] / "docs/compiling.md").read_text()
-    example = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)[0]
-    assert example.count("connect()") == 1
-    example = example.replace("connect()", f"connect({shared_daemon.address!r})")
-    printed = subprocess.check_output([sys.executable, "-c", example], cwd=tmp_path, text=True)
-    print(printed)
-    assert printed.strip().split(",")[0] in PHOTOGRAPHS["chelsea"]
+@pytest.mark.parametrize(("index", "answer"), [(0, "Egyptian cat"), (1, "1")])
+def test_example_in_the_readme(index, answer, shared_daemon, tmp_path):
+    readme = (Path(__file__).parents[2] / "README.md").read_text()
+    example = re.findall(r"```python\n(.*?)```", readme, re.DOTALL)[index]
+    environment = os.environ | {"SHUNTER_ADDRESS": shared_daemon.address}
+    command = [sys.executable, "-c", example]
+    printed = subprocess.check_output(command, cwd=tmp_path, env=environment, text=True)
+    assert printed.strip() == answer
