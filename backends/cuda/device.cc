@@ -33,14 +33,14 @@ absl::StatusOr<std::unique_ptr<Device>> Device::Open(const hal::DeviceOptions& o
                                                      Settings settings) {
   ASSIGN_OR_RETURN(std::unique_ptr<Context> context, Context::Open(options.index));
   auto device =
-      std::make_unique<Device>(std::move(context), std::move(settings), options.plain_replay);
+      std::make_unique<Device>(std::move(context), settings, options.plain_replay);
   RETURN_IF_ERROR(device->Start(options));
   return device;
 }
 
 Device::Device(std::unique_ptr<Context> context, Settings settings, bool plain_replay)
     : context_(std::move(context)),
-      settings_(std::move(settings)),
+      settings_(settings),
       plain_replay_(plain_replay),
       kernel_loader_(*context_),
       lanes_(*context_) {

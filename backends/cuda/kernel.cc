@@ -97,7 +97,7 @@ absl::StatusOr<Module> LoadModule(const void* image) {
   std::array options = {CU_JIT_ERROR_LOG_BUFFER, CU_JIT_ERROR_LOG_BUFFER_SIZE_BYTES};
   std::array<void*, 2> values = {log.data(), reinterpret_cast<void*>(log.size() - 1)};
   CUmodule module = nullptr;
-  const absl::Status status =
+  absl::Status status =
       CUDA_CALL(cuModuleLoadDataEx, &module, image, options.size(), options.data(), values.data());
   if (status.ok()) return Module(module);
   if (absl::IsResourceExhausted(status)) return status;
@@ -264,7 +264,7 @@ absl::StatusOr<std::shared_ptr<CUmod_st>> KernelLoader::ModuleOf(const hal::Kern
   }
   if (code.format == hal::KernelCode::Format::kCubin) RETURN_IF_ERROR(CheckCubin(code.bytes));
   const std::string image(reinterpret_cast<const char*>(code.bytes.data()), code.bytes.size());
-  ASSIGN_OR_RETURN(const std::shared_ptr<CUmod_st> module, LoadModule(image.c_str()));
+  ASSIGN_OR_RETURN(std::shared_ptr<CUmod_st> module, LoadModule(image.c_str()));
   const std::lock_guard lock(mutex_);
   modules_[key] = module;
   return module;

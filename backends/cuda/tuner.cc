@@ -130,11 +130,6 @@ void Tuner::Judge(std::span<Search* const> searches) {
     const auto times = stopwatch->ok() ? (**stopwatch)->Time(search->problem->operands, candidates)
                                        : stopwatch->status();
     context_.Probe();
-    if (absl::IsResourceExhausted(times.status())) {
-      LogWarning("no room to time algorithms, so the first is taken: " + search->problem->key);
-      search->solution = {candidates[0].action};
-      continue;
-    }
     if (!times.ok() || context_.lost()) {
       search->failure = times.ok() ? context_.health() : times.status();
       continue;

@@ -27,8 +27,8 @@ class Tuner {
 
   Tuner(Context& context, Allocator& allocator, const std::filesystem::path& cache_directory);
 
-  // One result for each problem. Unless memory is too short, each solution has already run once,
-  // so that its kernels are loaded and known to launch.
+  // One result for each problem. Each solution has already run once, so that its kernels are
+  // loaded and known to launch: a launch that fails later costs the whole device.
   std::vector<absl::StatusOr<Solution>> Solve(std::span<const Problem> problems);
 
   uint64_t timed_problems() const { return timed_problems_; }

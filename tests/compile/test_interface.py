@@ -98,12 +98,37 @@ def test_unsupported_model_is_refused_by_name(model, message, tmp_path):
         ({"input_names": ["a", "b"]}, "input names are"),
         ({"output_names": ['a"\n']}, "must be an ASCII identifier"),
         ({"output_names": ["inputs_0"]}, "two tensors are named 'inputs_0'"),
+        ({"dimensions": ["batch"]}, "expected a dictionary"),
+        ({"dimensions": BATCH, "axes": ["batch"]}, "expected a dictionary"),
+        ({"dimensions": BATCH, "specialize": {"batch": 1}}, "expected a dictionary"),
+        ({"dimensions": {"batch": (0, 1)}}, "must reach 2"),
         ({"architectures": ["sm_50"]}, "unknown architecture 'sm_50'"),
     ],
 )
 def test_bad_option_is_named(options, message, tmp_path):
     with pytest.raises(CompileError, match=message):
         signature(Apply(torch.sum), torch.ones(2, 4), tmp_path, **options)
+
+
+def padded_mean(x):
+    return (functional.pad(x, (0, 1)) if x.shape[1] % 4 else x).mean(1)
+
+
+def test_branch_that_the_export_took_must_hold_over_the_ranges(tmp_path):
+    model, x = Apply(padded_mean), torch.ones(2, 8)
+    shapes = (({1: torch.export.Dim.AUTO},),)
+    program = torch.export.export(model, (x,), dynamic_shapes=shapes)
+    with pytest.raises(CompileError, match=r"other shapes than n=2.*% 4"):
+        signature(program, None, tmp_path, dimensions={"n": (2, 32)})
+    with pytest.raises(CompileError, match=r"other shapes than.*n"):
+        signature(model, x, tmp_path, dimensions={"n": (2, 32)}, axes={"inputs_0": [None, "n"]})
+
+
+def test_squeezing_an_axis_that_may_be_one_is_refused(tmp_path):
+    model, x = Apply(lambda x: x.squeeze().softmax(0)), torch.ones(2, 1, 5)
+    with pytest.raises(CompileError, match=r"aten\.squeeze.*only when batch is 1"):
+        signature(model, x, tmp_path, dimensions=BATCH)
+    assert signature(model, x, tmp_path, dimensions={"batch": (2, 8)})["output"] == ["batch", "5"]
 
 
 def test_importing_the_package_loads_no_compiler():

@@ -312,3 +312,12 @@ def test_a_weight_may_be_larger_than_four_gibibytes(project):
     # The page cache holds them until they are gone.
     project.module.unlink()
     (project.folder / "large.bin").unlink()
+
+
+def test_a_weight_of_another_type_than_its_view_is_refused(project):
+    views = [f'{role} {{ buffer: "{name}" type: F32 shape: ["1", "1"] }}' for role, name in
+             [("a", "x"), ("b", "factor"), ("out", "y")]]
+    project.edit("    commands {", f"commands {{ gemm {{ {' '.join(views)} }} }} commands {{")
+    project.pack()
+    np.save(project.manifest.with_name("factor.npy"), np.float64([2.5]))
+    assert 'weight "factor" holds f64, but a library call reads it as f32' in project.refusal()

@@ -101,6 +101,12 @@ SMALL_MODELS = {
     "masks_f16": _MASKS,
     "masks_f32": dataclasses.replace(_MASKS, dtype=torch.float32),
     "products": Case(lambda: Apply(_products, *_product_parts()), _normal(16), TEXT, TEXTS),
+    "encoder_with_padding": Case(
+        lambda: Apply(lambda layer, x: layer(x, None, x[..., 0].cumsum(1) > 9), _ENCODER.build()),
+        _normal(32),
+        TEXT,
+        TEXTS,
+    ),
     "encoder_f64": dataclasses.replace(_ENCODER, dtype=torch.float64),
     "encoder_bf16": dataclasses.replace(_ENCODER, dtype=torch.bfloat16),
     "convolutions_f16": _CONVOLUTIONS,

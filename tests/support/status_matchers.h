@@ -9,10 +9,10 @@
 
 namespace shunter::test {
 
-inline const absl::Status& StatusOf(const absl::Status& status) { return status; }
+inline absl::Status StatusOf(const absl::Status& status) { return status; }
 
 template <typename T>
-const absl::Status& StatusOf(const absl::StatusOr<T>& result) {
+absl::Status StatusOf(const absl::StatusOr<T>& result) {
   return result.status();
 }
 
@@ -20,7 +20,7 @@ const absl::Status& StatusOf(const absl::StatusOr<T>& result) {
 template <typename Result>
 testing::AssertionResult Fails(const Result& result, absl::StatusCode code,
                                const std::string& text = "") {
-  const absl::Status& status = StatusOf(result);
+  const absl::Status status = StatusOf(result);
   if (status.code() == code && std::string(status.message()).find(text) != std::string::npos) {
     return testing::AssertionSuccess();
   }

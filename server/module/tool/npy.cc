@@ -25,7 +25,7 @@ absl::StatusOr<std::string> Between(const std::string& header, const std::string
 }
 
 // `header` is a Python dictionary: {'descr': '<f4', 'fortran_order': False, 'shape': (2, 3), }
-absl::StatusOr<uint64_t> SizeOfElements(std::string_view text) {
+absl::StatusOr<uint64_t> SizeOfElements(std::string_view text, std::string& type_name) {
   const std::string header =
       absl::StrReplaceAll(std::string(text), {{" ", ""}, {"\n", ""}, {"\"", "'"}, {"}", ",}"}});
   ASSIGN_OR_RETURN(const std::string type, Between(header, "'descr':'", '\''));
@@ -41,6 +41,7 @@ absl::StatusOr<uint64_t> SizeOfElements(std::string_view text) {
     return Invalid("the array is big-endian; save array.astype(\"<", type.substr(1, 1), size,
                    "\")");
   }
+  if (size > 1 && type[1] != 'V') type_name = absl::StrCat(type.substr(1, 1), 8 * size);
   if (fortran != "False") {
     return Invalid("the array is in Fortran order; save numpy.ascontiguousarray(array)");
   }
@@ -55,7 +56,7 @@ absl::StatusOr<uint64_t> SizeOfElements(std::string_view text) {
 
 }  // namespace
 
-absl::StatusOr<std::span<const std::byte>> ElementsOfNpy(std::span<const std::byte> file) {
+absl::StatusOr<NpyArray> ReadNpy(std::span<const std::byte> file) {
   const std::string_view text(reinterpret_cast<const char*>(file.data()), file.size());
   if (!text.starts_with("\x93NUMPY") || text.size() < 12) {
     return Invalid("not a .npy file: it starts with ", Quote(text.substr(0, 8)));
@@ -66,13 +67,14 @@ absl::StatusOr<std::span<const std::byte>> ElementsOfNpy(std::span<const std::by
   uint32_t length = 0;
   std::memcpy(&length, text.data() + 8, start - 8);
   if (length > text.size() - start) return Invalid("the .npy file is truncated within its header");
-  ASSIGN_OR_RETURN(const uint64_t size, SizeOfElements(text.substr(start, length)));
+  std::string type;
+  ASSIGN_OR_RETURN(const uint64_t size, SizeOfElements(text.substr(start, length), type));
   const std::span<const std::byte> elements = file.subspan(start + length);
   if (elements.size() != size) {
     return Invalid("the .npy file has ", elements.size(),
                    " bytes of elements, and its header says ", size);
   }
-  return elements;
+  return NpyArray{type, elements};
 }
 
 }  // namespace shunter::module

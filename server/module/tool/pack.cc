@@ -61,6 +61,7 @@ class Packer {
     OutputFile output(options_.output);
     RETURN_IF_ERROR(output.Create());
     RETURN_IF_ERROR(LoadFiles());
+    RETURN_IF_ERROR(text_.At({}, CheckViews(manifest_)));
     const auto module = WriteModule(manifest_, files_, output.fd());
     if (absl::IsInvalidArgument(module.status())) return text_.At({}, module.status());
     RETURN_IF_ERROR(WithContext(module.status(), Quote(options_.output.native())));
@@ -156,7 +157,7 @@ class Packer {
   absl::Status LoadFiles() {
     for (v1::Weight& weight : *manifest_.mutable_weights()) {
       const absl::Status status =
-          WithContext(LoadWeight(*weight.mutable_data()), "weight " + Quote(weight.name()));
+          WithContext(LoadWeight(weight), "weight " + Quote(weight.name()));
       RETURN_IF_ERROR(
           At(text_.message().weights(), v1::Manifest::kWeightsFieldNumber, weight, status));
     }
@@ -180,15 +181,39 @@ class Packer {
     return text_.At(way, status);
   }
 
-  absl::Status LoadWeight(v1::Data& data) {
+  absl::Status LoadWeight(v1::Weight& weight) {
+    v1::Data& data = *weight.mutable_data();
     RETURN_IF_ERROR(CheckDeclaredData(data));
     ASSIGN_OR_RETURN(std::span<const std::byte> bytes, Map(data));
     if (ExtensionOf(data) == ".npy") {
-      const auto elements = ElementsOfNpy(bytes);
-      if (!elements.ok()) return WithContext(elements.status(), Quote(data.file()));
-      bytes = *elements;
+      const auto array = ReadNpy(bytes);
+      if (!array.ok()) return WithContext(array.status(), Quote(data.file()));
+      if (!array->type.empty()) weight_types_[weight.name()] = array->type;
+      bytes = array->elements;
     }
     Supply(data, bytes);
+    return absl::OkStatus();
+  }
+
+  // A module does not keep a weight's type, so only here can a wrong one be noticed.
+  absl::Status CheckViews(const google::protobuf::Message& message) const {
+    if (const auto* view = dynamic_cast<const v1::View*>(&message)) {
+      const auto stored = weight_types_.find(view->buffer());
+      const char* wanted = NameOf(static_cast<DataType>(view->type()));
+      if (stored == weight_types_.end() || stored->second == wanted) return absl::OkStatus();
+      return Invalid("weight ", Quote(stored->first), " holds ", stored->second,
+                     ", but a library call reads it as ", wanted);
+    }
+    const google::protobuf::Reflection& fields = *message.GetReflection();
+    std::vector<const google::protobuf::FieldDescriptor*> present;
+    fields.ListFields(message, &present);
+    for (const auto* field : present) {
+      if (field->message_type() == nullptr) continue;
+      if (!field->is_repeated()) RETURN_IF_ERROR(CheckViews(fields.GetMessage(message, field)));
+      for (int i = 0; field->is_repeated() && i < fields.FieldSize(message, field); ++i) {
+        RETURN_IF_ERROR(CheckViews(fields.GetRepeatedMessage(message, field, i)));
+      }
+    }
     return absl::OkStatus();
   }
 
@@ -253,6 +278,7 @@ class Packer {
   // By source and architecture.
   std::map<std::pair<fs::path, std::string>, std::vector<CompiledCode>> compiled_;
   std::set<fs::path> warned_;
+  std::map<std::string, std::string> weight_types_;
   Files files_;
 };
 

@@ -54,6 +54,10 @@ def from_torch(
         CompileError: The model cannot be compiled. Nothing has been written.
     """
     destination, report = Path(path), Progress(progress)
+    mappings = [("dimensions", dimensions or {}), ("axes", axes or {})]
+    for name, given in mappings + [("an entry of specialize", entry) for entry in specialize]:
+        if not isinstance(given, Mapping):
+            raise CompileError(f"{name} is {given!r}; expected a dictionary")
     ranges = check_ranges(dimensions or {})
     manifest.check_destination(destination)
     producer = _producer("torch", "triton")

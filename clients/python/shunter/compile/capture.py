@@ -12,7 +12,7 @@ from torch.export.graph_signature import InputKind, OutputKind
 from torch.fx.experimental.symbolic_shapes import free_unbacked_symbols
 from torch.utils import _pytree as pytree
 
-from . import expression
+from . import assumptions, expression
 from .dimensions import MAX_SIZE, Point, Ranges, check_ranges
 from .errors import CompileError, unsupported
 from .graph import WEIGHT
@@ -96,7 +96,12 @@ def export(module: Any, example_inputs: Any, ranges: Ranges, axes: Axes | None) 
     try:
         with torch.no_grad():
             return torch.export.export(
-                module, args, kwargs, dynamic_shapes=shapes if symbols else None
+                module,
+                args,
+                kwargs,
+                dynamic_shapes=shapes if symbols else None,
+                # Otherwise it refuses what it cannot prove, such as min(n, 2 * n) == n.
+                prefer_deferred_runtime_asserts_over_guards=True,
             )
     except Exception as error:
         raise CompileError(f"torch.export failed: {error}") from error
@@ -149,6 +154,7 @@ def capture(
     output_names: Sequence[str] | None,
 ) -> Model:
     """Reduces an ExportedProgram to core ATen operations, but for attention."""
+    exported = program
     _check_operations(program.graph)
     table = torch.export.default_decompositions()
     del table[torch.ops.aten.scaled_dot_product_attention.default]
@@ -177,6 +183,7 @@ def capture(
 
     default_names = _keep_tensor_outputs(program)
     names, ranges, example = _name_dimensions(program, inputs, ranges, axes)
+    assumptions.check(exported, names, ranges, example)
     input_names = _rename("input", list(inputs), input_names)
     output_names = _rename("output", default_names, output_names)
     everything = [*input_names, *output_names]

@@ -19,6 +19,8 @@ def check_ranges(dimensions: Mapping[str, tuple[int, int]]) -> Ranges:
         raise CompileError(f"there are {len(dimensions)} dimensions; the limit is {MAX_DIMENSIONS}")
     for name, bounds in dimensions.items():
         check_name("dimension", name)
+        if bounds in ((0, 1), [0, 1]):
+            raise CompileError(f"dimension {name!r} is (0, 1); one that varies must reach 2")
         match bounds:
             case (int(least), int(greatest)) if 0 <= least <= greatest <= MAX_SIZE and greatest:
                 continue
