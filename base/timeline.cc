@@ -25,6 +25,11 @@ std::vector<Timeline::Waiter> Timeline::Advance(uint64_t value) {
   return TakeWaitersUpTo(value);
 }
 
+std::vector<Timeline::Waiter> Timeline::Confirm(uint64_t value) {
+  if (value > value_) value_ = value;
+  return TakeWaitersUpTo(value_);
+}
+
 std::vector<Timeline::Waiter> Timeline::Fail(absl::Status cause) {
   if (failure_.ok()) failure_ = std::move(cause);
   return TakeWaitersUpTo(UINT64_MAX);

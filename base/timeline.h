@@ -31,6 +31,9 @@ class Timeline {
   // Rises to `value`, unless already there or failed. Removes and returns the waiters released.
   std::vector<Waiter> Advance(uint64_t value);
 
+  // As Advance, even after a failure: for a copy, when the original reached `value` first.
+  std::vector<Waiter> Confirm(uint64_t value);
+
   // Fails every wait above the current value, now and later. The first cause is kept. Removes and
   // returns the waiters.
   std::vector<Waiter> Fail(absl::Status cause);

@@ -8,7 +8,8 @@ import pytest
 ROOT = Path(__file__).parent.parent
 GRPC = ("grpc/", "grpcpp/", "shunter/v1/shunter.grpc.pb.h")
 MESSAGES = ("google/protobuf/", "shunter/v1/types.pb.h", "shunter/v1/shunter.pb.h")
-RING = ("proto/ipc/", "shunter/internal/", *MESSAGES)
+RING = ("proto/ipc/", "shunter/local/", *MESSAGES)
+WORKER = ("shunter/internal/", *RING)
 # What a folder's files may include of the project, gRPC and Protobuf, besides their own folder.
 ALLOWED = {
     "base/": (),
@@ -19,10 +20,10 @@ ALLOWED = {
     "backends/cuda/": ("base/", "backends/hal/", "kernels/cuda/"),
     "server/module/": ("base/", "backends/hal/", "shunter/module/", *MESSAGES),
     "server/scheduler/": ("base/", "backends/hal/"),
-    "server/worker/": ("base/", "backends/hal/", "server/module/", "server/scheduler/", *RING),
-    "server/control/": ("base/", "backends/hal/memory.h", "server/module/", *RING),
-    "server/api/": ("base/", "server/control/", "proto/ipc/status_message.h", *MESSAGES, *GRPC),
-    "clients/": ("base/", "shunter/client.h", "shunter/types.h", "shunter/abi.h", *MESSAGES, *GRPC),
+    "server/worker/": ("base/", "backends/hal/", "server/module/", "server/scheduler/", *WORKER),
+    "server/control/": ("base/", "backends/hal/memory.h", "server/module/", *WORKER),
+    "server/api/": ("base/", "server/control/", *RING, *GRPC),
+    "clients/": ("base/", "shunter/client.h", "shunter/types.h", "shunter/abi.h", *RING, *GRPC),
 }
 EXCEPTIONS = {"server/worker/main.cc": ("backends/cpu/backend.h", "backends/cuda/backend.h")}
 TOPS = ("base", "kernels", "proto", "backends", "server", "clients")

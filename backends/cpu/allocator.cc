@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
 #include "backends/cpu/system_limits.h"
 #include "base/status.h"
@@ -25,26 +24,58 @@ Allocator::Allocator(const Node& node) : node_(node), capacity_(ReadMemoryLimits
 }
 
 absl::StatusOr<std::unique_ptr<HostMemory>> Allocator::Allocate(uint64_t size) {
-  if (size == 0) return std::make_unique<HostMemory>(Mapping());
-  if (size > capacity_) {
-    return absl::ResourceExhaustedError(absl::StrCat("cannot allocate ", FormatBytes(size),
-                                                     ": NUMA node ", node_.number(), " has ",
-                                                     FormatBytes(capacity_)));
-  }
-  const uint64_t reserved = std::max(size, kPage);
-  RETURN_IF_ERROR(Reserve(reserved));
-  const absl::Cleanup settle = [&] {
-    const std::lock_guard lock(mutex_);
-    pending_ -= reserved;
-  };
+  RETURN_IF_ERROR(CheckCapacity(size));
   ASSIGN_OR_RETURN(Mapping mapping, Mapping::Anonymous(size));
-  const std::span<std::byte> bytes = mapping.bytes();
-  node_.BindMemory(bytes);
-  if (size >= kHugePage) madvise(bytes.data(), size, MADV_HUGEPAGE);
-  // Page by page: one call for all of them would hold up every other mapping in the process.
-  volatile std::byte* const pages = bytes.data();
-  for (uint64_t offset = 0; offset < size; offset += kPage) pages[offset] = std::byte{0};
+  RETURN_IF_ERROR(Populate(mapping.bytes(), size, /*is_private=*/true));
   return std::make_unique<HostMemory>(std::move(mapping));
+}
+
+absl::StatusOr<hal::SharedMemory> Allocator::AllocateShared(uint64_t size) {
+  RETURN_IF_ERROR(CheckCapacity(size));
+  hal::SharedMemory shared = {.mapped_size = size};
+  if (size > 0) {
+    ASSIGN_OR_RETURN(shared.fd, CreateSharedMemory("shunter-buffer", size));
+  }
+  ASSIGN_OR_RETURN(Mapping mapping,
+                   Mapping::Shared(shared.fd.get(), size, Mapping::Access::kReadWrite));
+  RETURN_IF_ERROR(Populate(mapping.bytes(), size, /*is_private=*/false));
+  shared.memory = std::make_unique<HostMemory>(std::move(mapping));
+  return shared;
+}
+
+absl::Status Allocator::Adopt(std::span<std::byte> bytes) {
+  RETURN_IF_ERROR(CheckCapacity(bytes.size()));
+  std::vector<unsigned char> present(bytes.size() / kPage + 1);
+  mincore(bytes.data(), bytes.size(), present.data());
+  return Populate(bytes, std::ranges::count(present, 0) * kPage, /*is_private=*/false);
+}
+
+absl::Status Allocator::CheckCapacity(uint64_t size) const {
+  if (size <= capacity_) return absl::OkStatus();
+  return absl::ResourceExhaustedError(absl::StrCat("cannot allocate ", FormatBytes(size),
+                                                   ": NUMA node ", node_.number(), " has ",
+                                                   FormatBytes(capacity_)));
+}
+
+absl::Status Allocator::Populate(std::span<std::byte> bytes, uint64_t absent, bool is_private) {
+  if (bytes.empty()) return absl::OkStatus();
+  const uint64_t reserved = std::max(absent, kPage);
+  RETURN_IF_ERROR(Reserve(reserved));
+  node_.BindMemory(bytes);
+  if (bytes.size() >= kHugePage) madvise(bytes.data(), bytes.size(), MADV_HUGEPAGE);
+  // Page by page: one call for all of them would hold up every other mapping in the process. A
+  // shared page comes into being when it is read, and a private one only when it is written.
+  volatile std::byte* const pages = bytes.data();
+  for (uint64_t offset = 0; offset < bytes.size(); offset += kPage) {
+    if (is_private) {
+      pages[offset] = std::byte{0};
+    } else {
+      [[maybe_unused]] const std::byte touched = pages[offset];
+    }
+  }
+  const std::lock_guard lock(mutex_);
+  pending_ -= reserved;
+  return absl::OkStatus();
 }
 
 absl::Status Allocator::Reserve(uint64_t size) {

@@ -42,8 +42,14 @@ class Allocator {
 
   // Zeroed. RESOURCE_EXHAUSTED if it does not fit.
   absl::StatusOr<std::unique_ptr<HostMemory>> Allocate(uint64_t size);
+  absl::StatusOr<hal::SharedMemory> AllocateShared(uint64_t size);
+  // Takes those pages of another process's memory that do not exist yet.
+  absl::Status Adopt(std::span<std::byte> bytes);
 
  private:
+  absl::Status CheckCapacity(uint64_t size) const;
+  // Takes the pages, of which `absent` bytes are new.
+  absl::Status Populate(std::span<std::byte> bytes, uint64_t absent, bool is_private);
   absl::Status Reserve(uint64_t size);
 
   const Node& node_;

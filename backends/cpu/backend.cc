@@ -55,14 +55,20 @@ class Device final : public hal::Device {
     return allocator_.Allocate(size);
   }
 
+  absl::StatusOr<hal::SharedMemory> AllocateShared(uint64_t size) override {
+    return allocator_.AllocateShared(size);
+  }
+
   absl::StatusOr<std::unique_ptr<hal::Memory>> ImportHost(std::span<std::byte> bytes) override {
+    RETURN_IF_ERROR(allocator_.Adopt(bytes));
     return std::make_unique<HostMemory>(bytes);
   }
 
   absl::StatusOr<std::unique_ptr<hal::Memory>> LoadWeight(
       std::span<const std::byte> bytes) override {
     // No plan writes to a weight.
-    return ImportHost({const_cast<std::byte*>(bytes.data()), bytes.size()});
+    return std::make_unique<HostMemory>(
+        std::span(const_cast<std::byte*>(bytes.data()), bytes.size()));
   }
 
   absl::StatusOr<std::unique_ptr<hal::Kernel>> LoadKernel(

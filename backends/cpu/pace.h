@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <atomic>
 #include <chrono>
+#include <limits>
 
 #include "base/clock.h"
 
@@ -22,11 +23,13 @@ class Pace {
     // A run that is a little slow may only have been interrupted. One that is very slow suggests
     // that the time depends on the data.
     owed = taken <= kQuick ? std::max(owed - 1, 0) : std::max(owed, taken < kVerySlow ? 1 : 64);
+    if (taken > kNeverAgain) owed = std::numeric_limits<int>::max();
     runs_owed_.store(owed, std::memory_order_relaxed);
   }
 
  private:
   static constexpr Duration kVerySlow = std::chrono::milliseconds(1);
+  static constexpr Duration kNeverAgain = std::chrono::milliseconds(50);
 
   // The quick runs still needed for the work to be trusted.
   std::atomic<int> runs_owed_ = 8;

@@ -6,6 +6,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "backends/cuda/library_call.h"
+#include "backends/cuda/shared_memory.h"
 #include "backends/cuda/translate.h"
 #include "base/status.h"
 
@@ -32,8 +33,7 @@ bool OnHost(const hal::Span& span) { return static_cast<const Memory*>(span.memo
 absl::StatusOr<std::unique_ptr<Device>> Device::Open(const hal::DeviceOptions& options,
                                                      Settings settings) {
   ASSIGN_OR_RETURN(std::unique_ptr<Context> context, Context::Open(options.index));
-  auto device =
-      std::make_unique<Device>(std::move(context), settings, options.plain_replay);
+  auto device = std::make_unique<Device>(std::move(context), settings, options.plain_replay);
   RETURN_IF_ERROR(device->Start(options));
   return device;
 }
@@ -94,6 +94,15 @@ auto Device::Guarded(const Call& call) -> decltype(call()) {
 
 absl::StatusOr<std::unique_ptr<hal::Memory>> Device::Allocate(uint64_t size) {
   return Guarded([&] { return allocator_->AllocateZeroed(size); });
+}
+
+absl::StatusOr<hal::SharedMemory> Device::AllocateShared(uint64_t size) {
+  return Guarded([&] { return cuda::AllocateShared(*context_, allocator_->stream(), size); });
+}
+
+absl::StatusOr<std::unique_ptr<hal::Memory>> Device::ImportFd(hal::FdKind /*kind*/, int fd,
+                                                              uint64_t size) {
+  return Guarded([&] { return ImportShared(*context_, fd, size); });
 }
 
 absl::StatusOr<std::unique_ptr<hal::Memory>> Device::ImportHost(std::span<std::byte> bytes) {

@@ -47,12 +47,15 @@
   X(cuMemAddressReserve)                         \
   X(cuMemAllocFromPoolAsync)                     \
   X(cuMemCreate)                                 \
+  X(cuMemExportToShareableHandle)                \
   X(cuMemFreeAsync)                              \
   X(cuMemGetAllocationGranularity)               \
+  X(cuMemGetAllocationPropertiesFromHandle)      \
   X(cuMemGetInfo)                                \
   X(cuMemHostGetDevicePointer)                   \
   X(cuMemHostRegister)                           \
   X(cuMemHostUnregister)                         \
+  X(cuMemImportFromShareableHandle)              \
   X(cuMemMap)                                    \
   X(cuMemPoolCreate)                             \
   X(cuMemPoolDestroy)                            \

@@ -101,7 +101,7 @@ absl::StatusOr<std::unique_ptr<Memory>> PinHostMemory(const Context& context,
     RETURN_IF_ERROR(WithContext(
         CUDA_CALL(cuMemHostRegister, bytes.data(), bytes.size(), CU_MEMHOSTREGISTER_DEVICEMAP),
         absl::StrCat("pinning ", FormatBytes(bytes.size()), " of host memory")));
-    const absl::Status status = CUDA_CALL(cuMemHostGetDevicePointer, &address, bytes.data(), 0);
+    absl::Status status = CUDA_CALL(cuMemHostGetDevicePointer, &address, bytes.data(), 0);
     if (!status.ok()) {
       Cu().cuMemHostUnregister(bytes.data());
       return status;

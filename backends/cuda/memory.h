@@ -48,6 +48,9 @@ class Allocator {
   // With arbitrary contents.
   absl::StatusOr<std::unique_ptr<Memory>> Allocate(uint64_t size);
 
+  // For zeroing.
+  CUstream stream() const { return stream_.get(); }
+
  private:
   const Context& context_;
   std::unique_ptr<CUmemPoolHandle_st, DriverDeleter<&Driver::cuMemPoolDestroy>> pool_;

@@ -11,7 +11,7 @@ namespace shunter::cuda {
 struct Settings {
   uint32_t compute_lanes = 4;
   // Per executable and lane.
-  size_t most_graphs = 16;
+  size_t most_graphs = 128;
   // Plans of up to this many commands, with no library call, are launched without a graph.
   size_t most_direct_steps = 2;
   uint32_t most_branches = kMostBranches;

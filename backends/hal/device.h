@@ -116,7 +116,16 @@ class Device {
   // Zeroed. `size` may be 0. RESOURCE_EXHAUSTED if it does not fit.
   virtual absl::StatusOr<std::unique_ptr<Memory>> Allocate(uint64_t size) = 0;
 
-  // Makes whole host pages usable in operations, pinning them if that is faster. They outlive the
+  // As Allocate, but slower, and other processes can map it.
+  virtual absl::StatusOr<SharedMemory> AllocateShared(uint64_t size) = 0;
+
+  // Memory that another process has on this device. Host memory goes through ImportHost.
+  virtual absl::StatusOr<std::unique_ptr<Memory>> ImportFd(FdKind /*kind*/, int /*fd*/,
+                                                           uint64_t /*size*/) {
+    return absl::InvalidArgumentError("the fd is not a memfd, which is all that this device takes");
+  }
+
+  // Makes host pages usable in operations, pinning them if that is faster. They outlive the
   // result.
   virtual absl::StatusOr<std::unique_ptr<Memory>> ImportHost(std::span<std::byte> bytes) = 0;
 

@@ -1,6 +1,9 @@
 #pragma once
 
 #include <cstdint>
+#include <memory>
+
+#include "base/file.h"
 
 namespace shunter::hal {
 
@@ -13,6 +16,18 @@ class Memory {
  public:
   virtual ~Memory() = default;
   virtual uint64_t size() const = 0;
+};
+
+// What kind of fd stands for memory in another process.
+enum class FdKind { kHost, kCuda };
+
+// Memory with an allocation to itself, which its fd keeps alive and exposes in full.
+struct SharedMemory {
+  std::unique_ptr<Memory> memory;
+  FdKind kind = FdKind::kHost;
+  // Absent if the memory is empty.
+  UniqueFd fd;
+  uint64_t mapped_size = 0;
 };
 
 // Part of a Memory, already checked to lie within it.

@@ -54,10 +54,6 @@ absl::StatusOr<std::string> TargetFor(const std::string& address) {
 
 }  // namespace
 
-std::chrono::nanoseconds Bounded(std::chrono::nanoseconds timeout) {
-  return std::clamp<std::chrono::nanoseconds>(timeout, {}, std::chrono::years(10));
-}
-
 absl::Status ClosedError() { return absl::FailedPreconditionError("the client was closed"); }
 
 absl::StatusOr<std::shared_ptr<grpc::Channel>> OpenGrpcChannel(const std::string& address) {

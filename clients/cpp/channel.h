@@ -11,6 +11,8 @@
 #include <unordered_set>
 
 #include "base/clock.h"
+#include "clients/cpp/fork.h"
+#include "clients/cpp/patience.h"
 #include "shunter/client.h"
 #include "shunter/v1/shunter.grpc.pb.h"
 
@@ -19,10 +21,6 @@ namespace shunter::client::internal {
 using Stub = v1::Shunter::Stub;
 
 inline constexpr int kMaxMessageBytes = 1 << 30;
-inline constexpr auto kInterruptInterval = std::chrono::milliseconds(50);
-
-// Keeps a timeout small enough to be added to any clock's time.
-std::chrono::nanoseconds Bounded(std::chrono::nanoseconds timeout);
 
 absl::Status ClosedError();
 
@@ -99,6 +97,7 @@ absl::StatusOr<Response> Channel::Unary(std::unique_ptr<grpc::ClientAsyncRespons
                                             Stub::*method)(grpc::ClientContext*, const Request&,
                                                            grpc::CompletionQueue*),
                                         const Request& request, const Patience& patience) {
+  RETURN_IF_ERROR(CheckNotForked());
   Rpc rpc(*this, patience);
   Response response;
   const auto reader = (stub_.*method)(rpc.context(), request, rpc.queue());

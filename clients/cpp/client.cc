@@ -10,10 +10,12 @@
 #include "base/file.h"
 #include "base/status.h"
 #include "clients/cpp/connection.h"
+#include "clients/cpp/direct_calls.h"
 
 namespace shunter::client {
 namespace {
 
+using internal::Access;
 using internal::CheckText;
 using internal::Resource;
 using internal::Stub;
@@ -87,6 +89,22 @@ absl::StatusOr<ModuleInfo> SendModule(internal::Channel& channel, int fd,
   return ToModuleInfo(module);
 }
 
+absl::StatusOr<std::shared_ptr<Resource>> Accept(
+    const std::shared_ptr<internal::Connection>& connection, const std::string& token,
+    v1::AcceptRequest::Kind kind, const Patience& patience) {
+  RETURN_IF_ERROR(CheckText({token}));
+  v1::AcceptRequest request;
+  ASSIGN_OR_RETURN(*request.mutable_session(), connection->OpenSession());
+  request.set_token(token);
+  request.set_kind(kind);
+  ASSIGN_OR_RETURN(const v1::AcceptResponse taken,
+                   connection->channel().Unary(&Stub::AsyncAccept, request, patience));
+  auto resource =
+      std::make_shared<Resource>(connection, taken.handle(), taken.device(), taken.size());
+  resource->may_signal = taken.may_signal();
+  return resource;
+}
+
 }  // namespace
 
 absl::StatusOr<Client> Client::Connect(const std::string& address, const Patience& patience) {
@@ -94,8 +112,8 @@ absl::StatusOr<Client> Client::Connect(const std::string& address, const Patienc
   if (const char* variable = std::getenv("SHUNTER_ADDRESS"); chosen.empty()) {
     chosen = variable != nullptr && *variable != '\0' ? variable : "127.0.0.1:8001";
   }
-  ASSIGN_OR_RETURN(auto channel, internal::OpenGrpcChannel(chosen));
-  Client client(std::make_shared<internal::Connection>(std::move(channel), chosen));
+  ASSIGN_OR_RETURN(auto connection, internal::Connection::Open(chosen));
+  Client client(std::move(connection));
   absl::Status status =
       client
           .ListDevices({patience.timeout.value_or(std::chrono::seconds(10)), patience.interrupted})
@@ -132,6 +150,9 @@ absl::StatusOr<ModuleInfo> Client::LoadModule(const std::filesystem::path& file,
   request.set_device(options.device);
   if (options.name.empty()) {
     ASSIGN_OR_RETURN(*request.mutable_session(), connection_->OpenSession());
+  } else {
+    // Earlier submissions must get what had the name.
+    RETURN_IF_ERROR(connection_->Flush(patience));
   }
   auto module = SendModule(connection_->channel(), fd.get(), std::move(request), patience);
   if (!module.ok()) return WithContext(module.status(), Quote(file.native()));
@@ -168,7 +189,6 @@ absl::Status Client::UnloadModule(const std::string& module, const Patience& pat
 
 absl::StatusOr<std::vector<Tensor>> Client::Invoke(const Invocation& invocation,
                                                    const Patience& patience) const {
-  RETURN_IF_ERROR(CheckText({invocation.module, invocation.entry_point, invocation.device}));
   uint64_t total = 0;
   for (const TensorView& input : invocation.inputs) total += input.data.size();
   if (total > internal::kMaxMessageBytes) {
@@ -177,39 +197,64 @@ absl::StatusOr<std::vector<Tensor>> Client::Invoke(const Invocation& invocation,
         FormatBytes(internal::kMaxMessageBytes), "; put them in buffers and use a queue"));
   }
 
-  v1::InvokeRequest request;
-  request.set_module(invocation.module);
-  request.set_entry_point(invocation.entry_point);
-  request.set_device(invocation.device);
-  for (const TensorView& input : invocation.inputs) {
-    RETURN_IF_ERROR(CheckText({input.name}));
-    v1::Tensor& tensor = *request.add_inputs();
-    tensor.set_name(input.name);
-    tensor.set_type(static_cast<v1::DataType>(input.type));
-    tensor.mutable_shape()->Add(input.shape.begin(), input.shape.end());
-    tensor.mutable_data()->assign(reinterpret_cast<const char*>(input.data.data()),
-                                  input.data.size());
+  if (auto done = connection_->direct().Invoke(invocation, patience)) return *std::move(done);
+
+  ASSIGN_OR_RETURN(v1::InvokeRequest request, internal::Describe(invocation));
+  for (int index = 0; index < request.inputs_size(); ++index) {
+    const std::span<const std::byte> data = invocation.inputs[index].data;
+    request.mutable_inputs(index)->mutable_data()->assign(
+        reinterpret_cast<const char*>(data.data()), data.size());
   }
   ASSIGN_OR_RETURN(v1::InvokeResponse response,
                    connection_->channel().Unary(&Stub::AsyncInvoke, request, patience));
-  std::vector<Tensor> outputs;
-  for (v1::Tensor& output : *response.mutable_outputs()) {
-    outputs.push_back({output.name(), static_cast<DataType>(output.type()),
-                       ToVector(output.shape()), std::move(*output.mutable_data())});
-  }
-  return outputs;
+  return internal::TakeOutputs(response);
 }
+
+absl::StatusOr<Resolution> Client::Resolve(const CudaStream& stream,
+                                           const Invocation& invocation) const {
+  RETURN_IF_ERROR(connection_->RequireLocal().status());
+  ASSIGN_OR_RETURN(const std::string device, connection_->direct().DeviceOf(stream.device));
+  ASSIGN_OR_RETURN(const auto resolution, connection_->direct().Resolve(invocation, device, {}));
+  return *resolution;
+}
+
+absl::StatusOr<Submission> Client::InvokeOn(const CudaStream& stream, const Invocation& invocation,
+                                            std::span<const std::span<std::byte>> outputs) const {
+  return connection_->direct().InvokeOn(connection_, stream, invocation, outputs);
+}
+
+bool Client::local() const { return connection_->RequireLocal().ok(); }
 
 absl::StatusOr<Buffer> Client::CreateBuffer(const std::string& device, uint64_t size,
                                             const Patience& patience) const {
-  RETURN_IF_ERROR(CheckText({device}));
-  v1::CreateBufferRequest request;
-  ASSIGN_OR_RETURN(*request.mutable_session(), connection_->OpenSession());
-  request.set_device(device);
-  request.set_size(size);
-  ASSIGN_OR_RETURN(const v1::Handle handle,
-                   connection_->channel().Unary(&Stub::AsyncCreateBuffer, request, patience));
-  return Buffer(std::make_shared<Resource>(connection_, handle.value(), size));
+  ASSIGN_OR_RETURN(const uint64_t handle, connection_->CreateBuffer(device, size, patience));
+  return Access::Make<Buffer>(std::make_shared<Resource>(connection_, handle, device, size));
+}
+
+absl::StatusOr<Buffer> Client::CreateHostBuffer(const std::string& device, uint64_t size) const {
+  ASSIGN_OR_RETURN(const UniqueFd memory, CreateSharedMemory("shunter-host-buffer", size));
+  return ImportBuffer(device, memory.get(), size);
+}
+
+absl::StatusOr<Buffer> Client::ImportBuffer(const std::string& device, int fd,
+                                            uint64_t size) const {
+  if (fcntl(fd, F_GETFD) < 0)
+    return absl::InvalidArgumentError(absl::StrCat("fd ", fd, " is not open"));
+  ASSIGN_OR_RETURN(const uint64_t handle, connection_->ImportBuffer(device, fd, size, false));
+  return Access::Make<Buffer>(std::make_shared<Resource>(connection_, handle, device, size));
+}
+
+absl::StatusOr<Buffer> Client::AcceptBuffer(const std::string& token,
+                                            const Patience& patience) const {
+  ASSIGN_OR_RETURN(auto buffer, Accept(connection_, token, v1::AcceptRequest::BUFFER, patience));
+  return Access::Make<Buffer>(std::move(buffer));
+}
+
+absl::StatusOr<Timeline> Client::AcceptTimeline(const std::string& token,
+                                                const Patience& patience) const {
+  ASSIGN_OR_RETURN(auto timeline,
+                   Accept(connection_, token, v1::AcceptRequest::TIMELINE, patience));
+  return Access::Make<Timeline>(std::move(timeline));
 }
 
 absl::StatusOr<Timeline> Client::CreateTimeline(const Patience& patience) const {
@@ -217,14 +262,14 @@ absl::StatusOr<Timeline> Client::CreateTimeline(const Patience& patience) const 
   ASSIGN_OR_RETURN(*request.mutable_session(), connection_->OpenSession());
   ASSIGN_OR_RETURN(const v1::Handle handle,
                    connection_->channel().Unary(&Stub::AsyncCreateTimeline, request, patience));
-  return Timeline(std::make_shared<Resource>(connection_, handle.value()));
+  return Access::Make<Timeline>(std::make_shared<Resource>(connection_, handle.value()));
 }
 
 absl::StatusOr<Queue> Client::CreateQueue(const std::string& device, int32_t priority,
                                           const Patience& patience) const {
   RETURN_IF_ERROR(CheckText({device}));
   ASSIGN_OR_RETURN(const uint64_t handle, connection_->CreateQueue(device, priority, patience));
-  return Queue(std::make_shared<Resource>(connection_, handle));
+  return Access::Make<Queue>(std::make_shared<Resource>(connection_, handle, device));
 }
 
 }  // namespace shunter::client

@@ -1,29 +1,53 @@
 #include "clients/cpp/connection.h"
 
-#include <google/protobuf/stubs/common.h>
 #include <unistd.h>
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
+#include "clients/cpp/direct_calls.h"
+#include "clients/cpp/encoding.h"
+#include "clients/cpp/fork.h"
 
 namespace shunter::client::internal {
+namespace {
 
-absl::Status CheckText(std::initializer_list<std::string_view> texts) {
-  constexpr size_t kLongest = 4096;
-  for (const std::string_view text : texts) {
-    if (text.size() > kLongest) {
-      return absl::InvalidArgumentError(
-          absl::StrCat(Quote(text), " has ", text.size(), " bytes; the limit is ", kLongest));
-    }
-    if (!google::protobuf::internal::IsStructurallyValidUTF8(text.data(),
-                                                             static_cast<int>(text.size()))) {
-      return absl::InvalidArgumentError(Quote(text) + " is not UTF-8");
-    }
+// Stands in for a transport that cannot be had.
+class DeadEnd final : public Transport {
+ public:
+  DeadEnd(LocalLink* link, const absl::Status& cause) : link_(link) { End(cause); }
+
+ private:
+  void Send(std::string_view /*record*/) override {}
+  void FailSignals(const ipc::Step::Points& signals, const absl::Status& cause) override {
+    if (link_ != nullptr && !signals.empty()) link_->FailSignals(signals, cause);
   }
-  return absl::OkStatus();
+
+  LocalLink* link_;
+};
+
+}  // namespace
+
+absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(const std::string& address) {
+  RETURN_IF_ERROR(CheckNotForked());
+  ASSIGN_OR_RETURN(auto channel, OpenGrpcChannel(address));
+  return std::shared_ptr<Connection>(std::make_unique<Connection>(channel, address).release(),
+                                     [](Connection* unused) {
+                                       if (!Forked()) std::default_delete<Connection>()(unused);
+                                     });
 }
 
+Connection::Connection(std::shared_ptr<grpc::Channel> channel, const std::string& address)
+    : channel_(std::move(channel), address),
+      address_(address),
+      may_be_local_(MayBeLocal(address)),
+      link_(absl::FailedPreconditionError(
+          "the address is not loopback or unix:, or $SHUNTER_TRANSPORT is grpc")),
+      direct_(std::make_unique<DirectCalls>(*this)) {}
+
+Connection::~Connection() { Close(); }
+
 absl::StatusOr<std::string> Connection::OpenSession() {
+  RETURN_IF_ERROR(CheckNotForked());
   const std::lock_guard lock(mutex_);
   if (!session_.empty()) return session_;
 
@@ -48,13 +72,80 @@ absl::StatusOr<std::string> Connection::OpenSession() {
   session_ = event.session();
   session_call_ = std::move(call);
   session_events_ = std::move(events);
-  submissions_ = std::make_unique<SubmitStream>(channel_, session_);
+  if (may_be_local_) link_ = LocalLink::Join(address_, event);
+  LocalLink* const link = link_.ok() ? link_->get() : nullptr;
+  stream_ = std::make_shared<SubmitStream>(channel_, session_, [link](const absl::Status& cause) {
+    if (link != nullptr) link->Close(cause);
+  });
+  local_ = link;
   return session_;
 }
 
 std::string Connection::session() {
+  if (Forked()) return "";
   const std::lock_guard lock(mutex_);
   return session_;
+}
+
+absl::StatusOr<LocalLink*> Connection::RequireLocal() {
+  RETURN_IF_ERROR(CheckNotForked());
+  if (LocalLink* link = local()) return link;
+  if (may_be_local_) RETURN_IF_ERROR(OpenSession().status());
+  if (LocalLink* link = local()) return link;
+  return absl::FailedPreconditionError(
+      absl::StrCat("this needs a local connection to the daemon: ", link_.status().message()));
+}
+
+std::shared_ptr<Transport> Connection::TransportTo(const std::string& device) {
+  if (Forked()) return std::make_shared<DeadEnd>(nullptr, CheckNotForked());
+  LocalLink* const link = local();
+  if (link == nullptr) return stream_;
+  absl::StatusOr<std::shared_ptr<RingTransport>> ring = link->RingTo(device);
+  if (ring.ok()) return *std::move(ring);
+  return std::make_shared<DeadEnd>(link, ring.status());
+}
+
+std::vector<Connection::Fence> Connection::SendFences() {
+  std::vector<Fence> fences;
+  if (local() == nullptr) return fences;
+  std::string record;
+  ipc::Step{.header = {.kind = ipc::StepKind::kFence}}.WriteTo(record);
+  for (const auto& ring : local()->rings()) {
+    if (ring->Idle()) continue;
+    ring->Submit(fences.emplace_back(ring, std::make_shared<Outcome>()).outcome, record);
+  }
+  return fences;
+}
+
+void Connection::ReleaseLater(uint64_t handle) {
+  if (Forked()) return;
+  // The last callback to go sends it.
+  const std::shared_ptr<void> release(nullptr, [this, handle](void*) { stream_->Release(handle); });
+  for (const auto& [ring, outcome] : SendFences()) ring->Then(*outcome, [release] {});
+}
+
+absl::StatusOr<uint64_t> Connection::CreateBuffer(const std::string& device, uint64_t size,
+                                                  const Patience& patience) {
+  RETURN_IF_ERROR(CheckText({device}));
+  v1::CreateBufferRequest request;
+  ASSIGN_OR_RETURN(*request.mutable_session(), OpenSession());
+  request.set_device(device);
+  request.set_size(size);
+  ASSIGN_OR_RETURN(const v1::Handle buffer,
+                   channel_.Unary(&Stub::AsyncCreateBuffer, request, patience));
+  return buffer.value();
+}
+
+absl::StatusOr<uint64_t> Connection::ImportBuffer(const std::string& device, int fd, uint64_t size,
+                                                  bool staging) {
+  RETURN_IF_ERROR(CheckText({device}));
+  ASSIGN_OR_RETURN(LocalLink* const link, RequireLocal());
+  local::v1::Request request;
+  request.mutable_import_buffer()->set_device(device);
+  request.mutable_import_buffer()->set_size(size);
+  request.mutable_import_buffer()->set_staging(staging);
+  ASSIGN_OR_RETURN(const LocalSocket::Answer answer, link->socket().Call(request, {&fd, 1}));
+  return answer.reply.buffer();
 }
 
 absl::StatusOr<uint64_t> Connection::CreateQueue(const std::string& device, int32_t priority,
@@ -65,14 +156,25 @@ absl::StatusOr<uint64_t> Connection::CreateQueue(const std::string& device, int3
   request.set_priority(priority);
   ASSIGN_OR_RETURN(const v1::Handle queue,
                    channel_.Unary(&Stub::AsyncCreateQueue, request, patience));
+  // So that the first submission does not wait for it.
+  if (LocalLink* link = local()) link->RingTo(device).IgnoreError();
   const std::lock_guard lock(mutex_);
   queue_device_ = device;
   return queue.value();
 }
 
 absl::Status Connection::Flush(const Patience& patience) {
+  RETURN_IF_ERROR(CheckNotForked());
+  for (const auto& [ring, outcome] : SendFences()) {
+    const absl::Status status = ring->Wait(*outcome, patience);
+    if (!outcome->done) return status;
+  }
+  return FlushStream(patience);
+}
+
+absl::Status Connection::FlushStream(const Patience& patience) {
   std::unique_lock lock(mutex_);
-  if (!submissions_ || submissions_->Idle()) return absl::OkStatus();
+  if (!stream_ || stream_->Idle()) return absl::OkStatus();
   const std::string device = queue_device_;
   lock.unlock();
 
@@ -80,23 +182,36 @@ absl::Status Connection::Flush(const Patience& patience) {
   // there is no queue to be had, the submission's refusal serves as well as its success.
   const absl::StatusOr<uint64_t> queue = CreateQueue(device, 0, patience);
   if (absl::IsCancelled(queue.status())) return queue.status();
-  v1::Submission marker;
-  marker.set_queue(queue.value_or(0));
-  const std::shared_ptr<Outcome> outcome = submissions_->Submit(std::move(marker));
-  if (queue.ok()) submissions_->Release(*queue);
-  const absl::Status status = submissions_->Wait(*outcome, patience);
-  return submissions_->Done(*outcome) ? absl::OkStatus() : status;
+  ipc::Step marker = {.header = {.queue = queue.value_or(0)}};
+  const auto outcome = std::make_shared<Outcome>();
+  stream_->Submit(outcome, EncodeBarrier(marker));
+  if (queue.ok()) stream_->Release(*queue);
+  const absl::Status status = stream_->Wait(*outcome, patience);
+  return outcome->done ? absl::OkStatus() : status;
 }
 
 void Connection::Close() {
+  if (Forked()) return;
   channel_.Close();
   const std::lock_guard lock(mutex_);
-  if (submissions_) submissions_->Close();
+  if (LocalLink* link = local()) link->Close(ClosedError());
+  if (stream_) stream_->Close();
   if (session_events_) {
     session_call_->Finish(*session_events_).IgnoreError();
     session_events_.reset();
     session_call_.reset();
   }
+}
+
+Resource::~Resource() {
+  if (Forked()) {
+    // Giving the slot back takes a lock that a thread of the parent may have held.
+    std::ignore = std::make_unique<TimelineView::Slot>(std::move(slot)).release();
+    return;
+  }
+  if (memory) connection->direct().Forget(memory.get());
+  if (settling) connection->local()->socket().Ping();
+  if (!released) connection->ReleaseLater(handle);
 }
 
 }  // namespace shunter::client::internal

@@ -2,13 +2,12 @@
 #pragma once
 
 #include <atomic>
-#include <initializer_list>
 #include <memory>
 #include <mutex>
 #include <string>
-#include <string_view>
 
 #include "clients/cpp/channel.h"
+#include "clients/cpp/local_link.h"
 #include "clients/cpp/submit_stream.h"
 
 namespace shunter::client::internal {
@@ -16,15 +15,16 @@ namespace shunter::client::internal {
 // Buffers and module files travel in pieces of this size.
 inline constexpr size_t kChunkBytes = 1 << 20;
 
-// The daemon cannot parse a message that holds other text than UTF-8, and so could not say why.
-absl::Status CheckText(std::initializer_list<std::string_view> texts);
+class DirectCalls;
 
 // Thread-safe.
 class Connection {
  public:
-  Connection(std::shared_ptr<grpc::Channel> channel, std::string address)
-      : channel_(std::move(channel), std::move(address)) {}
-  ~Connection() { Close(); }
+  // In the child of a fork, the result is never destroyed.
+  static absl::StatusOr<std::shared_ptr<Connection>> Open(const std::string& address);
+
+  Connection(std::shared_ptr<grpc::Channel> channel, const std::string& address);
+  ~Connection();
 
   Channel& channel() { return channel_; }
 
@@ -32,10 +32,24 @@ class Connection {
   absl::StatusOr<std::string> OpenSession();
   // Empty if no session is open.
   std::string session();
-  // Needs an open session, which any Resource implies.
-  SubmitStream& submissions() { return *submissions_; }
 
-  // Returns the new queue's handle.
+  // Null unless the session is open and the daemon is on this machine.
+  LocalLink* local() const { return local_.load(); }
+  // Opens the session if that could help. Fails if the result would be null.
+  absl::StatusOr<LocalLink*> RequireLocal();
+  DirectCalls& direct() { return *direct_; }
+
+  // These need an open session, which any Resource implies. A transport that cannot be had is given
+  // as one that has ended.
+  std::shared_ptr<Transport> TransportTo(const std::string& device);
+  // Releases a handle after the submissions made so far, without blocking.
+  void ReleaseLater(uint64_t handle);
+
+  // Each returns the new handle.
+  absl::StatusOr<uint64_t> CreateBuffer(const std::string& device, uint64_t size,
+                                        const Patience& patience);
+  absl::StatusOr<uint64_t> ImportBuffer(const std::string& device, int fd, uint64_t size,
+                                        bool staging);
   absl::StatusOr<uint64_t> CreateQueue(const std::string& device, int32_t priority,
                                        const Patience& patience);
 
@@ -46,30 +60,73 @@ class Connection {
   void Close();
 
  private:
+  struct Fence {
+    std::shared_ptr<Transport> ring;
+    std::shared_ptr<Outcome> outcome;
+  };
+
+  // One for each ring that has unfinished work.
+  std::vector<Fence> SendFences();
+  absl::Status FlushStream(const Patience& patience);
+
   Channel channel_;
+  const std::string address_;
+  const bool may_be_local_;
 
   std::mutex mutex_;
   std::string session_;
   // The session lasts as long as this call.
   std::unique_ptr<Rpc> session_call_;
   std::unique_ptr<grpc::ClientAsyncReader<v1::SessionEvent>> session_events_;
-  std::unique_ptr<SubmitStream> submissions_;
+  absl::StatusOr<std::unique_ptr<LocalLink>> link_;
+  std::atomic<LocalLink*> local_ = nullptr;
+  std::shared_ptr<SubmitStream> stream_;
   // A device that has had a queue; empty if none has.
   std::string queue_device_;
+  std::unique_ptr<DirectCalls> direct_;
 };
 
 // A buffer, a timeline or a queue.
 struct Resource {
-  Resource(std::shared_ptr<Connection> connection, uint64_t handle, uint64_t size = 0)
-      : connection(std::move(connection)), handle(handle), size(size) {}
-  ~Resource() {
-    if (!released) connection->submissions().Release(handle);
-  }
+  Resource(std::shared_ptr<Connection> connection, uint64_t handle, std::string device = "",
+           uint64_t size = 0)
+      : connection(std::move(connection)), handle(handle), device(std::move(device)), size(size) {}
+  ~Resource();
 
   const std::shared_ptr<Connection> connection;
   const uint64_t handle;
+  const std::string device;
   const uint64_t size;
   std::atomic<bool> released = false;
+  // For a timeline: whether this handle may signal it, and whether a stream has, through the local
+  // socket.
+  bool may_signal = true;
+  std::atomic<bool> settling = false;
+
+  // Guards what follows, each of which is set once.
+  std::mutex mutex;
+  // For a buffer that has been mapped.
+  std::shared_ptr<std::byte> memory;
+  int cuda_device = -1;
+  // For a timeline that has been waited on.
+  TimelineView::Slot slot;
 };
+
+// What the library's own files may do with the public classes.
+struct Access {
+  static const std::shared_ptr<Resource>& Of(const Handle& handle) { return handle.resource_; }
+  template <typename T, typename... Arguments>
+  static T Make(Arguments&&... arguments) {
+    return T(std::forward<Arguments>(arguments)...);
+  }
+};
+
+// A request that presents the session.
+template <typename Request>
+Request RequestFor(const Resource& resource) {
+  Request request;
+  request.set_session(resource.connection->session());
+  return request;
+}
 
 }  // namespace shunter::client::internal

@@ -1,134 +1,87 @@
 #include "clients/cpp/submit_stream.h"
 
-#include <algorithm>
+#include <cstring>
+
+#include "proto/ipc/status_message.h"
 
 namespace shunter::client::internal {
 namespace {
 
 // Small enough that the device starts on a long burst while the rest is still being sent.
-constexpr int kMaxStepsPerMessage = 64;
+constexpr size_t kMaxStepsPerMessage = 64;
 
-void Complete(Outcome& outcome, absl::Status status) {
-  outcome.status = std::move(status);
-  outcome.changed.notify_all();
+// A release has no form in the ring. Here it is a record that holds only the handle.
+void ToMessage(const std::string& record, v1::SubmitRequest::Step& message) {
+  if (uint64_t handle = 0; record.size() == sizeof(handle)) {
+    std::memcpy(&handle, record.data(), sizeof(handle));
+    return message.set_release(handle);
+  }
+  const ipc::Step step = ipc::Step::Parse(record).value();
+  if (step.header.kind == ipc::StepKind::kCancel) return message.set_cancel(step.header.id);
+  *message.mutable_submit() = step.ToSubmission().value();
 }
 
 }  // namespace
 
-std::shared_ptr<Outcome> SubmitStream::Submit(v1::Submission submission) {
-  auto outcome = std::make_shared<Outcome>();
-  const std::lock_guard lock(mutex_);
-  if (!end_.ok()) {
-    outcome->status = end_;
-    return outcome;
-  }
-  outcome->id = ++last_id_;
-  submission.set_id(outcome->id);
-  *AddStep().mutable_submit() = std::move(submission);
-  unfinished_.emplace(outcome->id, outcome);
-  return outcome;
-}
-
-void SubmitStream::Cancel(const Outcome& outcome) {
-  const std::lock_guard lock(mutex_);
-  if (!outcome.status) AddStep().set_cancel(outcome.id);
-}
+SubmitStream::SubmitStream(Channel& channel, const std::string& session,
+                           std::function<void(const absl::Status&)> ended)
+    : channel_(channel), session_(session), reader_([this, ended = std::move(ended)] {
+        const absl::Status cause = ReadCompletions();
+        End(cause);
+        ended(cause);
+      }) {}
 
 void SubmitStream::Release(uint64_t handle) {
-  const std::lock_guard lock(mutex_);
-  if (end_.ok()) AddStep().set_release(handle);
-}
-
-bool SubmitStream::Done(const Outcome& outcome) {
-  const std::lock_guard lock(mutex_);
-  return outcome.status.has_value();
-}
-
-absl::Status SubmitStream::Wait(Outcome& outcome, const Patience& patience) {
-  const Time deadline = patience.timeout ? Clock::now() + Bounded(*patience.timeout) : kNever;
-  for (;;) {
-    const Time pause =
-        patience.interrupted ? std::min(deadline, Clock::now() + kInterruptInterval) : deadline;
-    if (std::unique_lock lock(mutex_);
-        outcome.changed.wait_until(lock, pause, [&] { return outcome.status.has_value(); })) {
-      return *outcome.status;
-    }
-    if (pause == deadline) {
-      return absl::DeadlineExceededError("the wait timed out; the submission has not ended");
-    }
-    if (patience.interrupted()) {
-      return absl::CancelledError("the wait was interrupted; the submission has not ended");
-    }
-  }
-}
-
-bool SubmitStream::Idle() {
-  const std::lock_guard lock(mutex_);
-  return unfinished_.empty();
+  Enqueue({reinterpret_cast<const char*>(&handle), sizeof(handle)});
 }
 
 void SubmitStream::Close() {
   std::call_once(closing_, [this] {
     End(ClosedError());
     context_.TryCancel();
-    if (reader_.joinable()) reader_.join();
+    reader_.join();
   });
 }
 
-v1::SubmitRequest::Step& SubmitStream::AddStep() {
-  if (unwritten_.empty() || unwritten_.back().steps_size() == kMaxStepsPerMessage) {
-    unwritten_.emplace_back();
-    writable_.notify_one();
-  }
-  if (!reader_.joinable()) {
-    unwritten_.front().set_session(session_);
-    reader_ = std::thread([this] { ReadCompletions(); });
-  }
-  return *unwritten_.back().add_steps();
+void SubmitStream::Send(std::string_view record) {
+  unwritten_.emplace_back(record);
+  if (unwritten_.size() == 1) writable_.notify_one();
 }
 
-void SubmitStream::ReadCompletions() {
+absl::Status SubmitStream::ReadCompletions() {
   const std::unique_ptr<Stream> stream = channel_.stub().Submit(&context_);
   std::thread writer([&] { WriteSteps(*stream); });
-
   for (v1::SubmitResponse response; stream->Read(&response);) {
-    const std::lock_guard lock(mutex_);
+    Lock lock(mutex_);
     for (const auto& completion : response.completions()) {
-      const auto entry = unfinished_.extract(completion.id());
-      if (entry.empty()) continue;
-      const v1::Status& status = completion.status();
-      Complete(*entry.mapped(), {static_cast<absl::StatusCode>(status.code()), status.message()});
+      Complete(completion.id(), ipc::FromMessage(completion.status()));
     }
+    Announce(lock);
   }
-
   {
-    const std::lock_guard lock(mutex_);
+    const Lock lock(mutex_);
     reading_ = false;
   }
   writable_.notify_one();
   writer.join();
   const absl::Status status = channel_.Translate(stream->Finish());
-  End(status.ok() ? absl::UnavailableError("the daemon ended the submission stream") : status);
+  return status.ok() ? absl::UnavailableError("the daemon ended the submission stream") : status;
 }
 
 void SubmitStream::WriteSteps(Stream& stream) {
-  for (;;) {
-    std::unique_lock lock(mutex_);
+  v1::SubmitRequest request;
+  request.set_session(session_);
+  while (stream.Write(request)) {
+    Lock lock(mutex_);
     writable_.wait(lock, [this] { return !reading_ || !unwritten_.empty(); });
     if (!reading_) return;
-    const v1::SubmitRequest request = std::move(unwritten_.front());
-    unwritten_.pop_front();
+    const auto end = unwritten_.begin() + std::min(unwritten_.size(), kMaxStepsPerMessage);
+    const std::vector records(std::move_iterator(unwritten_.begin()), std::move_iterator(end));
+    unwritten_.erase(unwritten_.begin(), end);
     lock.unlock();
-    if (!stream.Write(request)) return;
+    request.Clear();
+    for (const std::string& record : records) ToMessage(record, *request.add_steps());
   }
-}
-
-void SubmitStream::End(const absl::Status& cause) {
-  const std::lock_guard lock(mutex_);
-  end_.Update(cause);
-  for (const auto& [id, outcome] : unfinished_) Complete(*outcome, end_);
-  unfinished_.clear();
-  unwritten_.clear();
 }
 
 }  // namespace shunter::client::internal

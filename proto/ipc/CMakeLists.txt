@@ -1,1 +1,1 @@
-shunter_library(ipc shunter_base shunter_worker_proto)
+shunter_library(ipc shunter_base shunter_local_proto)

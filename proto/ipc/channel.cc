@@ -1,15 +1,14 @@
 #include "proto/ipc/channel.h"
 
-#include <linux/futex.h>
 #include <sched.h>
-#include <sys/syscall.h>
-#include <unistd.h>
+#include <sys/eventfd.h>
 
 #include <algorithm>
 #include <cstring>
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
+#include "proto/ipc/futex.h"
 
 namespace shunter::ipc {
 namespace {
@@ -29,44 +28,40 @@ void CopyOut(const Ring& ring, uint64_t position, void* bytes, size_t size) {
   std::memcpy(static_cast<std::byte*>(bytes) + first, ring.data.data(), size - first);
 }
 
-void RingDoorbell(Ring& ring) {
-  if (ring.doorbell.exchange(kRung) == kAsleep) {
-    syscall(SYS_futex, &ring.doorbell, FUTEX_WAKE, 1, nullptr, nullptr, 0);
+void RingDoorbell(Ring& ring, const UniqueFd& eventfd = {}) {
+  if (ring.doorbell.exchange(kRung) != kAsleep) return;
+  if (eventfd.valid()) {
+    eventfd_write(eventfd.get(), 1);
+  } else {
+    FutexWake(ring.doorbell);
   }
-}
-
-void WaitForDoorbell(Ring& ring, Time deadline) {
-  const int64_t nanoseconds = std::chrono::nanoseconds(deadline.time_since_epoch()).count();
-  const timespec until = {nanoseconds / 1'000'000'000, nanoseconds % 1'000'000'000};
-  // The bitset form takes an absolute time on the monotonic clock.
-  syscall(SYS_futex, &ring.doorbell, FUTEX_WAIT_BITSET, kAsleep,
-          deadline == kNever ? nullptr : &until, nullptr, FUTEX_BITSET_MATCH_ANY);
 }
 
 }  // namespace
 
 absl::StatusOr<UniqueFd> Channel::CreateMemory() {
   ASSIGN_OR_RETURN(UniqueFd memory, CreateSharedMemory("shunter-rings", sizeof(Rings)));
-  RETURN_IF_ERROR(WriteAll(memory.get(), std::as_bytes(std::span(&kRingVersion, 1))));
+  RETURN_IF_ERROR(WriteAll(memory.get(), std::as_bytes(std::span(&kAbiVersion, 1))));
   return memory;
 }
 
-absl::StatusOr<Channel> Channel::Open(int memory, Side side) {
+absl::StatusOr<Channel> Channel::Open(int memory, Side side, UniqueFd eventfd) {
   ASSIGN_OR_RETURN(const uint64_t size, FileSize(memory));
   ASSIGN_OR_RETURN(Mapping mapping, Mapping::Shared(memory, size, Mapping::Access::kReadWrite));
   if (size != sizeof(Rings) ||
-      reinterpret_cast<Rings*>(mapping.bytes().data())->version != kRingVersion) {
+      reinterpret_cast<Rings*>(mapping.bytes().data())->version != kAbiVersion) {
     return absl::FailedPreconditionError(
         "the ring has another layout: shunterd and shunter-worker must come from one build");
   }
-  return Channel(std::move(mapping), side);
+  return Channel(std::move(mapping), side, std::move(eventfd));
 }
 
-Channel::Channel(Mapping mapping, Side side) : mapping_(std::move(mapping)) {
-  auto* rings = reinterpret_cast<Rings*>(mapping_.bytes().data());
-  in_ = &rings->to_creator;
-  out_ = &rings->from_creator;
-  if (side == Side::kPeer) std::swap(in_, out_);
+Channel::Channel(Mapping mapping, Side side, UniqueFd eventfd)
+    : mapping_(std::move(mapping)),
+      eventfd_(std::move(eventfd)),
+      in_(&rings().from_worker),
+      out_(&rings().to_worker) {
+  if (side == Side::kWorker) std::swap(in_, out_);
 }
 
 bool Channel::Send(std::string_view record) {
@@ -83,12 +78,13 @@ bool Channel::Flush() {
 bool Channel::TryWrite(std::string_view record) {
   const auto size = static_cast<uint32_t>(record.size());
   const uint64_t end = written_ + sizeof(size) + size;
-  if (end - out_->read.load() > kRingBytes) return false;
+  if (end - known_read_ > kRingBytes) known_read_ = out_->read.load();
+  if (end - known_read_ > kRingBytes) return false;
   CopyIn(*out_, written_, &size, sizeof(size));
   CopyIn(*out_, written_ + sizeof(size), record.data(), size);
   written_ = end;
   out_->written.store(end);
-  if (out_->doorbell.load() == kAsleep && out_->watchers.load() == 0) RingDoorbell(*out_);
+  if (out_->doorbell.load() == kAsleep && out_->watchers.load() == 0) RingDoorbell(*out_, eventfd_);
   return true;
 }
 
@@ -116,12 +112,27 @@ void Channel::Sleep(Time spin_until, Time deadline) {
   uint32_t awake = kAwake;
   if (spin_until < deadline && !has_record() &&
       in_->doorbell.compare_exchange_strong(awake, kAsleep) && !has_record()) {
-    WaitForDoorbell(*in_, deadline);
+    FutexWait(in_->doorbell, kAsleep, deadline);
   }
   in_->doorbell.exchange(kAwake);
 }
 
 void Channel::Wake() { RingDoorbell(*in_); }
+
+void Channel::Close(const absl::Status& cause) {
+  Closure& closure = rings().closure;
+  closure.size = cause.message().copy(closure.message.data(), closure.message.size());
+  closure.code = cause.raw_code();
+  RingDoorbell(*out_);
+}
+
+absl::Status Channel::closure() const {
+  const Closure& closure = rings().closure;
+  const uint32_t code = closure.code;
+  if (code == 0) return absl::OkStatus();
+  return {static_cast<absl::StatusCode>(code),
+          {closure.message.data(), std::min<size_t>(closure.size, closure.message.size())}};
+}
 
 void Channel::StopWatching() {
   in_->watchers.fetch_sub(1);

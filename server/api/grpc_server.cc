@@ -28,13 +28,14 @@ void CaptureLibraryLogs() {
   });
 }
 
-void Configure(grpc::ServerBuilder& builder) {
+void Configure(grpc::ServerBuilder& builder, std::chrono::milliseconds lease) {
   builder.SetMaxReceiveMessageSize(static_cast<int>(control::kMaxMessageBytes));
   // Or two daemons could share a port, and each get half of a client's connections.
   builder.AddChannelArgument(GRPC_ARG_ALLOW_REUSEPORT, 0);
-  // A client whose machine has vanished loses its session within a minute.
-  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, 30'000);
-  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 30'000);
+  // A client whose machine has vanished loses its session within the lease.
+  const int half = static_cast<int>(lease.count() / 2);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIME_MS, half);
+  builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, half);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
   builder.AddChannelArgument(GRPC_ARG_KEEPALIVE_PERMIT_WITHOUT_CALLS, 1);
   builder.AddChannelArgument(GRPC_ARG_HTTP2_MIN_RECV_PING_INTERVAL_WITHOUT_DATA_MS, 5'000);
@@ -42,8 +43,8 @@ void Configure(grpc::ServerBuilder& builder) {
 
 }  // namespace
 
-GrpcServer::GrpcServer(control::Daemon& daemon)
-    : daemon_(daemon), native_(MakeNativeService(daemon)) {}
+GrpcServer::GrpcServer(control::Daemon& daemon, const std::string& local_socket)
+    : daemon_(daemon), native_(MakeNativeService(daemon, local_socket)) {}
 
 GrpcServer::~GrpcServer() {
   daemon_.supervisor().ListenForReadiness(nullptr);
@@ -51,12 +52,13 @@ GrpcServer::~GrpcServer() {
   if (server_) server_->Shutdown(std::chrono::system_clock::now() + std::chrono::milliseconds(250));
 }
 
-absl::Status GrpcServer::Start(Address& address, const std::filesystem::path& socket) {
+absl::Status GrpcServer::Start(Address& address, const std::filesystem::path& socket,
+                               std::chrono::seconds lease) {
   CaptureLibraryLogs();
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
-  Configure(builder);
+  Configure(builder, lease);
   builder.RegisterService(native_.get());
   const std::string where = address.ToString();
   builder.AddListeningPort(where, grpc::InsecureServerCredentials(), &address.port);

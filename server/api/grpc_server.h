@@ -17,12 +17,13 @@ namespace shunter::api {
 // Serves the native API, health and reflection until it is destroyed.
 class GrpcServer {
  public:
-  explicit GrpcServer(control::Daemon& daemon);
+  GrpcServer(control::Daemon& daemon, const std::string& local_socket);
   // Cancels the calls that are left, so stop the daemon first.
   ~GrpcServer();
 
   // Fills in the port if it was 0. An empty `socket` means none.
-  absl::Status Start(Address& address, const std::filesystem::path& socket);
+  absl::Status Start(Address& address, const std::filesystem::path& socket,
+                     std::chrono::seconds lease);
 
  private:
   control::Daemon& daemon_;

@@ -12,6 +12,7 @@
 #include "base/status.h"
 #include "server/api/grpc_server.h"
 #include "server/api/http_server.h"
+#include "server/api/local_server.h"
 
 namespace shunter::api {
 namespace {
@@ -21,6 +22,7 @@ struct Flags {
   std::string http = "127.0.0.1:8000";
   std::string socket;
   std::string state_directory;
+  int lease_seconds = 60;
   bool insecure = false;
   std::vector<std::string> devices = {"cpu", "cuda"};
   bool plain_replay = false;
@@ -43,13 +45,18 @@ void Declare(CLI::App& app, Flags& flags) {
       ->type_name("HOST:PORT");
   app.add_option("--http", flags.http, "Where to serve /metrics, /healthz and /readyz")
       ->type_name("HOST:PORT");
-  app.add_option("--socket", flags.socket, "Serve gRPC on this Unix socket too")->type_name("PATH");
+  app.add_option("--socket", flags.socket, "Serve on this Unix socket too, and on PATH.local")
+      ->type_name("PATH");
   app.add_option("--state-dir", flags.state_directory,
                  "Where modules are kept (default: $XDG_STATE_HOME/shunter)")
       ->type_name("DIR");
   app.add_option("--devices", flags.devices, "The kinds of device to look for")
       ->delimiter(',')
       ->check(CLI::IsMember({"cpu", "cuda", "vulkan"}));
+  app.add_option("--lease", flags.lease_seconds,
+                 "How long a client may be silent before its session ends")
+      ->type_name("SECONDS")
+      ->check(CLI::Range(2, 86400));
   app.add_flag("--insecure", flags.insecure,
                "Allow addresses beyond loopback. Whoever can connect can run code as this user");
   app.add_flag("--plain-replay", flags.plain_replay,
@@ -123,8 +130,10 @@ absl::Status Run(const Flags& flags) {
   }
   HttpServer http(*daemon);
   RETURN_IF_ERROR(http.Start(http_address));
-  GrpcServer grpc(*daemon);
-  RETURN_IF_ERROR(grpc.Start(grpc_address, socket));
+  LocalServer local(*daemon);
+  RETURN_IF_ERROR(local.Start(socket));
+  GrpcServer grpc(*daemon, local.name());
+  RETURN_IF_ERROR(grpc.Start(grpc_address, socket, std::chrono::seconds(flags.lease_seconds)));
 
   const std::string addresses =
       "grpc=" + grpc_address.ToString() + " http=" + http_address.ToString();

@@ -17,11 +17,13 @@ absl::Status SetHandle(const absl::StatusOr<uint64_t>& created, v1::Handle* resp
 
 class NativeService final : public v1::Shunter::CallbackService {
  public:
-  explicit NativeService(control::Daemon& daemon) : daemon_(daemon) {}
+  NativeService(control::Daemon& daemon, std::string local_socket)
+      : daemon_(daemon), local_socket_(std::move(local_socket)) {}
 
   Unary* ListDevices(Context* context, const v1::ListDevicesRequest* /*request*/,
                      v1::ListDevicesResponse* response) override {
     *response = daemon_.supervisor().Describe();
+    response->set_version(SHUNTER_VERSION);
     return Answer(context, "ListDevices", absl::OkStatus());
   }
 
@@ -34,6 +36,12 @@ class NativeService final : public v1::Shunter::CallbackService {
     reactor->on_cancel = [invocation] { invocation->Cancel(); };
     invocation->Then([reactor](const absl::Status& status) { reactor->End(status); });
     return reactor;
+  }
+
+  Unary* Resolve(Context* context, const v1::InvokeRequest* request,
+                 v1::InvokeResponse* response) override {
+    return Answer(context, "Resolve",
+                  control::Invocation(daemon_.services(), *request, *response).Resolve());
   }
 
   grpc::ServerReadReactor<v1::LoadModuleRequest>* LoadModule(Context* /*context*/,
@@ -69,7 +77,7 @@ class NativeService final : public v1::Shunter::CallbackService {
 
   grpc::ServerWriteReactor<v1::SessionEvent>* OpenSession(
       Context* /*context*/, const v1::OpenSessionRequest* request) override {
-    return api::OpenSession({daemon_, "OpenSession"}, *request);
+    return api::OpenSession({daemon_, "OpenSession"}, *request, local_socket_);
   }
 
   Unary* CreateBuffer(Context* context, const v1::CreateBufferRequest* request,
@@ -77,7 +85,7 @@ class NativeService final : public v1::Shunter::CallbackService {
     const auto session = daemon_.FindSession(request->session());
     if (!session.ok()) return Answer(context, "CreateBuffer", session.status());
     UnaryReactor* reactor = Defer("CreateBuffer");
-    (*session)->CreateBuffer(request->device(), request->size(), [=](const auto& created) {
+    (*session)->CreateBuffer(request->device(), {request->size()}, [=](const auto& created) {
       reactor->End(SetHandle(created, response));
     });
     return reactor;
@@ -104,7 +112,9 @@ class NativeService final : public v1::Shunter::CallbackService {
                         v1::SignalTimelineResponse* /*response*/) override {
     return InSession(
         context, "SignalTimeline", request->session(), [&](auto& session) -> absl::Status {
-          ASSIGN_OR_RETURN(const auto timeline, session.FindTimeline(request->timeline()));
+          ASSIGN_OR_RETURN(
+              const auto timeline,
+              session.FindTimeline(request->timeline(), control::Session::Right::kSignal));
           if (!request->has_failure()) return timeline->Signal(request->value());
           timeline->Fail(
               absl::AbortedError("the client failed the timeline: " + Quote(request->failure())));
@@ -139,6 +149,29 @@ class NativeService final : public v1::Shunter::CallbackService {
     return api::Submit({daemon_, "Submit"});
   }
 
+  Unary* Grant(Context* context, const v1::GrantRequest* request,
+               v1::GrantResponse* response) override {
+    return InSession(context, "Grant", request->session(), [&](auto& session) -> absl::Status {
+      ASSIGN_OR_RETURN(*response->mutable_token(),
+                       session.Grant(request->handle(), request->may_signal()));
+      return absl::OkStatus();
+    });
+  }
+
+  Unary* Accept(Context* context, const v1::AcceptRequest* request,
+                v1::AcceptResponse* response) override {
+    return InSession(context, "Accept", request->session(), [&](auto& session) -> absl::Status {
+      const bool buffer = request->kind() == v1::AcceptRequest::BUFFER;
+      if (!buffer && request->kind() != v1::AcceptRequest::TIMELINE) {
+        return absl::InvalidArgumentError("the kind must be BUFFER or TIMELINE");
+      }
+      const auto kind = buffer ? control::HandleKind::kBuffer : control::HandleKind::kTimeline;
+      ASSIGN_OR_RETURN(const auto granter, daemon_.FindGranter(request->token()));
+      ASSIGN_OR_RETURN(*response, session.Accept(*granter, request->token(), kind));
+      return absl::OkStatus();
+    });
+  }
+
   Unary* Release(Context* context, const v1::ReleaseRequest* request,
                  v1::ReleaseResponse* /*response*/) override {
     return InSession(context, "Release", request->session(),
@@ -163,12 +196,14 @@ class NativeService final : public v1::Shunter::CallbackService {
   }
 
   control::Daemon& daemon_;
+  const std::string local_socket_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeNativeService(control::Daemon& daemon) {
-  return std::make_unique<NativeService>(daemon);
+std::unique_ptr<grpc::Service> MakeNativeService(control::Daemon& daemon,
+                                                 const std::string& local_socket) {
+  return std::make_unique<NativeService>(daemon, local_socket);
 }
 
 }  // namespace shunter::api

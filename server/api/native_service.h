@@ -9,6 +9,7 @@
 namespace shunter::api {
 
 // The service shunter.v1.Shunter. It only translates.
-std::unique_ptr<grpc::Service> MakeNativeService(control::Daemon& daemon);
+std::unique_ptr<grpc::Service> MakeNativeService(control::Daemon& daemon,
+                                                 const std::string& local_socket);
 
 }  // namespace shunter::api

@@ -81,7 +81,8 @@ class UnaryReactor : public Reactor<grpc::ServerUnaryReactor> {
 
 // The streaming calls.
 grpc::ServerWriteReactor<v1::SessionEvent>* OpenSession(CallRecord call,
-                                                        const v1::OpenSessionRequest& request);
+                                                        const v1::OpenSessionRequest& request,
+                                                        const std::string& local_socket);
 grpc::ServerBidiReactor<v1::SubmitRequest, v1::SubmitResponse>* Submit(CallRecord call);
 grpc::ServerReadReactor<v1::LoadModuleRequest>* LoadModule(CallRecord call, v1::Module& response);
 grpc::ServerReadReactor<v1::UploadRequest>* Upload(CallRecord call, v1::UploadResponse& response);

@@ -14,7 +14,9 @@ namespace {
 
 class SessionReactor : public Reactor<grpc::ServerWriteReactor<v1::SessionEvent>> {
  public:
-  SessionReactor(CallRecord call, const v1::OpenSessionRequest& request) : Reactor(call) {
+  SessionReactor(CallRecord call, const v1::OpenSessionRequest& request,
+                 const std::string& local_socket)
+      : Reactor(call) {
     auto opened = daemon().OpenSession(request.client_name());
     if (!opened.ok()) {
       End(opened.status());
@@ -22,6 +24,7 @@ class SessionReactor : public Reactor<grpc::ServerWriteReactor<v1::SessionEvent>
     }
     session_ = *std::move(opened);
     event_.set_session(session_->token());
+    event_.set_local_socket(local_socket);
     StartWrite(&event_);
   }
 
@@ -179,8 +182,9 @@ class SubmitReactor
 }  // namespace
 
 grpc::ServerWriteReactor<v1::SessionEvent>* OpenSession(CallRecord call,
-                                                        const v1::OpenSessionRequest& request) {
-  return MakeReactor<SessionReactor>(call, request);
+                                                        const v1::OpenSessionRequest& request,
+                                                        const std::string& local_socket) {
+  return MakeReactor<SessionReactor>(call, request, local_socket);
 }
 
 grpc::ServerBidiReactor<v1::SubmitRequest, v1::SubmitResponse>* Submit(CallRecord call) {

@@ -22,13 +22,17 @@ class LoadModuleReactor : public Reactor<grpc::ServerReadReactor<v1::LoadModuleR
     End(status);
   }
 
+  void OnCancel() override { *options_.cancelled = true; }
+
   absl::Status Append() {
     if (!upload_) RETURN_IF_ERROR(Begin());
     return upload_->Append(request_.data());
   }
 
   absl::Status Begin() {
-    options_ = {request_.name(), !request_.session().empty(), request_.device()};
+    options_.name = request_.name();
+    options_.hold = !request_.session().empty();
+    options_.device = request_.device();
     if (options_.hold) {
       ASSIGN_OR_RETURN(session_, daemon().FindSession(request_.session()));
     } else if (options_.name.empty()) {

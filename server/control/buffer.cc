@@ -1,5 +1,11 @@
 #include "server/control/buffer.h"
 
+#include <fcntl.h>
+#include <linux/magic.h>
+#include <sys/stat.h>
+#include <sys/sysmacros.h>
+#include <sys/vfs.h>
+
 #include <algorithm>
 
 #include "absl/strings/str_cat.h"
@@ -7,28 +13,74 @@
 
 namespace shunter::control {
 
-void Buffer::Create(const Link& link, uint64_t handle, uint64_t size, const Created& created) {
+namespace {
+
+constexpr unsigned kNvidiaMajor = 195;
+
+// The worker maps a memfd, so it must not be able to lose pages: that would kill the worker.
+absl::StatusOr<local::v1::Memory::Kind> CheckImport(int fd, uint64_t size) {
+  struct stat about = {};
+  struct statfs system = {};
+  if (fstat(fd, &about) != 0 || fstatfs(fd, &system) != 0) return SystemError("the fd", errno);
+  if (size == 0) return absl::InvalidArgumentError("imported memory cannot be empty");
+  if (S_ISCHR(about.st_mode) && major(about.st_rdev) == kNvidiaMajor)
+    return local::v1::Memory::CUDA;
+  const int seals = fcntl(fd, F_GET_SEALS);
+  if (!S_ISREG(about.st_mode) || system.f_type != TMPFS_MAGIC || seals < 0) {
+    return absl::InvalidArgumentError(
+        "the fd is neither a memfd of ordinary pages nor exported CUDA memory");
+  }
+  if ((seals & F_SEAL_SHRINK) == 0) {
+    return absl::InvalidArgumentError("the memfd must be sealed with F_SEAL_SHRINK");
+  }
+  if ((seals & (F_SEAL_WRITE | F_SEAL_FUTURE_WRITE)) != 0 ||
+      (fcntl(fd, F_GETFL) & O_ACCMODE) != O_RDWR) {
+    return absl::InvalidArgumentError("the memfd must be readable and writable");
+  }
+  // Read again, since it could have shrunk before it was sealed.
+  ASSIGN_OR_RETURN(const uint64_t held, FileSize(fd));
+  if (size <= held) return local::v1::Memory::HOST;
+  return absl::OutOfRangeError(absl::StrCat("the memfd holds ", held, " bytes, not ", size));
+}
+
+}  // namespace
+
+void Buffer::Create(const Link& link, uint64_t handle, Source source, const Created& created) {
   internal::Request request;
   request.set_id(link.worker->NewId());
-  request.mutable_create_buffer()->set_handle(handle);
-  request.mutable_create_buffer()->set_size(size);
-  const absl::Status sent = link.worker->Call(request, [=](const absl::Status& status) {
-    if (status.ok()) {
-      created(std::make_shared<Buffer>(link, handle, size));
-    } else {
-      created(WithContext(status, link.worker->device()));
-    }
-  });
+  internal::CreateBuffer& create = *request.mutable_create_buffer();
+  create.set_handle(handle);
+  create.set_size(source.size);
+  create.set_staging(source.staging);
+  const int imported = source.fd.get();
+  if (imported >= 0) {
+    const auto kind = CheckImport(imported, source.size);
+    if (!kind.ok()) return created(kind.status());
+    create.set_imported(*kind);
+  }
+  // If it is dropped after a failure, the worker lets go of whatever it has made.
+  const auto buffer = std::make_shared<Buffer>(link, handle, source.size);
+  buffer->fd_ = std::move(source.fd);
+  const absl::Status sent = link.worker->Call(
+      request,
+      [buffer, created](const absl::Status& status) {
+        if (!status.ok()) return created(WithContext(status, buffer->device()));
+        buffer->link_.worker->buffer_bytes += buffer->counted_ = buffer->size_;
+        created(buffer);
+      },
+      {&imported, imported >= 0 ? 1U : 0U},
+      [made = buffer.get()](internal::Reply& reply, UniqueFd fd) {
+        made->memory_ = reply.memory();
+        if (fd.valid()) made->fd_ = std::move(fd);
+      });
   if (!sent.ok()) created(sent);
 }
 
 Buffer::Buffer(Link link, uint64_t handle, uint64_t size)
-    : link_(std::move(link)), handle_(handle), size_(size) {
-  link_.worker->buffer_bytes += size_;
-}
+    : link_(std::move(link)), handle_(handle), size_(size) {}
 
 Buffer::~Buffer() {
-  link_.worker->buffer_bytes -= size_;
+  link_.worker->buffer_bytes -= counted_;
   internal::Request request;
   request.set_release_buffer(handle_);
   link_.worker->Send(request);

@@ -18,11 +18,28 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
  public:
   using Created = std::function<void(absl::StatusOr<std::shared_ptr<Buffer>>)>;
 
-  static void Create(const Link& link, uint64_t handle, uint64_t size, const Created& created);
+  struct Source {
+    uint64_t size = 0;
+    // A client's memory to import. Without it, the memory is new.
+    UniqueFd fd;
+    bool staging = false;
+  };
+
+  static void Create(const Link& link, uint64_t handle, Source source, const Created& created);
 
   Buffer(Link link, uint64_t handle, uint64_t size);
   ~Buffer();
 
+  // What the worker calls it.
+  uint64_t handle() const { return handle_; }
+  uint64_t size() const { return size_; }
+  const std::string& device() const { return link_.worker->device(); }
+  // For exporting. The fd is negative if the buffer is empty.
+  const local::v1::Memory& memory() const { return memory_; }
+  int fd() const { return fd_.get(); }
+
+  // Fails if it went with its worker.
+  absl::Status CheckAlive() const;
   // OK if work on `worker` can use it.
   absl::Status CheckOn(const Worker& worker) const;
 
@@ -34,7 +51,6 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
   void Read(uint64_t offset, uint64_t size, std::string& bytes, Done done);
 
  private:
-  absl::Status CheckAlive() const;
   // Copies between `offset` here and the start of a block.
   void Copy(const Staging::Lease& block, bool to_block, uint64_t offset, uint64_t size,
             const Done& done);
@@ -42,6 +58,10 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
   const Link link_;
   const uint64_t handle_;
   const uint64_t size_;
+  local::v1::Memory memory_;
+  UniqueFd fd_;
+  // Its part of the worker's buffer_bytes.
+  uint64_t counted_ = 0;
 };
 
 }  // namespace shunter::control

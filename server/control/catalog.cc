@@ -68,6 +68,7 @@ absl::Status Catalog::VerifyAndPlace(const std::shared_ptr<Upload>& upload, cons
 absl::StatusOr<v1::Module> Catalog::Commit(Upload& upload, std::shared_ptr<StoredModule> module,
                                            const Options& options) {
   const std::string id = module->file().id();
+  if (*options.cancelled) return absl::CancelledError("the load was cancelled");
   const bool named = !options.name.empty();
   if (named && !names_.contains(options.name) && names_.size() >= kMaxModuleNames) {
     return absl::ResourceExhaustedError(
@@ -97,6 +98,7 @@ absl::StatusOr<v1::Module> Catalog::Commit(Upload& upload, std::shared_ptr<Store
     names_.emplace(options.name, id);
   }
   lock.unlock();
+  if (!replaced.empty()) AdvanceGeneration();
   Collect(replaced);
   log::Info(absl::StrCat("loaded module ", id, named ? " as " + Quote(options.name) : ""));
   return DescribeEntry(entry);
@@ -112,6 +114,7 @@ absl::Status Catalog::Unname(const std::string& name) {
   std::unique_lock lock(mutex_);
   const std::string id = DetachLocked(name);
   lock.unlock();
+  AdvanceGeneration();
   Collect(id);
   log::Info("unloaded " + Quote(name));
   return absl::OkStatus();
@@ -139,7 +142,16 @@ void Catalog::Collect(const std::string& id) {
   std::unique_lock lock(mutex_);
   const auto unused = entries_.extract(found);
   lock.unlock();
+  AdvanceGeneration();
   store_.RemoveModule(id);
+}
+
+void Catalog::AdvanceGeneration() {
+  internal::Request request;
+  request.set_forget_references(++generation_);
+  for (const auto& device : supervisor_.devices()) {
+    if (const absl::StatusOr<Link> link = device->link(); link.ok()) link->worker->Send(request);
+  }
 }
 
 absl::StatusOr<const Catalog::Entry*> Catalog::FindLocked(std::string_view reference) const {

@@ -29,6 +29,8 @@ class Catalog {
     bool hold = false;
     // Empty to let the supervisor choose.
     std::string device;
+    // Set once the caller has given up, after which the load changes nothing.
+    std::shared_ptr<std::atomic<bool>> cancelled = std::make_shared<std::atomic<bool>>();
   };
   using Loaded = std::function<void(absl::StatusOr<v1::Module>)>;
 
@@ -53,6 +55,8 @@ class Catalog {
   absl::StatusOr<v1::Module> Describe(std::string_view reference) const;
   std::vector<v1::Module> List() const;
   size_t size() const;
+  // Rises, and every worker is told, after a name or an id has stopped meaning what it did.
+  uint64_t generation() const { return generation_; }
 
  private:
   struct Entry {
@@ -73,10 +77,12 @@ class Catalog {
   absl::Status Unname(const std::string& name);
   std::string DetachLocked(const std::string& name);
   void Collect(const std::string& id);
+  void AdvanceGeneration();
 
   const Supervisor& supervisor_;
   Store store_;
   std::atomic<uint64_t> last_key_ = 0;
+  std::atomic<uint64_t> generation_ = 0;
 
   mutable std::mutex mutex_;
   std::map<std::string, Entry, std::less<>> entries_;

@@ -1,16 +1,18 @@
 #include "server/control/daemon.h"
 
-#include <unistd.h>
-
 #include <array>
 #include <cerrno>
 
-#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "server/control/limits.h"
 
 namespace shunter::control {
+namespace {
+
+constexpr size_t kSessionIdLength = 16;
+
+}  // namespace
 
 absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& options) {
   ASSIGN_OR_RETURN(Store store, Store::Open(options.state_directory));
@@ -26,10 +28,9 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& optio
 }
 
 absl::StatusOr<std::shared_ptr<Session>> Daemon::OpenSession(std::string_view client_name) {
-  std::array<char, 16> secret = {};
-  if (getentropy(secret.data(), secret.size()) != 0) return SystemError("no randomness", errno);
-  auto session =
-      std::make_shared<Session>(services(), absl::BytesToHexString({secret.data(), secret.size()}));
+  ASSIGN_OR_RETURN(const std::string token, NewSecret());
+  ASSIGN_OR_RETURN(const std::string id, NewSecret());
+  auto session = std::make_shared<Session>(services(), token, id.substr(0, kSessionIdLength));
   const std::lock_guard lock(mutex_);
   if (stopping_) return absl::UnavailableError("the daemon is shutting down");
   if (sessions_.size() >= kMaxSessions) {
@@ -37,6 +38,7 @@ absl::StatusOr<std::shared_ptr<Session>> Daemon::OpenSession(std::string_view cl
         absl::StrCat("the daemon has ", kMaxSessions, " sessions, which is the limit"));
   }
   sessions_.emplace(session->token(), session);
+  sessions_by_id_.emplace(session->id(), session);
   log::Debug("opened a session for " + Quote(client_name));
   return session;
 }
@@ -50,10 +52,19 @@ absl::StatusOr<std::shared_ptr<Session>> Daemon::FindSession(const std::string& 
   return absl::NotFoundError("the session has ended, or was never opened on this daemon");
 }
 
+absl::StatusOr<std::shared_ptr<Session>> Daemon::FindGranter(const std::string& token) const {
+  const std::lock_guard lock(mutex_);
+  const auto found = sessions_by_id_.find(token.substr(0, kSessionIdLength));
+  if (found == sessions_by_id_.end()) return Session::UnknownToken();
+  if (std::shared_ptr<Session> session = found->second.lock()) return session;
+  return Session::UnknownToken();
+}
+
 void Daemon::EndSession(Session& session) {
   session.End();
   const std::lock_guard lock(mutex_);
   sessions_.erase(session.token());
+  sessions_by_id_.erase(session.id());
 }
 
 std::string Daemon::RenderMetrics() const {
@@ -69,7 +80,9 @@ std::string Daemon::RenderMetrics() const {
       seen.ready = true;
       seen.buffer_bytes = link->worker->buffer_bytes;
       seen.staging_bytes = link->staging->bytes();
-      seen.unanswered = link->worker->unanswered();
+      const Worker& worker = *link->worker;
+      const int64_t requests = static_cast<int64_t>(worker.unanswered()) - worker.rings;
+      seen.unanswered = std::max<int64_t>(requests, 0) + worker.ring_submissions;
     }
   }
   {

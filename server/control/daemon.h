@@ -32,11 +32,13 @@ class Daemon {
   explicit Daemon(Store store) : catalog_(std::move(store), supervisor_) {}
   ~Daemon() { supervisor_.Stop(); }
 
-  Services services() { return {supervisor_, catalog_, handles_, metrics_}; }
+  Services services() { return {supervisor_, catalog_, handles_, metrics_, copiers_}; }
   Supervisor& supervisor() { return supervisor_; }
 
   absl::StatusOr<std::shared_ptr<Session>> OpenSession(std::string_view client_name);
   absl::StatusOr<std::shared_ptr<Session>> FindSession(const std::string& token) const;
+  // The session that has made a grant's token.
+  absl::StatusOr<std::shared_ptr<Session>> FindGranter(const std::string& token) const;
   void EndSession(Session& session);
 
   std::string RenderMetrics() const;
@@ -53,6 +55,8 @@ class Daemon {
   mutable std::mutex mutex_;
   bool stopping_ = false;
   absl::flat_hash_map<std::string, std::shared_ptr<Session>> sessions_;
+  absl::flat_hash_map<std::string, std::weak_ptr<Session>> sessions_by_id_;
+  TaskRunner copiers_{2};
 };
 
 }  // namespace shunter::control

@@ -1,6 +1,12 @@
 #include "server/control/handles.h"
 
+#include <unistd.h>
+
+#include <random>
+
+#include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
+#include "base/status.h"
 
 namespace shunter::control {
 namespace {
@@ -13,6 +19,15 @@ const char* NameOf(HandleKind kind) {
   constexpr std::array kNames = {"handle", "buffer", "timeline", "queue"};
   return kNames.at(IndexOf(kind));
 }
+
+absl::StatusOr<std::string> NewSecret() {
+  std::array<char, 16> secret = {};
+  if (getentropy(secret.data(), secret.size()) != 0) return SystemError("no randomness", errno);
+  return absl::BytesToHexString({secret.data(), secret.size()});
+}
+
+// Under 2^48, which keeps handles exact in JavaScript.
+Handles::Handles() : base_(uint64_t{std::random_device()()} << 16) { last_serial_.fill(base_); }
 
 uint64_t Handles::Issue(HandleKind kind) {
   const std::lock_guard lock(mutex_);
@@ -31,8 +46,8 @@ absl::Status Handles::ExplainAbsence(uint64_t handle, HandleKind expected) const
   const uint64_t serial = handle >> 2;
   const std::string subject = absl::StrCat(NameOf(expected), " ", handle);
   const std::lock_guard lock(mutex_);
-  if (serial == 0 || serial > last_serial_[IndexOf(kind)]) {
-    return absl::NotFoundError(subject + " was never issued");
+  if (serial <= base_ || serial > last_serial_[IndexOf(kind)]) {
+    return absl::NotFoundError(subject + " was never issued by this daemon");
   }
   if (kind != expected) {
     return absl::InvalidArgumentError(

@@ -5,7 +5,7 @@
 #include <mutex>
 
 #include "absl/container/flat_hash_set.h"
-#include "absl/status/status.h"
+#include "absl/status/statusor.h"
 
 namespace shunter::control {
 
@@ -18,6 +18,9 @@ class Handles {
  public:
   static HandleKind KindOf(uint64_t handle) { return static_cast<HandleKind>(handle & 3); }
 
+  // Numbers start at random, so that another daemon's handles mean nothing here.
+  Handles();
+
   uint64_t Issue(HandleKind kind);
   void Retire(uint64_t handle);
 
@@ -28,11 +31,15 @@ class Handles {
 
  private:
   mutable std::mutex mutex_;
+  const uint64_t base_;
   // By kind.
   std::array<uint64_t, 4> last_serial_ = {};
   std::array<absl::flat_hash_set<uint64_t>, 4> live_;
 };
 
 const char* NameOf(HandleKind kind);
+
+// 128 random bits, in hexadecimal.
+absl::StatusOr<std::string> NewSecret();
 
 }  // namespace shunter::control

@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "backends/hal/memory.h"
 #include "base/status.h"
+#include "proto/ipc/submission.h"
 #include "server/control/limits.h"
 
 namespace shunter::control {
@@ -12,6 +13,8 @@ namespace {
 
 // About what waking two more threads would add to the call.
 constexpr Duration kPatience = std::chrono::microseconds(150);
+
+constexpr uint64_t kLargestQuickCopy = 1 << 20;
 
 void Bind(const module::TensorLayout& tensor, uint64_t buffer, uint64_t offset,
           v1::Binding& binding) {
@@ -26,9 +29,12 @@ std::optional<absl::Status> Invocation::Start() {
   const absl::StatusOr<uint64_t> size = Plan();
   if (!size.ok()) return size.status();
   const auto send = [this, &size] {
-    link_.staging->Acquire(*size, [self = shared_from_this()](const auto& block) {
-      const absl::Status sent = block.ok() ? self->Send(*block) : block.status();
-      if (!sent.ok()) self->Finish(sent);
+    link_.staging->Acquire(*size, [self = shared_from_this(), size = *size](const auto& block) {
+      self->RunCopy(size, [self, held = block]() mutable {
+        const absl::Status sent =
+            held.ok() ? self->Send(*std::exchange(held, nullptr)) : held.status();
+        if (!sent.ok()) self->Finish(sent);
+      });
     });
   };
   if (module_->quick) {
@@ -39,7 +45,22 @@ std::optional<absl::Status> Invocation::Start() {
   return finished_ ? std::optional(outcome_) : std::nullopt;
 }
 
-absl::StatusOr<uint64_t> Invocation::Plan() {
+void Invocation::RunCopy(uint64_t bytes, std::function<void()> copy) {
+  if (bytes <= kLargestQuickCopy) return copy();
+  services_.copiers.Post(std::move(copy));
+}
+
+absl::Status Invocation::Resolve() {
+  RETURN_IF_ERROR(Match().status());
+  ReadOutputs(nullptr);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<const module::EntryPoint*> Invocation::Match() {
+  if (ipc::kHasOwnUnknownField(request_) ||
+      std::any_of(request_.inputs().begin(), request_.inputs().end(), ipc::kHasOwnUnknownField)) {
+    return absl::UnimplementedError("the request has a field that this daemon does not know");
+  }
   ASSIGN_OR_RETURN(module_, services_.catalog.Find(request_.module()));
   ASSIGN_OR_RETURN(const module::EntryPoint* entry_point,
                    module_->file().FindEntryPoint(request_.entry_point()));
@@ -49,6 +70,14 @@ absl::StatusOr<uint64_t> Invocation::Plan() {
                      std::span(input.shape().data(), input.shape().size())});
   }
   ASSIGN_OR_RETURN(layout_, entry_point->Resolve(given));
+  ASSIGN_OR_RETURN(const Device* device,
+                   services_.supervisor.Choose(request_.device(), module_->file()));
+  ASSIGN_OR_RETURN(link_, device->link());
+  return entry_point;
+}
+
+absl::StatusOr<uint64_t> Invocation::Plan() {
+  ASSIGN_OR_RETURN(const module::EntryPoint* entry_point, Match());
 
   uint64_t end = 0;
   const auto place = [&](const module::TensorLayout& tensor) {
@@ -73,9 +102,6 @@ absl::StatusOr<uint64_t> Invocation::Plan() {
         entry_point->label(), ": the outputs take ", FormatBytes(end - inputs_end),
         "; Invoke returns at most ", FormatBytes(kMaxInvokeOutputBytes), ", so use buffers"));
   }
-  ASSIGN_OR_RETURN(const Device* device,
-                   services_.supervisor.Choose(request_.device(), module_->file()));
-  ASSIGN_OR_RETURN(link_, device->link());
   return end;
 }
 
@@ -104,21 +130,24 @@ absl::Status Invocation::Send(const Staging::Lease& block) {
   sent_as_ = request.id();
   return link_.worker->Call(
       request, [self = shared_from_this(), held = block](const absl::Status& status) mutable {
-        if (status.ok()) self->ReadOutputs(*held);
-        // Returned before the client hears, so that its next call gets the same block.
-        held.reset();
-        self->Finish(status);
+        const uint64_t size = held->size();
+        self->RunCopy(size, [self, status, lease = std::move(held)]() mutable {
+          if (status.ok()) self->ReadOutputs(lease.get());
+          // Returned before the client hears, so that its next call gets the same block.
+          lease.reset();
+          self->Finish(status);
+        });
       });
 }
 
-void Invocation::ReadOutputs(const Staging::Block& block) {
-  const uint64_t* offset = offsets_.data() + layout_.inputs.size();
+void Invocation::ReadOutputs(const Staging::Block* block) {
+  size_t index = layout_.inputs.size();
   for (const module::TensorLayout& output : layout_.outputs) {
     v1::Tensor& tensor = *response_.add_outputs();
     tensor.set_name(output.name.data(), output.name.size());
     tensor.set_type(static_cast<v1::DataType>(output.type));
     tensor.mutable_shape()->Add(output.shape.begin(), output.shape.end());
-    tensor.set_data(block.data() + *offset++, output.size);
+    if (block != nullptr) tensor.set_data(block->data() + offsets_[index++], output.size);
   }
   response_.set_device(link_.worker->device());
 }

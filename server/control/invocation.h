@@ -25,14 +25,22 @@ class Invocation : public std::enable_shared_from_this<Invocation> {
   std::optional<absl::Status> Start();
   void Then(Done done);
 
+  // Instead of all that: describes the outputs, without their data.
+  absl::Status Resolve();
+
   // Has no effect once the device has the work.
   void Cancel();
 
  private:
-  // Checks the request, and lays its tensors out. Returns the staging that it needs.
+  // Checks the request against its entry point, and chooses the device.
+  absl::StatusOr<const module::EntryPoint*> Match();
+  // Lays the tensors out, and returns the staging that they need.
   absl::StatusOr<uint64_t> Plan();
   absl::Status Send(const Staging::Lease& block);
-  void ReadOutputs(const Staging::Block& block);
+  // With no block, it leaves their data out.
+  void ReadOutputs(const Staging::Block* block);
+  // Does now what takes little time, and the rest on a thread where it holds nobody up.
+  void RunCopy(uint64_t bytes, std::function<void()> copy);
   void Finish(const absl::Status& status);
 
   const Services services_;

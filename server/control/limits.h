@@ -19,6 +19,7 @@ inline constexpr size_t kMaxSessions = 16384;
 // Per session.
 inline constexpr size_t kMaxHandles = 65536;
 inline constexpr size_t kMaxUnfinishedSubmissions = 65536;
+inline constexpr size_t kMaxGrants = 4096;
 // Per submission.
 inline constexpr int kMaxTimelinePoints = 256;
 inline constexpr size_t kMaxSubmissionBytes = 128 << 10;

@@ -23,13 +23,13 @@ class CountersByCode {
       : family_(prometheus::BuildCounter().Name(name).Help(help).Register(registry)),
         label_(label) {}
 
-  void Count(const std::string& value, absl::StatusCode code) {
+  void Count(const std::string& value, absl::StatusCode code, uint64_t count = 1) {
     const std::lock_guard lock(mutex_);
     prometheus::Counter*& counter = counters_[{value, code}];
     if (counter == nullptr) {
       counter = &family_.Add({{label_, value}, {"code", absl::StatusCodeToString(code)}});
     }
-    counter->Increment();
+    counter->Increment(static_cast<double>(count));
   }
 
  private:
@@ -64,8 +64,8 @@ void Metrics::CountRequest(const char* method, absl::StatusCode code) {
   families_->requests.Count(method, code);
 }
 
-void Metrics::CountSubmission(const std::string& device, absl::StatusCode code) {
-  families_->submissions.Count(device, code);
+void Metrics::CountSubmission(const std::string& device, absl::StatusCode code, uint64_t count) {
+  families_->submissions.Count(device, code, count);
 }
 
 void Metrics::TimeInvoke(const std::string& device, Duration duration) {

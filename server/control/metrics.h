@@ -37,7 +37,7 @@ class Metrics {
 
   void CountRequest(const char* method, absl::StatusCode code);
   // `device` is empty if the work was refused before it had one.
-  void CountSubmission(const std::string& device, absl::StatusCode code);
+  void CountSubmission(const std::string& device, absl::StatusCode code, uint64_t count = 1);
   void TimeInvoke(const std::string& device, Duration duration);
 
   // In Prometheus's text format.

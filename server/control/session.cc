@@ -1,28 +1,39 @@
 // What a session owns. Its submissions are in submit.cc.
 #include "server/control/session.h"
 
+#include <sys/resource.h>
+
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "server/control/limits.h"
 
 namespace shunter::control {
 
-void Session::CreateBuffer(std::string_view device, uint64_t size,
+void Session::CreateBuffer(std::string_view device, Buffer::Source source,
                            const std::function<void(absl::StatusOr<uint64_t>)>& created) {
   const absl::StatusOr<Device*> found = services_.supervisor.Find(device);
   const absl::StatusOr<Link> link = found.ok() ? (*found)->link() : found.status();
   if (!link.ok()) return created(link.status());
+  // Each buffer holds an fd, and connections need the rest.
+  rlimit files = {};
+  getrlimit(RLIMIT_NOFILE, &files);
+  if (services_.handles.live(HandleKind::kBuffer) >= files.rlim_cur / 2) {
+    return created(absl::ResourceExhaustedError(absl::StrCat(
+        "the daemon has ", files.rlim_cur / 2, " buffers, which is half its limit of open files")));
+  }
   const uint64_t handle = services_.handles.Issue(HandleKind::kBuffer);
-  Buffer::Create(*link, handle, size, [self = shared_from_this(), handle, created](auto buffer) {
-    if (buffer.ok()) return created(self->Add(handle, *std::move(buffer)));
-    self->services_.handles.Retire(handle);
-    created(buffer.status());
-  });
+  Buffer::Create(*link, handle, std::move(source),
+                 [self = shared_from_this(), handle, created](auto buffer) {
+                   if (buffer.ok()) return created(self->Add(handle, *std::move(buffer)));
+                   self->services_.handles.Retire(handle);
+                   created(buffer.status());
+                 });
 }
 
 absl::StatusOr<uint64_t> Session::CreateTimeline() {
   const uint64_t handle = services_.handles.Issue(HandleKind::kTimeline);
-  return Add(handle, std::make_shared<SharedTimeline>(handle));
+  return Add(handle, std::make_shared<HeldTimeline>(
+                         HeldTimeline{std::make_shared<SharedTimeline>(handle)}));
 }
 
 absl::StatusOr<uint64_t> Session::CreateQueue(std::string_view device, int32_t priority) {
@@ -35,10 +46,10 @@ absl::StatusOr<uint64_t> Session::CreateQueue(std::string_view device, int32_t p
              std::make_shared<Queue>(Queue{found, priority}));
 }
 
-absl::StatusOr<uint64_t> Session::Add(uint64_t handle, Object object) {
+absl::StatusOr<uint64_t> Session::Add(uint64_t handle, const Object& object) {
   const std::lock_guard lock(mutex_);
   if (ended_.ok() && objects_.size() < kMaxHandles) {
-    objects_.emplace(handle, std::move(object));
+    objects_.emplace(handle, object);
     return handle;
   }
   services_.handles.Retire(handle);
@@ -53,10 +64,16 @@ absl::Status Session::Release(uint64_t handle) {
   const auto node = objects_.extract(handle);
   if (!node) return services_.handles.ExplainAbsence(handle, Handles::KindOf(handle));
   services_.handles.Retire(handle);
-  lock.unlock();
-  if (const auto* timeline = std::get_if<std::shared_ptr<SharedTimeline>>(&node.mapped())) {
-    (*timeline)->Release();
+  absl::erase_if(grants_, [&](const auto& grant) { return grant.second.first == handle; });
+  for (const Ring& ring : rings_) {
+    internal::Request request;
+    request.mutable_revoke()->set_client(ring.client);
+    request.mutable_revoke()->set_handle(handle);
+    ring.worker->Send(request);
   }
+  lock.unlock();
+  const auto* held = std::get_if<std::shared_ptr<HeldTimeline>>(&node.mapped());
+  if (held != nullptr && (*held)->may_signal) (*held)->timeline->RemoveSignaller();
   return absl::OkStatus();
 }
 
@@ -65,9 +82,26 @@ absl::StatusOr<std::shared_ptr<Buffer>> Session::FindBuffer(uint64_t handle) con
   return FindLocked<Buffer>(handle, HandleKind::kBuffer);
 }
 
-absl::StatusOr<std::shared_ptr<SharedTimeline>> Session::FindTimeline(uint64_t handle) const {
+absl::StatusOr<std::shared_ptr<SharedTimeline>> Session::FindTimeline(uint64_t handle,
+                                                                      Right right) const {
   const std::lock_guard lock(mutex_);
-  return FindLocked<SharedTimeline>(handle, HandleKind::kTimeline);
+  return FindTimelineLocked(handle, right);
+}
+
+absl::StatusOr<std::shared_ptr<SharedTimeline>> Session::FindTimelineLocked(uint64_t handle,
+                                                                            Right right) const {
+  ASSIGN_OR_RETURN(const auto held, FindLocked<HeldTimeline>(handle, HandleKind::kTimeline));
+  if (right == Right::kWait || held->may_signal) return held->timeline;
+  return absl::PermissionDeniedError(
+      absl::StrCat("timeline ", handle, " was granted for waiting only"));
+}
+
+absl::Status Session::Join() {
+  const std::lock_guard lock(mutex_);
+  RETURN_IF_ERROR(ended_);
+  if (std::exchange(joined_, true))
+    return absl::AlreadyExistsError("the session has a local connection");
+  return absl::OkStatus();
 }
 
 void Session::AdoptHold(const std::string& id) {
@@ -92,6 +126,12 @@ void Session::End() {
   std::unique_lock lock(mutex_);
   if (!ended_.ok()) return;
   ended_ = absl::CancelledError("the session has ended");
+  grants_.clear();
+  for (const Ring& ring : rings_) {
+    internal::Request request;
+    request.set_detach_client(ring.client);
+    ring.worker->Send(request);
+  }
   // The latest first: cancelling the head of a queue would let the work behind it start.
   for (auto next = pending_.rbegin(); next != pending_.rend(); ++next) {
     if (next->second.request != 0) next->second.worker->Cancel(next->second.request);
@@ -101,8 +141,10 @@ void Session::End() {
   lock.unlock();
   for (const auto& [handle, object] : objects) {
     services_.handles.Retire(handle);
-    if (const auto* timeline = std::get_if<std::shared_ptr<SharedTimeline>>(&object)) {
-      (*timeline)->Fail(ended_);
+    const auto* held = std::get_if<std::shared_ptr<HeldTimeline>>(&object);
+    if (held != nullptr && (*held)->may_signal) {
+      (*held)->timeline->Fail(
+          absl::CancelledError("a session that could signal the timeline has ended"));
     }
   }
 }

@@ -11,6 +11,7 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "server/control/buffer.h"
 #include "server/control/catalog.h"
@@ -27,24 +28,49 @@ struct Services {
   Catalog& catalog;
   Handles& handles;
   Metrics& metrics;
+  // For copies that would hold up a worker's other replies.
+  TaskRunner& copiers;
 };
 
 // One client: the handles that it owns, the modules that it holds and the work that it has pending.
 // Thread-safe. Callbacks may run before the call that took them returns, but never under its lock.
 class Session : public std::enable_shared_from_this<Session> {
  public:
-  Session(Services services, std::string token) : services_(services), token_(std::move(token)) {}
+  enum class Right { kWait, kSignal };
+
+  // One of its rings, by the worker's name for it.
+  struct Ring {
+    std::shared_ptr<Worker> worker;
+    uint64_t client = 0;
+  };
+
+  // `token` is its secret. `id` is not, and starts the tokens of its grants.
+  Session(Services services, std::string token, std::string id)
+      : services_(services), token_(std::move(token)), id_(std::move(id)) {}
 
   const std::string& token() const { return token_; }
+  const std::string& id() const { return id_; }
 
-  void CreateBuffer(std::string_view device, uint64_t size,
+  void CreateBuffer(std::string_view device, Buffer::Source source,
                     const std::function<void(absl::StatusOr<uint64_t>)>& created);
   absl::StatusOr<uint64_t> CreateTimeline();
   absl::StatusOr<uint64_t> CreateQueue(std::string_view device, int32_t priority);
   absl::Status Release(uint64_t handle);
 
   absl::StatusOr<std::shared_ptr<Buffer>> FindBuffer(uint64_t handle) const;
-  absl::StatusOr<std::shared_ptr<SharedTimeline>> FindTimeline(uint64_t handle) const;
+  absl::StatusOr<std::shared_ptr<SharedTimeline>> FindTimeline(uint64_t handle,
+                                                               Right right = Right::kWait) const;
+
+  // In sharing.cc. `granter` is the session whose id starts the token.
+  absl::StatusOr<std::string> Grant(uint64_t handle, bool may_signal);
+  absl::StatusOr<v1::AcceptResponse> Accept(Session& granter, const std::string& token,
+                                            HandleKind kind);
+  static absl::Status UnknownToken();
+  // `attach` tells the worker, before anything else can be said to it about the ring.
+  absl::Status AddRing(const Ring& ring, absl::FunctionRef<absl::Status()> attach);
+  void RemoveRing(const Ring& ring);
+  // Fails if it already has a local connection.
+  absl::Status Join();
 
   // Takes over one of the catalog's holds on a module, and gives one back.
   void AdoptHold(const std::string& id);
@@ -54,8 +80,11 @@ class Session : public std::enable_shared_from_this<Session> {
   // for Cancel, which rises with each submission.
   uint64_t Submit(v1::Submission submission, Done done);
   void Cancel(uint64_t number);
+  // Submits what a worker could not judge, and sends the worker an Answer.
+  void Answer(const Ring& ring, v1::Submission& question, const absl::Status& no_room);
 
-  // Cancels unissued work, fails the timelines and releases everything. Later calls fail.
+  // Cancels unissued work, fails the timelines that it may signal, and releases everything. Later
+  // calls fail.
   void End();
 
  private:
@@ -64,8 +93,12 @@ class Session : public std::enable_shared_from_this<Session> {
     const Device* device = nullptr;
     int32_t priority = 0;
   };
-  using Object = std::variant<std::shared_ptr<Buffer>, std::shared_ptr<SharedTimeline>,
-                              std::shared_ptr<Queue>>;
+  struct HeldTimeline {
+    std::shared_ptr<SharedTimeline> timeline;
+    bool may_signal = true;
+  };
+  using Object =
+      std::variant<std::shared_ptr<Buffer>, std::shared_ptr<HeldTimeline>, std::shared_ptr<Queue>>;
 
   // A submission that has not finished, and what it keeps alive.
   struct Pending {
@@ -77,25 +110,35 @@ class Session : public std::enable_shared_from_this<Session> {
     Done done;
   };
 
-  absl::StatusOr<uint64_t> Add(uint64_t handle, Object object);
+  absl::StatusOr<uint64_t> Add(uint64_t handle, const Object& object);
+  absl::StatusOr<std::shared_ptr<SharedTimeline>> FindTimelineLocked(uint64_t handle,
+                                                                     Right right) const;
   template <typename T>
   absl::StatusOr<std::shared_ptr<T>> FindLocked(uint64_t handle, HandleKind kind) const;
 
   // In submit.cc. The three that check do so under the lock.
   absl::Status CheckSignals(v1::Submission& submission, Pending& pending);
-  absl::Status CheckWaits(const v1::Submission& submission, Pending& pending);
+  absl::Status CheckWaits(v1::Submission& submission, Pending& pending);
   absl::Status CheckWork(internal::Submit& submit, Pending& pending);
-  absl::Status Forward(uint64_t number, v1::Submission submission, Pending& pending);
+  // `ring` is the one that it came by, if any, and `no_room` that worker's refusal.
+  absl::Status Forward(uint64_t number, v1::Submission submission, Pending& pending,
+                       const Ring* ring = nullptr, const absl::Status& no_room = {});
+  void Teach(const Ring& ring, v1::Submission& question, internal::Answer& answer);
   void Finish(uint64_t number, const absl::Status& status, bool by_worker);
 
   const Services services_;
   const std::string token_;
+  const std::string id_;
   mutable std::mutex mutex_;
   absl::Status ended_;
   absl::flat_hash_map<uint64_t, Object> objects_;
   std::map<std::string, size_t> holds_;
   std::map<uint64_t, Pending> pending_;
   uint64_t last_submission_ = 0;
+  // By secret: a handle, and whether its taker may signal.
+  absl::flat_hash_map<std::string, std::pair<uint64_t, bool>> grants_;
+  std::vector<Ring> rings_;
+  bool joined_ = false;
 };
 
 template <typename T>

@@ -41,11 +41,16 @@ absl::Status SharedTimeline::Expect(uint64_t value) {
   return absl::OkStatus();
 }
 
+void SharedTimeline::Expect() {
+  const Lock lock(mutex_);
+  ++expected_;
+}
+
 void SharedTimeline::Settle(uint64_t value, const absl::Status& result, const Worker* applied_by) {
   Lock lock(mutex_);
-  const bool abandoned = --expected_ == 0 && released_;
+  const bool abandoned = --expected_ == 0 && signallers_ == 0;
   Publish(lock, result.ok() ? timeline_.Advance(value) : timeline_.Fail(result), applied_by);
-  if (abandoned) Release();
+  if (abandoned) FailIfAbandoned();
 }
 
 absl::Status SharedTimeline::Signal(uint64_t value) {
@@ -82,10 +87,31 @@ void SharedTimeline::CancelWait(uint64_t number) {
   node.mapped().waiter(absl::CancelledError("the wait was cancelled"));
 }
 
-void SharedTimeline::Release() {
+void SharedTimeline::Observe(std::function<bool(const Timeline&)> observer) {
+  const Lock lock(mutex_);
+  observers_.push_back(std::move(observer));
+  Notify();
+}
+
+void SharedTimeline::Notify() {
+  std::erase_if(observers_, [&](const auto& observer) { return !observer(timeline_); });
+}
+
+void SharedTimeline::AddSignaller() {
+  const Lock lock(mutex_);
+  ++signallers_;
+}
+
+void SharedTimeline::RemoveSignaller() {
   Lock lock(mutex_);
-  released_ = true;
-  if (expected_ > 0) return;
+  --signallers_;
+  lock.unlock();
+  FailIfAbandoned();
+}
+
+void SharedTimeline::FailIfAbandoned() {
+  Lock lock(mutex_);
+  if (expected_ > 0 || signallers_ > 0) return;
   const absl::Status cause = absl::CancelledError(
       absl::StrCat("timeline ", handle_, " was released at ", timeline_.value()));
   Publish(lock, timeline_.Fail(cause), nullptr);
@@ -105,6 +131,7 @@ void SharedTimeline::Publish(Lock& lock, const std::vector<Timeline::Waiter>& wo
   for (const auto& worker : workers_) {
     if (worker.get() != up_to_date) Update(*worker);
   }
+  Notify();
   Wake(lock, woken);
 }
 

@@ -26,6 +26,9 @@ class SharedTimeline {
   explicit SharedTimeline(uint64_t handle) : handle_(handle) {}
   ~SharedTimeline();
 
+  // What workers call it.
+  uint64_t handle() const { return handle_; }
+
   // Gives the worker a copy, if it has none, ahead of a submission that names the timeline.
   void ShareWith(const std::shared_ptr<Worker>& worker);
 
@@ -34,6 +37,8 @@ class SharedTimeline {
   // Records that a submission will signal `value`, which must be above the current one. Settle must
   // follow, with the submission's result and the worker that has applied it to its copy, if any.
   absl::Status Expect(uint64_t value);
+  // For a signal that a worker has checked.
+  void Expect();
   void Settle(uint64_t value, const absl::Status& result, const Worker* applied_by);
 
   // From the host.
@@ -44,8 +49,13 @@ class SharedTimeline {
   uint64_t Wait(uint64_t value, Waiter waiter);
   void CancelWait(uint64_t number);
 
-  // Nobody else can signal it now, so it fails once no expected signal is left.
-  void Release();
+  // Shows `observer` its state now and after each change, under its lock, until that returns false.
+  void Observe(std::function<bool(const Timeline&)> observer);
+
+  // Counts the handles that may signal it, which start at one. With none, it fails once no expected
+  // signal is left.
+  void AddSignaller();
+  void RemoveSignaller();
 
  private:
   struct Waiting {
@@ -55,6 +65,8 @@ class SharedTimeline {
   using Lock = std::unique_lock<std::mutex>;
 
   absl::Status CheckRises(uint64_t value) const;
+  void FailIfAbandoned();
+  void Notify();
   void Update(Worker& worker) const;
   // Passes the state on to the workers, then does as Wake.
   void Publish(Lock& lock, const std::vector<Timeline::Waiter>& woken, const Worker* up_to_date);
@@ -68,7 +80,8 @@ class SharedTimeline {
   absl::flat_hash_map<uint64_t, Waiting> waiting_;
   uint64_t last_wait_ = 0;
   size_t expected_ = 0;
-  bool released_ = false;
+  size_t signallers_ = 1;
+  std::vector<std::function<bool(const Timeline&)>> observers_;
 };
 
 }  // namespace shunter::control

@@ -62,6 +62,8 @@ absl::Status Staging::Create(uint64_t size, const Granted& granted) {
   block->handle = kStagingHandle | request.id();
   request.mutable_create_buffer()->set_handle(block->handle);
   request.mutable_create_buffer()->set_staging(true);
+  request.mutable_create_buffer()->set_size(size);
+  request.mutable_create_buffer()->set_imported(local::v1::Memory::HOST);
   return worker_->Call(
       request,
       [self = shared_from_this(), block, granted](const absl::Status& status) {
@@ -72,7 +74,7 @@ absl::Status Staging::Create(uint64_t size, const Granted& granted) {
           granted(WithContext(status, "staging memory"));
         }
       },
-      memory.get());
+      std::array{memory.get()});
 }
 
 Staging::Lease Staging::Lend(std::shared_ptr<Block> block) {

@@ -24,7 +24,7 @@ absl::Status StoredModule::PlaceOn(const std::shared_ptr<Worker>& worker, Done l
         [self = shared_from_this(), worker](const absl::Status& status) {
           self->Settle(worker, status);
         },
-        fd_.get()));
+        std::array{fd_.get()}));
     placement = placements_.insert(placements_.end(), {.worker = worker});
   }
   if (!loaded) return absl::OkStatus();

@@ -3,25 +3,20 @@
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "proto/ipc/status_message.h"
+#include "proto/ipc/submission.h"
 #include "server/control/limits.h"
 #include "server/control/session.h"
 
 namespace shunter::control {
 namespace {
 
+// Of each kind: all that a valid submission can name, and few enough to fit in a record.
+constexpr int kMaxTaught = 512;
+
 absl::Status CheckCount(int count, const char* what) {
   if (count <= kMaxTimelinePoints) return absl::OkStatus();
   return absl::InvalidArgumentError(
       absl::StrCat("the submission has ", count, " ", what, "; the limit is ", kMaxTimelinePoints));
-}
-
-absl::InlinedVector<uint64_t, 8> BuffersOf(const v1::Submission& submission) {
-  if (submission.has_copy()) return {submission.copy().source(), submission.copy().destination()};
-  if (submission.has_fill()) return {submission.fill().buffer()};
-  absl::InlinedVector<uint64_t, 8> buffers;
-  for (const v1::Binding& input : submission.call().inputs()) buffers.push_back(input.buffer());
-  for (const v1::Binding& output : submission.call().outputs()) buffers.push_back(output.buffer());
-  return buffers;
 }
 
 }  // namespace
@@ -37,15 +32,84 @@ uint64_t Session::Submit(v1::Submission submission, Done done) {
   return number;
 }
 
-absl::Status Session::Forward(uint64_t number, v1::Submission submission, Pending& pending) {
+void Session::Answer(const Ring& ring, v1::Submission& question, const absl::Status& no_room) {
+  internal::Request request;
+  internal::Answer& answer = *request.mutable_answer();
+  answer.set_client(ring.client);
+  std::unique_lock lock(mutex_);
+  const uint64_t number = ++last_submission_;
+  const absl::Status forwarded = Forward(number, question, pending_[number], &ring, no_room);
+  if (!forwarded.ok()) {
+    lock.unlock();
+    Finish(number, forwarded, false);
+    ipc::ToMessage(forwarded, *answer.mutable_failure());
+    lock.lock();
+  }
+  // Under the lock, so that a Revoke cannot overtake the answer.
+  Teach(ring, question, answer);
+  ring.worker->Send(request);
+}
+
+// Tells the worker of each thing that the question names and that the session may use there.
+void Session::Teach(const Ring& ring, v1::Submission& question, internal::Answer& answer) {
+  const auto name = [](internal::Answer::Known& known, uint64_t handle, uint64_t object) -> auto& {
+    known.set_handle(handle);
+    known.set_object(object);
+    return known;
+  };
+  const auto queue = FindLocked<Queue>(question.queue(), HandleKind::kQueue);
+  if (queue.ok() && (*queue)->device->name() == ring.worker->device()) {
+    name(*answer.mutable_queue(), question.queue(), question.queue())
+        .set_priority((*queue)->priority);
+  }
+  ipc::TranslateBuffers(question, [&](uint64_t handle) {
+    const auto buffer = FindLocked<Buffer>(handle, HandleKind::kBuffer);
+    if (buffer.ok() && (*buffer)->CheckOn(*ring.worker).ok() &&
+        answer.buffers_size() < kMaxTaught) {
+      name(*answer.add_buffers(), handle, (*buffer)->handle());
+    }
+    return handle;
+  });
+  for (const auto* points : {&question.waits(), &question.signals()}) {
+    for (const v1::TimelinePoint& point : *points) {
+      const auto held = FindLocked<HeldTimeline>(point.timeline(), HandleKind::kTimeline);
+      if (!held.ok() || answer.timelines_size() >= kMaxTaught) continue;
+      (*held)->timeline->ShareWith(ring.worker);
+      name(*answer.add_timelines(), point.timeline(), (*held)->timeline->handle())
+          .set_may_signal((*held)->may_signal);
+    }
+  }
+  if (!question.has_call()) return;
+  answer.set_generation(services_.catalog.generation());
+  const auto module = services_.catalog.Find(question.call().module());
+  if (module.ok()) answer.set_module((*module)->key());
+}
+
+absl::Status Session::Forward(uint64_t number, v1::Submission submission, Pending& pending,
+                              const Ring* ring, const absl::Status& no_room) {
   internal::Request request;
   internal::Submit& submit = *request.mutable_submit();
   v1::Submission& sent = *submit.mutable_submission() = std::move(submission);
   absl::Status refusal = CheckSignals(sent, pending);
-
-  ASSIGN_OR_RETURN(const auto queue, FindLocked<Queue>(sent.queue(), HandleKind::kQueue));
-  ASSIGN_OR_RETURN(const Link link, queue->device->link());
-  pending.worker = link.worker;
+  if (sent.has_refusal()) refusal = absl::InvalidArgumentError(sent.refusal());
+  RETURN_IF_ERROR(ended_);
+  if (ring != nullptr) {
+    pending.worker = ring->worker;
+    submit.set_client(ring->client);
+  }
+  if (ring == nullptr || sent.queue() != 0) {
+    ASSIGN_OR_RETURN(const auto queue, FindLocked<Queue>(sent.queue(), HandleKind::kQueue));
+    submit.set_priority(queue->priority);
+    if (ring == nullptr) {
+      ASSIGN_OR_RETURN(const Link link, queue->device->link());
+      pending.worker = link.worker;
+    } else if (queue->device->name() != ring->worker->device()) {
+      return absl::InvalidArgumentError(absl::StrCat("the queue is on ", queue->device->name(),
+                                                     ", but the ring leads to ",
+                                                     ring->worker->device()));
+    }
+  }
+  RETURN_IF_ERROR(no_room);
   if (pending_.size() > kMaxUnfinishedSubmissions) {
     return absl::ResourceExhaustedError(
         absl::StrCat("the session has ", kMaxUnfinishedSubmissions,
@@ -65,7 +129,6 @@ absl::Status Session::Forward(uint64_t number, v1::Submission submission, Pendin
     ipc::ToMessage(refusal, *submit.mutable_refusal());
   }
   for (const auto& [timeline, value] : pending.signals) timeline->ShareWith(pending.worker);
-  submit.set_priority(queue->priority);
   request.set_id(pending.worker->NewId());
   RETURN_IF_ERROR(pending.worker->Call(
       request, [self = shared_from_this(), number](const absl::Status& status) {
@@ -83,10 +146,11 @@ absl::Status Session::CheckSignals(v1::Submission& submission, Pending& pending)
   int kept = 0;
   for (int i = 0; i < signals.size(); ++i) {
     const uint64_t value = signals[i].value();
-    auto timeline = FindLocked<SharedTimeline>(signals[i].timeline(), HandleKind::kTimeline);
+    auto timeline = FindTimelineLocked(signals[i].timeline(), Right::kSignal);
     const absl::Status status = timeline.ok() ? (*timeline)->Expect(value) : timeline.status();
     first_error.Update(status);
     if (!status.ok()) continue;
+    signals[i].set_timeline((*timeline)->handle());
     pending.signals.emplace_back(*std::move(timeline), value);
     signals.SwapElements(kept++, i);
   }
@@ -94,33 +158,36 @@ absl::Status Session::CheckSignals(v1::Submission& submission, Pending& pending)
   return first_error;
 }
 
-absl::Status Session::CheckWaits(const v1::Submission& submission, Pending& pending) {
+absl::Status Session::CheckWaits(v1::Submission& submission, Pending& pending) {
   RETURN_IF_ERROR(CheckCount(submission.waits_size(), "waits"));
-  for (const v1::TimelinePoint& wait : submission.waits()) {
-    ASSIGN_OR_RETURN(auto timeline,
-                     FindLocked<SharedTimeline>(wait.timeline(), HandleKind::kTimeline));
+  for (v1::TimelinePoint& wait : *submission.mutable_waits()) {
+    ASSIGN_OR_RETURN(auto timeline, FindTimelineLocked(wait.timeline(), Right::kWait));
     // The worker's copy may have got past the failure, which must hold for all later work.
     RETURN_IF_ERROR(timeline->Outcome(wait.value()).value_or(absl::OkStatus()));
     timeline->ShareWith(pending.worker);
+    wait.set_timeline(timeline->handle());
     pending.waits.push_back(std::move(timeline));
   }
   return absl::OkStatus();
 }
 
 absl::Status Session::CheckWork(internal::Submit& submit, Pending& pending) {
-  const v1::Submission& submission = submit.submission();
+  v1::Submission& submission = *submit.mutable_submission();
   if (const size_t size = submission.ByteSizeLong(); size > kMaxSubmissionBytes) {
     return absl::InvalidArgumentError(absl::StrCat("the submission's message is ", size,
                                                    " bytes; the limit is ", kMaxSubmissionBytes));
   }
   // Work of a kind that this release lacks would otherwise pass for none, and signal success.
-  if (!v1::Submission::GetReflection()->GetUnknownFields(submission).empty()) {
+  if (ipc::HasUnknownField(submission)) {
     return absl::UnimplementedError("the submission has a field that this daemon does not know");
   }
-  for (const uint64_t handle : BuffersOf(submission)) {
-    ASSIGN_OR_RETURN(const auto buffer, FindLocked<Buffer>(handle, HandleKind::kBuffer));
-    RETURN_IF_ERROR(buffer->CheckOn(*pending.worker));
-  }
+  absl::Status status;
+  ipc::TranslateBuffers(submission, [&](uint64_t handle) {
+    const auto buffer = FindLocked<Buffer>(handle, HandleKind::kBuffer);
+    status.Update(buffer.ok() ? (*buffer)->CheckOn(*pending.worker) : buffer.status());
+    return buffer.ok() ? (*buffer)->handle() : 0;
+  });
+  RETURN_IF_ERROR(status);
   if (!submission.has_call()) return absl::OkStatus();
   ASSIGN_OR_RETURN(pending.module, services_.catalog.Find(submission.call().module()));
   submit.set_module(pending.module->key());
@@ -143,7 +210,7 @@ void Session::Finish(uint64_t number, const absl::Status& status, bool by_worker
     timeline->Settle(value, status, by_worker ? pending.worker.get() : nullptr);
   }
   services_.metrics.CountSubmission(pending.worker ? pending.worker->device() : "", status.code());
-  pending.done(status);
+  if (pending.done) pending.done(status);
 }
 
 }  // namespace shunter::control

@@ -33,7 +33,8 @@ void Worker::Send(const internal::Request& request) {
   if (closed_.ok()) SendLocked(record);
 }
 
-absl::Status Worker::Call(const internal::Request& request, Done done, int fd) {
+absl::Status Worker::Call(const internal::Request& request, Done done, std::span<const int> fds,
+                          Inspect inspect) {
   const std::string record = request.SerializeAsString();
   if (record.size() > ipc::kMaxRecordBytes) {
     return absl::InvalidArgumentError(absl::StrCat("the request describes its work in ",
@@ -42,8 +43,10 @@ absl::Status Worker::Call(const internal::Request& request, Done done, int fd) {
   }
   const std::lock_guard lock(mutex_);
   RETURN_IF_ERROR(closed_);
-  if (fd >= 0) RETURN_IF_ERROR(WithContext(ipc::SendFd(socket_.get(), fd), device_ + "'s worker"));
-  callbacks_.emplace(request.id(), std::move(done));
+  if (!fds.empty()) {
+    RETURN_IF_ERROR(WithContext(ipc::SendFds(socket_.get(), fds), device_ + "'s worker"));
+  }
+  callbacks_[request.id()] = {std::move(done), std::move(inspect)};
   SendLocked(record);
   return absl::OkStatus();
 }
@@ -80,8 +83,10 @@ void Worker::Close(absl::Status cause) {
   std::unique_lock lock(mutex_);
   closed_ = std::move(cause);
   std::vector<std::pair<uint64_t, Done>> unanswered;
-  for (auto& [id, done] : std::exchange(callbacks_, {}))
-    unanswered.emplace_back(id, std::move(done));
+  // Kept until the lock is released, since what they hold may call this worker as it goes.
+  auto callbacks = std::exchange(callbacks_, {});
+  unanswered.reserve(callbacks.size());
+  for (auto& [id, pair] : callbacks) unanswered.emplace_back(id, std::move(pair.first));
   lock.unlock();
   channel_.Wake();
   std::ranges::sort(unanswered, {}, &std::pair<uint64_t, Done>::first);
@@ -122,14 +127,26 @@ void Worker::DeliverReplies() {
       }
       return;
     }
-    if (const Done done = TakeCallback(reply.id())) done(ipc::FromMessage(reply.status()));
+    Deliver(reply);
   }
 }
 
-Done Worker::TakeCallback(uint64_t id) {
-  const std::lock_guard lock(mutex_);
-  auto node = callbacks_.extract(id);
-  return node ? std::move(node.mapped()) : nullptr;
+void Worker::Deliver(internal::Reply& reply) {
+  UniqueFd fd;
+  absl::Status status = ipc::FromMessage(reply.status());
+  if (reply.has_fd()) {
+    absl::StatusOr<std::vector<UniqueFd>> fds = ipc::ReceiveFds(socket_.get(), 1);
+    status.Update(fds.status());
+    if (fds.ok()) fd = std::move(fds->front());
+  }
+  std::unique_lock lock(mutex_);
+  const auto found = callbacks_.find(reply.id());
+  if (found == callbacks_.end()) return;
+  const auto [done, inspect] = reply.has_report() ? std::pair(Done(), found->second.second)
+                                                  : std::move(callbacks_.extract(found).mapped());
+  lock.unlock();
+  if (inspect) inspect(reply, std::move(fd));
+  if (done) done(status);
 }
 
 }  // namespace shunter::control

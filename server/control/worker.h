@@ -23,6 +23,9 @@ using Done = std::function<void(const absl::Status&)>;
 // whatever holds this one can tell that it is lost. Thread-safe.
 class Worker {
  public:
+  // Sees each message about a request, and any fd that came with it, before its Done is called.
+  using Inspect = std::function<void(internal::Reply&, UniqueFd)>;
+
   Worker(std::string device, ipc::Channel channel, UniqueFd socket);
 
   const std::string& device() const { return device_; }
@@ -37,9 +40,10 @@ class Worker {
   // For a request with no reply. It does nothing once the worker has closed.
   void Send(const internal::Request& request);
 
-  // Sends a request whose id came from NewId, with `fd` if there is one. If this returns OK, `done`
+  // Sends a request whose id came from NewId, with any `fds`. If this returns OK, `done`
   // gets the reply or the cause of closing. It is never called from within this call.
-  absl::Status Call(const internal::Request& request, Done done, int fd = -1);
+  absl::Status Call(const internal::Request& request, Done done, std::span<const int> fds = {},
+                    Inspect inspect = nullptr);
 
   void Cancel(uint64_t id);
 
@@ -56,11 +60,14 @@ class Worker {
 
   // What clients' buffers take on the device.
   std::atomic<uint64_t> buffer_bytes = 0;
+  // Clients' rings, each of which is an unanswered request, and the work that has come by them.
+  std::atomic<int64_t> rings = 0;
+  std::atomic<uint64_t> ring_submissions = 0;
 
  private:
   void SendLocked(const std::string& record);
   void DeliverReplies();
-  Done TakeCallback(uint64_t id);
+  void Deliver(internal::Reply& reply);
 
   const std::string device_;
   ipc::Channel channel_;
@@ -71,7 +78,7 @@ class Worker {
   // Guards the channel's sending side too.
   mutable std::mutex mutex_;
   absl::Status closed_;
-  absl::flat_hash_map<uint64_t, Done> callbacks_;
+  absl::flat_hash_map<uint64_t, std::pair<Done, Inspect>> callbacks_;
 
   // Held while replies are delivered, so that they keep their order.
   std::mutex delivery_mutex_;

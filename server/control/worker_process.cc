@@ -60,7 +60,7 @@ absl::StatusOr<std::unique_ptr<WorkerProcess>> WorkerProcess::Spawn(const intern
   ASSIGN_OR_RETURN(auto sockets, ipc::CreateSocketPair());
   ASSIGN_OR_RETURN(const UniqueFd rings, ipc::Channel::CreateMemory());
   ASSIGN_OR_RETURN(ipc::Channel channel,
-                   ipc::Channel::Open(rings.get(), ipc::Channel::Side::kCreator));
+                   ipc::Channel::Open(rings.get(), ipc::Channel::Side::kCaller));
   RETURN_IF_ERROR(ipc::SendPacket(sockets.first.get(), start.SerializeAsString()));
   ASSIGN_OR_RETURN(const pid_t pid, Execute(name, sockets.second.get(), rings.get()));
   return std::make_unique<WorkerProcess>(
@@ -74,14 +74,14 @@ WorkerProcess::~WorkerProcess() {
 }
 
 absl::StatusOr<internal::Hello> WorkerProcess::AwaitHello() {
-  const absl::StatusOr<std::string> packet =
+  const absl::StatusOr<ipc::Packet> packet =
       ipc::ReceivePacket(worker_->socket(), std::chrono::seconds(120));
   if (absl::IsDeadlineExceeded(packet.status())) {
     return absl::UnavailableError("the worker did not open its device within 120 s");
   }
   if (!packet.ok()) return absl::UnavailableError("while starting, the worker " + AwaitExit());
   internal::Hello hello;
-  if (!hello.ParseFromString(*packet))
+  if (!hello.ParseFromString(packet->bytes))
     return absl::DataLossError("the worker's hello is malformed");
   return hello;
 }

@@ -19,6 +19,9 @@ Scheduler::Scheduler(const hal::Capabilities& capabilities, Owner& owner)
 void Scheduler::Submit(Submission submission) {
   const SubmissionId id = submission.id;
   if (submission.deadline != kNever) deadlines_.emplace(submission.deadline, id);
+  for (const Points* points : {&submission.waits, &submission.signals}) {
+    for (const Point& point : *points) ++timelines_[point.timeline].uses;
+  }
   Queue& queue = queues_[submission.queue];
   Entry& entry = entries_[id];
   entry.submission = std::move(submission);
@@ -51,6 +54,21 @@ void Scheduler::Advance(TimelineId timeline, uint64_t value) {
 
 void Scheduler::Fail(TimelineId timeline, absl::Status cause) {
   Recheck(timelines_[timeline].timeline.Fail(std::move(cause)));
+}
+
+void Scheduler::Confirm(TimelineId timeline, uint64_t value) {
+  Recheck(timelines_[timeline].timeline.Confirm(value));
+}
+
+void Scheduler::Forget(TimelineId timeline) {
+  TimelineState& state = timelines_[timeline];
+  state.forgotten = true;
+  if (state.uses == 0) timelines_.erase(timeline);
+}
+
+const Timeline* Scheduler::Find(TimelineId timeline) const {
+  const auto found = timelines_.find(timeline);
+  return found == timelines_.end() ? nullptr : &found->second.timeline;
 }
 
 void Scheduler::Run(Time now) {
@@ -253,6 +271,12 @@ void Scheduler::Finish(Entry& entry) {
     queues_.erase(submission.queue);
   }
   owner_.Finish(id, entry.result);
+  for (const Points* points : {&submission.waits, &submission.signals}) {
+    for (const Point& point : *points) {
+      TimelineState& state = timelines_[point.timeline];
+      if (--state.uses == 0 && state.forgotten) timelines_.erase(point.timeline);
+    }
+  }
   entries_.erase(id);
 }
 

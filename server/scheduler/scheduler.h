@@ -65,8 +65,11 @@ class Scheduler {
   // News of a timeline from outside this device. Timelines exist from their first mention.
   void Advance(TimelineId timeline, uint64_t value);
   void Fail(TimelineId timeline, absl::Status cause);
-  // No unfinished submission may name it.
-  void Forget(TimelineId timeline) { timelines_.erase(timeline); }
+  // As Advance, from the timeline's owner, whose word stands even if this copy has failed since.
+  void Confirm(TimelineId timeline, uint64_t value);
+  // It goes once no unfinished submission names it.
+  void Forget(TimelineId timeline);
+  const Timeline* Find(TimelineId timeline) const;
 
   // Expires deadlines, and issues all that is ready and has room. Call it after the events above.
   void Run(Time now);
@@ -108,6 +111,9 @@ class Scheduler {
     std::set<std::pair<uint64_t, SubmissionId>> promises;
     // Set by an ended submission that will fail it: later promises are not to be trusted.
     bool doomed = false;
+    // How often unfinished submissions name it.
+    size_t uses = 0;
+    bool forgotten = false;
   };
 
   enum class Report { kInQueueOrder, kPromptly };

@@ -2,8 +2,8 @@
 #pragma once
 
 #include <cstdint>
-#include <vector>
 
+#include "absl/container/inlined_vector.h"
 #include "base/clock.h"
 
 namespace shunter::scheduler {
@@ -16,6 +16,8 @@ struct Point {
   TimelineId timeline = 0;
   uint64_t value = 0;
 };
+
+using Points = absl::InlinedVector<Point, 2>;
 
 enum class WorkKind {
   // Only waits and signals.
@@ -30,8 +32,8 @@ struct Submission {
   QueueId queue = 0;
   int32_t priority = 0;
   WorkKind kind = WorkKind::kNone;
-  std::vector<Point> waits;
-  std::vector<Point> signals;
+  Points waits;
+  Points signals;
   // It fails if it has not been issued by then.
   Time deadline = kNever;
 };

@@ -14,8 +14,8 @@ namespace shunter::worker {
 class Background {
  public:
   // Memory has its own thread so that a transfer never waits behind algorithm tuning, and so that a
-  // release comes before the allocation that follows it.
-  enum class Kind { kMemory, kPrograms };
+  // release comes before the allocation that follows it. A module's load has one too.
+  enum class Kind { kMemory, kModules, kPrograms };
 
   // `wake` makes the scheduler thread call Deliver.
   explicit Background(std::function<void()> wake) : wake_(std::move(wake)) {}
@@ -23,7 +23,9 @@ class Background {
   // Runs `slow` on another thread, then `then` with its result from Deliver.
   template <typename Slow, typename Then>
   void Run(Kind kind, Slow slow, Then then) {
-    TaskRunner& runner = kind == Kind::kMemory ? memory_ : programs_;
+    TaskRunner& runner = kind == Kind::kMemory    ? memory_
+                         : kind == Kind::kModules ? modules_
+                                                  : programs_;
     runner.Post([this, slow = std::move(slow), then = std::move(then)]() mutable {
       Return([result = slow(), then = std::move(then)]() mutable { then(std::move(result)); });
     });
@@ -51,6 +53,7 @@ class Background {
   bool closing_ = false;
   // Destroyed last, since the others' tasks post to it.
   TaskRunner memory_{1};
+  TaskRunner modules_{1};
   TaskRunner programs_{2};
 };
 

@@ -4,19 +4,30 @@
 
 namespace shunter::worker {
 
-absl::StatusOr<std::unique_ptr<Buffer>> Buffer::Allocate(hal::Device& device, uint64_t size) {
+absl::StatusOr<std::unique_ptr<Buffer>> Buffer::Create(hal::Device& device,
+                                                       const internal::CreateBuffer& request,
+                                                       int fd) {
+  using local::v1::Memory;
   auto buffer = std::make_unique<Buffer>();
-  ASSIGN_OR_RETURN(buffer->memory, device.Allocate(size));
-  return buffer;
-}
-
-absl::StatusOr<std::unique_ptr<Buffer>> Buffer::Stage(hal::Device& device, int memfd) {
-  auto buffer = std::make_unique<Buffer>();
-  ASSIGN_OR_RETURN(const uint64_t size, FileSize(memfd));
-  ASSIGN_OR_RETURN(buffer->mapping, Mapping::Shared(memfd, size, Mapping::Access::kReadWrite));
-  ASSIGN_OR_RETURN(buffer->memory, device.ImportHost(buffer->mapping.bytes()));
-  if (!device.info().capabilities.shares_host_memory) {
-    ASSIGN_OR_RETURN(buffer->mirror, device.Allocate(size));
+  buffer->description.set_device_uuid(device.info().uuid);
+  buffer->description.set_kind(request.imported());
+  buffer->description.set_size(request.size());
+  if (request.imported() == Memory::HOST) {
+    ASSIGN_OR_RETURN(buffer->mapping,
+                     Mapping::Shared(fd, request.size(), Mapping::Access::kReadWrite));
+    ASSIGN_OR_RETURN(buffer->memory, device.ImportHost(buffer->mapping.bytes()));
+    buffer->staging = request.staging();
+    if (buffer->staging && !device.info().capabilities.shares_host_memory) {
+      ASSIGN_OR_RETURN(buffer->mirror, device.Allocate(request.size()));
+    }
+  } else if (request.imported() == Memory::CUDA) {
+    ASSIGN_OR_RETURN(buffer->memory, device.ImportFd(hal::FdKind::kCuda, fd, request.size()));
+  } else {
+    ASSIGN_OR_RETURN(hal::SharedMemory shared, device.AllocateShared(request.size()));
+    buffer->memory = std::move(shared.memory);
+    buffer->fd = std::move(shared.fd);
+    buffer->description.set_kind(shared.kind == hal::FdKind::kHost ? Memory::HOST : Memory::CUDA);
+    buffer->description.set_size(shared.mapped_size);
   }
   return buffer;
 }

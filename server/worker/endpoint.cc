@@ -1,101 +1,224 @@
 #include "server/worker/endpoint.h"
 
-#include <algorithm>
-#include <cstdlib>
-#include <string>
+#include <sched.h>
 
-#include "base/log/log.h"
+#include <algorithm>
+
 #include "base/status.h"
+#include "proto/ipc/futex.h"
 #include "proto/ipc/socket.h"
 #include "proto/ipc/status_message.h"
-#include "server/worker/executor.h"
 
 namespace shunter::worker {
 namespace {
 
-using std::chrono_literals::operator""us;
+using std::chrono::microseconds;
 
-// Waking a sleeping thread costs tens of microseconds, so the loop spins while requests follow each
-// other this closely. Spinning through a whole gRPC round trip slows gRPC's threads by more.
-constexpr Duration kSpinWhenIdle = 40us;
+// Waking a sleeping thread costs tens of microseconds, so the loop spins while the front's requests
+// follow each other this closely. Spinning through a whole gRPC round trip slows gRPC's threads by
+// more.
+constexpr Duration kSpinForFront = microseconds(40);
+// A client that has just had a completion is likely to be back within this time.
+constexpr Duration kSpinForClient = microseconds(100);
 // A GPU wakes nobody. Work that has run longer than this is polled between naps, which then add
 // little to it.
-constexpr Duration kSpinOnDevice = 20'000us;
-constexpr Duration kNap = 200us;
+constexpr Duration kSpinOnDevice = microseconds(20'000);
+constexpr Duration kNap = microseconds(200);
+// A GPU's worker keeps its core for this long before it offers it to other threads. A CPU's worker
+// always does, since the work itself needs the cores.
+constexpr Duration kKeepCore = microseconds(30);
 // Requests handled before the device is looked at again.
-constexpr int kRequestsPerStep = 64;
-
-class Endpoint {
- public:
-  Endpoint(hal::Device& device, ipc::Channel& channel, int socket)
-      : device_(device),
-        channel_(channel),
-        executor_(device,
-                  {.reply = [this](uint64_t id, const absl::Status& status) { Reply(id, status); },
-                   .take_fd = [socket] { return ipc::ReceiveFd(socket); },
-                   .wake = [&channel] { channel.Wake(); }}) {}
-
-  // Returns only when it cannot go on.
-  absl::Status Run() {
-    Time active = Clock::now();
-    while (true) {
-      const Time now = Clock::now();
-      ASSIGN_OR_RETURN(const bool received, Receive(now));
-      if (received) streaming_ = now - active < kSpinWhenIdle;
-      if (executor_.Step(now) || received) {
-        active = now;
-        continue;
-      }
-      // Checked only when quiet, so that the work which a loss has failed is answered first.
-      RETURN_IF_ERROR(device_.health());
-      Rest(now, active);
-    }
-  }
-
- private:
-  absl::StatusOr<bool> Receive(Time now) {
-    int count = 0;
-    for (; count < kRequestsPerStep; ++count) {
-      ASSIGN_OR_RETURN(const bool received, channel_.Receive(record_));
-      if (!received) break;
-      internal::Request request;
-      if (!request.ParseFromString(record_)) return absl::DataLossError("a request is malformed");
-      executor_.Handle(std::move(request), now);
-    }
-    return count > 0;
-  }
-
-  void Reply(uint64_t id, const absl::Status& status) {
-    internal::Reply reply;
-    reply.set_id(id);
-    if (!status.ok()) ipc::ToMessage(status, *reply.mutable_status());
-    channel_.Send(reply.SerializeAsString());
-  }
-
-  void Rest(Time now, Time active) {
-    Time deadline = executor_.next_deadline();
-    if (!channel_.Flush()) deadline = std::min(deadline, now + kNap);
-    if (executor_.device_busy() && !device_.info().capabilities.wakes) {
-      deadline = std::min(deadline, now < active + kSpinOnDevice ? now + 1us : now + kNap);
-      channel_.Sleep(active + kSpinOnDevice, deadline);
-    } else {
-      channel_.Sleep(streaming_ ? active + kSpinWhenIdle : now, deadline);
-    }
-  }
-
-  hal::Device& device_;
-  ipc::Channel& channel_;
-  Executor executor_;
-  std::string record_;
-  bool streaming_ = false;
-};
+constexpr int kRequestsPerTurn = 64;
 
 }  // namespace
 
-void Serve(hal::Device& device, ipc::Channel& channel, int socket) {
-  Endpoint endpoint(device, channel, socket);
-  log::Error("stopping: " + endpoint.Run().ToString());
-  std::_Exit(EXIT_FAILURE);
+Endpoint::Endpoint(hal::Device& device, ipc::Channel& front, int socket)
+    : device_(device),
+      front_(front),
+      socket_(socket),
+      executor_(device, {.reply = std::bind_front(&Endpoint::Reply, this),
+                         .take_fd = [socket]() -> absl::StatusOr<UniqueFd> {
+                           ASSIGN_OR_RETURN(auto fds, ipc::ReceiveFds(socket, 1));
+                           return std::move(fds[0]);
+                         },
+                         .wake = [&front] { front.Wake(); }}),
+      doorbells_([&front] { front.Wake(); }) {}
+
+absl::Status Endpoint::Run() {
+  Time active = Clock::now();
+  while (true) {
+    const Time now = Clock::now();
+    ASSIGN_OR_RETURN(const bool worked, Turn(now));
+    if (worked) {
+      active = now;
+      continue;
+    }
+    // Checked only when quiet, so that the work which a loss has failed is answered first.
+    RETURN_IF_ERROR(device_.health());
+    Rest(now, active);
+  }
+}
+
+absl::StatusOr<bool> Endpoint::Turn(Time now) {
+  now_ = now;
+  for (const uint64_t key : doorbells_.Take()) Touch(key);
+  while (!alarms_.empty() && alarms_.begin()->first <= now) Touch(alarms_.begin()->second);
+
+  // A step may follow from something that the front did, such as a signal or a release. So what the
+  // front had sent by the time of the step is taken first.
+  bool stepping = false;
+  for (Attached* attached : busy_) {
+    const ipc::Channel& channel = attached->client.channel();
+    attached->end = attached->client.listening() ? channel.end() : channel.position();
+    stepping = stepping || attached->end != channel.position();
+  }
+  const size_t seen = busy_.size();
+  ASSIGN_OR_RETURN(bool worked, ReadFront(now, stepping));
+  for (Attached* attached : std::span(busy_).first(stepping ? seen : 0)) {
+    if (!attached->client.Read(attached->end, now)) continue;
+    attached->last_active = now;
+    worked = true;
+  }
+
+  worked = executor_.Step(now) || worked;
+  if (std::exchange(evictions_, executor_.evictions()) != evictions_) {
+    for (auto& [key, attached] : clients_) attached.client.ForgetModules();
+  }
+  FlushClients(now);
+  return worked;
+}
+
+absl::StatusOr<bool> Endpoint::ReadFront(Time now, bool wholly) {
+  const uint64_t end = front_.end();
+  int count = 0;
+  for (; front_.position() != end && (wholly || count < kRequestsPerTurn); ++count) {
+    ASSIGN_OR_RETURN(const bool received, front_.Receive(record_));
+    internal::Request request;
+    if (!received || !request.ParseFromString(record_)) {
+      return absl::DataLossError("a request is malformed");
+    }
+    Handle(std::move(request), now);
+  }
+  if (count > 0) streaming_ = now - std::exchange(last_request_, now) < kSpinForFront;
+  return count > 0;
+}
+
+void Endpoint::Handle(internal::Request request, Time now) {
+  const uint64_t id = request.id();
+  switch (request.kind_case()) {
+    case internal::Request::kAttachClient:
+      if (const absl::Status status = Attach(id); !status.ok()) Reply(id, status);
+      break;
+    case internal::Request::kDetachClient:
+      if (Client* client = Touch(request.detach_client())) {
+        client->Stop(absl::CancelledError("the session has ended"));
+      }
+      break;
+    case internal::Request::kRevoke:
+      if (const auto found = clients_.find(request.revoke().client()); found != clients_.end()) {
+        found->second.client.Revoke(request.revoke().handle());
+      }
+      break;
+    case internal::Request::kForgetReferences:
+      generation_ = std::max(generation_, request.forget_references());
+      for (auto& [key, attached] : clients_) attached.client.ForgetModules();
+      break;
+    case internal::Request::kAnswer:
+      if (Client* client = Touch(request.answer().client())) {
+        client->Take(request.answer(), generation_);
+      }
+      break;
+    default:
+      Client* const asker = Touch(request.submit().client());
+      executor_.Handle(std::move(request), now, asker);
+      if (asker != nullptr) asker->Adopt(id);
+  }
+}
+
+absl::Status Endpoint::Attach(uint64_t key) {
+  ASSIGN_OR_RETURN(std::vector<UniqueFd> fds, ipc::ReceiveFds(socket_, 2));
+  ASSIGN_OR_RETURN(ipc::Channel channel,
+                   ipc::Channel::Open(fds[0].get(), ipc::Channel::Side::kWorker));
+  RETURN_IF_ERROR(doorbells_.Add(key, fds[1].get()));
+  const auto report = [this, key](internal::Report contents) {
+    internal::Reply reply;
+    reply.set_id(key);
+    *reply.mutable_report() = std::move(contents);
+    front_.Send(reply.SerializeAsString());
+  };
+  clients_.try_emplace(key, key,
+                       Client(executor_, std::move(channel), {report, [this, key] { Touch(key); }}),
+                       std::move(fds[1]));
+  Touch(key);
+  return absl::OkStatus();
+}
+
+Client* Endpoint::Touch(uint64_t key) {
+  const auto found = clients_.find(key);
+  if (found == clients_.end()) return nullptr;
+  Attached& attached = found->second;
+  attached.last_active = now_;
+  if (!std::exchange(attached.busy, true)) {
+    alarms_.erase({std::exchange(attached.alarm, kNever), key});
+    attached.client.channel().SetAsleep(false);
+    busy_.push_back(&attached);
+  }
+  return &attached.client;
+}
+
+void Endpoint::FlushClients(Time now) {
+  std::erase_if(busy_, [&](Attached* attached) {
+    const Time alarm = attached->client.Flush(now);
+    if (!attached->client.done()) {
+      return now - attached->last_active > kSpinForClient && Park(*attached, alarm);
+    }
+    Reply(attached->key, attached->client.cause());
+    doorbells_.Remove(attached->eventfd.get());
+    clients_.erase(uint64_t{attached->key});
+    return true;
+  });
+}
+
+bool Endpoint::Park(Attached& attached, Time alarm) {
+  ipc::Channel& channel = attached.client.channel();
+  channel.SetAsleep(true);
+  if (attached.client.listening() && channel.end() != channel.position()) return false;
+  attached.busy = false;
+  attached.alarm = alarm;
+  if (alarm != kNever) alarms_.emplace(alarm, attached.key);
+  return true;
+}
+
+void Endpoint::Reply(uint64_t id, const absl::Status& status, const Buffer* buffer) {
+  internal::Reply reply;
+  reply.set_id(id);
+  if (!status.ok()) ipc::ToMessage(status, *reply.mutable_status());
+  if (buffer != nullptr) {
+    *reply.mutable_memory() = buffer->description;
+    const std::array fds = {buffer->fd.get()};
+    const absl::Status sent = buffer->fd.valid() ? ipc::SendFds(socket_, fds) : absl::OkStatus();
+    reply.set_has_fd(buffer->fd.valid() && sent.ok());
+    if (!sent.ok()) ipc::ToMessage(sent, *reply.mutable_status());
+  }
+  front_.Send(reply.SerializeAsString());
+}
+
+void Endpoint::Rest(Time now, Time active) {
+  const bool wakes = device_.info().capabilities.wakes;
+  const bool polling = executor_.device_busy() && !wakes;
+  const bool flushed = front_.Flush();
+  if (!busy_.empty() || (polling && now < active + kSpinOnDevice)) {
+    if (!wakes && now < active + kKeepCore) {
+      ipc::Pause();
+    } else {
+      sched_yield();
+    }
+    return;
+  }
+  Time deadline = executor_.next_deadline();
+  if (!alarms_.empty()) deadline = std::min(deadline, alarms_.begin()->first);
+  if (polling || !flushed) deadline = std::min(deadline, now + kNap);
+  front_.Sleep(streaming_ ? active + kSpinForFront : now, deadline);
 }
 
 }  // namespace shunter::worker

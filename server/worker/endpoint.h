@@ -1,15 +1,77 @@
-// A worker's end of its connection to the front, and the scheduler thread's loop.
+// A worker's end of its rings, and the scheduler thread's loop.
 #pragma once
+
+#include <map>
+#include <memory>
+#include <set>
+#include <vector>
 
 #include "absl/status/status.h"
 #include "backends/hal/device.h"
 #include "proto/ipc/channel.h"
+#include "server/worker/client.h"
+#include "server/worker/doorbells.h"
+#include "server/worker/executor.h"
 
 namespace shunter::worker {
 
-// Serves the front's requests on the calling thread. It ends the process if the device is lost or
-// the ring is corrupt: work may be stuck on the device then, so nothing waits for it, and the
-// operating system takes everything back. The device must wake `channel`.
-[[noreturn]] void Serve(hal::Device& device, ipc::Channel& channel, int socket);
+// Takes requests from the front and steps from clients, and gives them to one executor. A client's
+// ring is polled while it is busy, and otherwise left until its doorbell rings.
+class Endpoint {
+ public:
+  // `front` and `socket` lead to the front. The device must wake `front`.
+  Endpoint(hal::Device& device, ipc::Channel& front, int socket);
+
+  // Does what can be done now, and returns whether there was anything. Fails if the front's ring is
+  // corrupt.
+  absl::StatusOr<bool> Turn(Time now);
+
+  // Returns only if the device is lost or the ring is corrupt.
+  absl::Status Run();
+
+ private:
+  struct Attached {
+    Attached(uint64_t key, Client client, UniqueFd eventfd)
+        : key(key), client(std::move(client)), eventfd(std::move(eventfd)) {}
+
+    const uint64_t key;
+    Client client;
+    const UniqueFd eventfd;
+    bool busy = false;
+    Time last_active;
+    // How far it had written before the front's ring was last read.
+    uint64_t end = 0;
+    Time alarm = kNever;
+  };
+
+  absl::StatusOr<bool> ReadFront(Time now, bool wholly);
+  void Handle(internal::Request request, Time now);
+  absl::Status Attach(uint64_t key);
+  // Makes it busy. Null if it has gone.
+  Client* Touch(uint64_t key);
+  void FlushClients(Time now);
+  // Returns false if the client has become busy again.
+  bool Park(Attached& attached, Time alarm);
+  void Reply(uint64_t id, const absl::Status& status, const Buffer* buffer = nullptr);
+  void Rest(Time now, Time active);
+
+  hal::Device& device_;
+  ipc::Channel& front_;
+  const int socket_;
+  Executor executor_;
+  Doorbells doorbells_;
+  std::string record_;
+  // The front's requests are following each other closely.
+  bool streaming_ = false;
+  Time last_request_;
+
+  std::map<uint64_t, Attached> clients_;
+  std::vector<Attached*> busy_;
+  // Clients that are not busy, and when they must be looked at.
+  std::set<std::pair<Time, uint64_t>> alarms_;
+  uint64_t generation_ = 0;
+  uint64_t evictions_ = 0;
+  Time now_;
+};
 
 }  // namespace shunter::worker

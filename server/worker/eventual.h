@@ -16,6 +16,7 @@ class Eventual {
  public:
   using Result = absl::StatusOr<std::shared_ptr<T>>;
 
+  bool pending() const { return !result_; }
   bool failed() const { return result_ && !result_->ok(); }
 
   // Calls `use` with the result: at once if there is one.

@@ -3,7 +3,6 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
-#include <unordered_map>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -18,45 +17,87 @@
 
 namespace shunter::worker {
 
+// What a submission does, and all that it holds for that. Once ready it does not change, and any
+// number of submissions can share it.
+struct Work {
+  // Only its call, copy or fill is used.
+  v1::Submission submission;
+  // The key of the module that it calls.
+  uint64_t module = 0;
+
+  bool ready = false;
+  std::vector<std::shared_ptr<Buffer>> buffers;
+  std::shared_ptr<Program> program;
+  // While the program is being made.
+  ProgramCache::Interest interest;
+  std::vector<hal::Operation> operations;
+};
+
+// A timeout of zero means none.
+Time DeadlineAfter(Time now, uint64_t timeout_microseconds);
+
 // Carries out requests on one device, whatever transport brought them. It holds what each
 // submission uses until that submission finishes. For the scheduler thread only; it never blocks
 // that thread.
 class Executor : private scheduler::Scheduler::Owner {
  public:
   struct Hooks {
-    std::function<void(uint64_t id, const absl::Status& status)> reply;
+    // With the buffer, if the request has made one.
+    std::function<void(uint64_t id, const absl::Status& status, const Buffer* buffer)> reply;
     // The fd that the request being handled carries.
     std::function<absl::StatusOr<UniqueFd>()> take_fd;
     // Called from other threads when Step has something to do.
     std::function<void()> wake;
   };
 
+  // Hears that a submission has finished. It must not call the executor from there.
+  class Listener {
+   public:
+    virtual ~Listener() = default;
+    virtual void Finished(uint64_t id, const absl::Status& status) = 0;
+  };
+
   // The device must have no unfinished work when the executor is destroyed.
   Executor(hal::Device& device, Hooks hooks);
 
-  void Handle(internal::Request request, Time now);
+  // For a Submit, `listener` hears of its end after the reply.
+  void Handle(internal::Request request, Time now, Listener* listener = nullptr);
+
+  // Submits work that has not come from the front, and gets no reply. The id is from NewId, and
+  // queue 0 is a queue of its own.
+  uint64_t NewId() { return kOwnId | ++last_id_; }
+  void Submit(scheduler::Submission submission, std::shared_ptr<Work> work, Listener* listener);
+  void Cancel(uint64_t id);
 
   // Collects finished work and issues ready work. Returns whether there was any of either.
   bool Step(Time now);
 
   Time next_deadline() const { return scheduler_.next_deadline(); }
   bool device_busy() const { return scheduler_.device_busy(); }
+  const Timeline* FindTimeline(uint64_t id) const { return scheduler_.Find(id); }
+  bool HasModule(uint64_t key) { return programs_.FindModule(key) != nullptr; }
+  // Rises when a program makes way for another. Whoever keeps Work should then let it go.
+  uint64_t evictions() const { return programs_.evictions(); }
 
  private:
-  struct Work {
-    v1::Submission submission;
-    std::vector<std::shared_ptr<Buffer>> buffers;
-    std::shared_ptr<Program> program;
-    std::vector<hal::Operation> operations;
+  // Handles and the front's request ids stay below these bits.
+  static constexpr uint64_t kOwnId = uint64_t{1} << 62;
+  static constexpr uint64_t kOwnQueue = uint64_t{1} << 63;
+
+  struct Entry {
+    std::shared_ptr<Work> work;
+    Listener* listener = nullptr;
   };
 
   void LoadModule(uint64_t id, uint64_t key);
   void CreateBuffer(uint64_t id, const internal::CreateBuffer& create);
-  void Submit(uint64_t id, internal::Submit& submit, Time now);
+  void Submit(uint64_t id, internal::Submit& submit, Time now, Listener* listener);
+  Work& Enqueue(scheduler::Submission submission, std::shared_ptr<Work> work, Listener* listener);
+  void Prepare(uint64_t id, Work& work);
   absl::Status HoldBuffer(uint64_t handle, Work& work);
   absl::Status PrepareTransfer(Work& work);
   // Unless they fail, these lead to Scheduler::Prepared, now or later.
-  absl::Status PrepareCall(uint64_t id, uint64_t module_key, Work& work);
+  absl::Status PrepareCall(uint64_t id, Work& work);
   absl::Status PrepareProgram(uint64_t id, const std::shared_ptr<LoadedModule>& module);
 
   hal::Ticket Issue(uint64_t id, uint32_t lane, std::span<const hal::Ticket> waits) override;
@@ -68,9 +109,10 @@ class Executor : private scheduler::Scheduler::Owner {
   Background background_;
   ProgramCache programs_;
   absl::flat_hash_map<uint64_t, std::shared_ptr<Buffer>> buffers_;
-  std::unordered_map<uint64_t, Work> work_;
+  absl::flat_hash_map<uint64_t, Entry> entries_;
   scheduler::Scheduler scheduler_;
   std::vector<hal::Completion> completions_;
+  uint64_t last_id_ = 0;
   bool issued_ = false;
 };
 

@@ -49,13 +49,14 @@ absl::Status Run() {
   if (fcntl(kSocket, F_SETFD, FD_CLOEXEC) != 0) {
     return absl::FailedPreconditionError("only shunterd can start this program");
   }
-  ASSIGN_OR_RETURN(const std::string packet, ipc::ReceivePacket(kSocket, std::chrono::seconds(10)));
-  if (!start.ParseFromString(packet)) return absl::DataLossError("the first message is malformed");
+  ASSIGN_OR_RETURN(const ipc::Packet packet, ipc::ReceivePacket(kSocket, std::chrono::seconds(10)));
+  if (!start.ParseFromString(packet.bytes))
+    return absl::DataLossError("the first message is malformed");
   log::Configure(absl::StrCat(start.target(), ":", start.index()),
                  static_cast<log::Format>(start.log_format()),
                  static_cast<log::Level>(start.log_level()));
   ASSIGN_OR_RETURN(ipc::Channel channel, ipc::Channel::Open(UniqueFd(ipc::kWorkerRingsFd).get(),
-                                                            ipc::Channel::Side::kPeer));
+                                                            ipc::Channel::Side::kWorker));
 
   // Its own thread, so that a stuck kernel or driver cannot keep the worker alive without a front.
   std::thread([] {
@@ -71,8 +72,13 @@ absl::Status Run() {
     ipc::ToMessage(device.status(), *hello.mutable_failure());
   }
   RETURN_IF_ERROR(ipc::SendPacket(kSocket, hello.SerializeAsString()));
-  if (device.ok()) Serve(**device, channel, kSocket);
-  return absl::OkStatus();
+  if (!device.ok()) return absl::OkStatus();
+  // It would log each malformed record, which any client can send as fast as it likes.
+  google::protobuf::SetLogHandler(nullptr);
+  Endpoint endpoint(**device, channel, kSocket);
+  log::Error("stopping: " + endpoint.Run().ToString());
+  // Work may be stuck on the device, so nothing waits for it. The system takes everything back.
+  std::_Exit(EXIT_FAILURE);
 }
 
 }  // namespace

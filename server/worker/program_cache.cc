@@ -36,7 +36,7 @@ absl::Status LoadResources(hal::Device& device, LoadedModule& loaded) {
 Eventual<LoadedModule>& ProgramCache::Load(uint64_t key, UniqueFd file) {
   auto eventual = modules_[key] = std::make_shared<Eventual<LoadedModule>>();
   background_.Run(
-      Background::Kind::kPrograms,
+      Background::Kind::kModules,
       [&device = device_, &background = background_, key,
        fd = std::make_shared<UniqueFd>(std::move(file))]() -> Eventual<LoadedModule>::Result {
         auto loaded = std::make_unique<LoadedModule>();
@@ -53,7 +53,7 @@ Eventual<LoadedModule>& ProgramCache::Load(uint64_t key, UniqueFd file) {
 void ProgramCache::Unload(uint64_t key) {
   modules_.erase(key);
   for (auto place = recent_.begin(); place != recent_.end();) {
-    place = std::get<0>(place->first) == key ? Drop(place) : std::next(place);
+    place = std::get<0>(place->key) == key ? Drop(place) : std::next(place);
   }
 }
 
@@ -64,26 +64,33 @@ Eventual<LoadedModule>* ProgramCache::FindModule(uint64_t key) {
 
 std::shared_ptr<Eventual<Program>> ProgramCache::FindProgram(
     const std::shared_ptr<LoadedModule>& module, const module::EntryPoint& entry_point,
-    const module::CallLayout& layout) {
+    const module::CallLayout& layout, Interest& interest) {
   const Key key(module->key, &entry_point, layout.dimensions);
   if (const auto found = programs_.find(key); found != programs_.end()) {
     // A failure may have been a passing lack of memory, so it is tried again.
-    if (!found->second->second->failed()) {
+    const Cached& cached = *found->second;
+    interest = cached.interest.lock();
+    if (cached.program->pending() ? interest != nullptr : !cached.program->failed()) {
       recent_.splice(recent_.begin(), recent_, found->second);
-      return recent_.front().second;
+      return cached.program;
     }
     Drop(found->second);
   }
   auto eventual = std::make_shared<Eventual<Program>>();
+  interest = std::make_shared<bool>();
   if (modules_.contains(module->key)) {
-    if (recent_.size() >= kMaxPrograms) Drop(std::prev(recent_.end()));
-    recent_.emplace_front(key, eventual);
+    if (recent_.size() >= kMaxPrograms) {
+      Drop(std::prev(recent_.end()));
+      ++evictions_;
+    }
+    recent_.push_front({key, eventual, interest});
     programs_[key] = recent_.begin();
   }
   background_.Run(
       Background::Kind::kPrograms,
-      [&device = device_, &background = background_, module, &entry_point,
-       layout]() -> Eventual<Program>::Result {
+      [&device = device_, &background = background_, module, &entry_point, layout,
+       wanted = std::weak_ptr(interest)]() -> Eventual<Program>::Result {
+        if (wanted.expired()) return absl::CancelledError("no submission needs the program");
         ASSIGN_OR_RETURN(hal::Plan plan, module::MakePlan(*module->file, entry_point, layout,
                                                           device.info().target));
         auto program = std::make_unique<Program>();
@@ -96,7 +103,7 @@ std::shared_ptr<Eventual<Program>> ProgramCache::FindProgram(
 }
 
 ProgramCache::Recent::iterator ProgramCache::Drop(Recent::iterator place) {
-  programs_.erase(place->first);
+  programs_.erase(place->key);
   return recent_.erase(place);
 }
 

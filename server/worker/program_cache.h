@@ -36,6 +36,9 @@ class ProgramCache {
  public:
   static constexpr size_t kMaxPrograms = 512;
 
+  // A program that has yet to be started on is made only if somebody still holds one of these.
+  using Interest = std::shared_ptr<void>;
+
   ProgramCache(hal::Device& device, Background& background)
       : device_(device), background_(background) {}
 
@@ -47,11 +50,18 @@ class ProgramCache {
   // Starts preparing it if need be.
   std::shared_ptr<Eventual<Program>> FindProgram(const std::shared_ptr<LoadedModule>& module,
                                                  const module::EntryPoint& entry_point,
-                                                 const module::CallLayout& layout);
+                                                 const module::CallLayout& layout,
+                                                 Interest& interest);
+  uint64_t evictions() const { return evictions_; }
 
  private:
   using Key = std::tuple<uint64_t, const module::EntryPoint*, Shape>;
-  using Recent = std::list<std::pair<Key, std::shared_ptr<Eventual<Program>>>>;
+  struct Cached {
+    Key key;
+    std::shared_ptr<Eventual<Program>> program;
+    std::weak_ptr<void> interest;
+  };
+  using Recent = std::list<Cached>;
 
   Recent::iterator Drop(Recent::iterator place);
 
@@ -61,6 +71,7 @@ class ProgramCache {
   // The most recent first.
   Recent recent_;
   absl::flat_hash_map<Key, Recent::iterator> programs_;
+  uint64_t evictions_ = 0;
 };
 
 }  // namespace shunter::worker

@@ -99,7 +99,7 @@ std::vector<hal::Operation> OperationsFor(std::span<const Bound> all) {
     hal::Span& used = run.bindings.emplace_back(bound.span);
     if (bound.buffer->mirror) used.memory = bound.buffer->mirror.get();
     // Staging is reused, and a kernel that skips part of an output must not pass on another call's.
-    if (bound.output && bound.buffer->staging()) operations.emplace_back(hal::Clear{used, 0});
+    if (bound.output && bound.buffer->staging) operations.emplace_back(hal::Clear{used, 0});
     if (!bound.buffer->mirror) continue;
     if (bound.output) {
       afterwards.emplace_back(hal::Transfer{used, bound.span});

@@ -1,7 +1,8 @@
 """Compiled models in the daemon against torch.compile in process, on the same GPU in the same run.
 
-Both sides have their input on the device, and pipeline calls: the baseline replays a CUDA graph,
-and the client submits to one queue over gRPC.
+Both sides have their input on the device. The baseline replays a CUDA graph, and the client, which is
+another process than the daemon, submits to one queue. Calls are pipelined, and at batch 1 also made
+one at a time.
 """
 
 import concurrent.futures
@@ -31,6 +32,7 @@ KINDS = ("specialized", "unspecialized")
 ROUNDS = 5
 ROUND_SECONDS = 0.1
 TOLERANCE = 1e-2
+ROTATED_BUFFERS = 64
 
 
 def compile_module(name, kind, folder):
@@ -49,20 +51,24 @@ def compile_module(name, kind, folder):
 class Served:
     """A module in the daemon, bound to tensors on the device."""
 
-    def __init__(self, client, device, model, given):
+    def __init__(self, client, device, model, given, buffers=1):
         self._model = model
         self._queue = client.queue(device)
-        self._input = client.upload(device, given)
+        self._inputs = itertools.cycle([[client.upload(device, given)] for _ in range(buffers)])
         (output,) = model.signature.outputs
         shape = [len(given), *map(int, output.shape[1:])]
         self.output = client.zeros(device, shape, output.dtype)
-        self.seconds(3)
+        self.seconds(30 * buffers, singly=True)
 
-    def seconds(self, calls):
-        start = time.perf_counter()
-        pending = [
-            self._queue.call(self._model, [self._input], [self.output]) for _ in range(calls)
-        ]
+    def result(self):
+        return self.output.numpy()
+
+    def seconds(self, calls, singly=False):
+        start, pending = time.perf_counter(), []
+        for _ in range(calls):
+            pending.append(self._queue.call(self._model, next(self._inputs), [self.output]))
+            if singly:
+                pending[-1].wait()
         pending[-1].wait()
         elapsed = time.perf_counter() - start
         for submission in pending:
@@ -70,24 +76,51 @@ class Served:
         return elapsed
 
 
-def measure(name, batch, baseline, served):
-    """Prints one model's rows at one batch, and returns the ratio of each kind."""
+class OnStream:
+    """A module in the daemon, called with a PyTorch tensor on this process's CUDA stream."""
+
+    def __init__(self, model, given):
+        self._model, self._input = model, given.cuda()
+        self.seconds(30, singly=True)
+
+    def result(self):
+        self._model.synchronize()
+        return self._output
+
+    def seconds(self, calls, singly):
+        import torch
+
+        start = time.perf_counter()
+        for _ in range(calls):
+            self._output = self._model(self._input)
+            torch.cuda.current_stream().synchronize()
+        return time.perf_counter() - start
+
+
+def prepare(name, baseline):
+    """Gives the baseline's output, and eager f32's."""
+    output, expected, kernels = baseline.prepare()
+    if name == "bert_base" and not any(re.search("sdpa|flash|fmha", k) for k, _ in kernels):
+        sys.exit("the baseline did not use fused attention")
+    return output, expected
+
+
+def measure(case, baseline, outputs, served, singly=False):
+    """Prints a row for the baseline and each of `served`, by label, and returns their ratios."""
     import torch
 
     from tests.support.networks import relative_error
 
-    output, expected, kernels = baseline.prepare()
-    if name == "bert_base" and not any(re.search("sdpa|flash|fmha", k) for k, _ in kernels):
-        sys.exit("the baseline did not use fused attention")
     calls = int(ROUND_SECONDS / baseline.seconds(20) * 20) + 1
+    sides = baseline, *served.values()
     # The sides take turns, so that they meet the same clocks and temperature.
-    rounds = [[side.seconds(calls) for side in (baseline, *served)] for _ in range(ROUNDS)]
+    rounds = [[side.seconds(calls, singly) for side in sides] for _ in range(ROUNDS)]
     times = [statistics.median(side) / calls for side in zip(*rounds, strict=True)]
-    outputs = [output, *(side.output.numpy() for side in served)]
-    for label, seconds, result in zip(("torch.compile", *KINDS), times, outputs, strict=True):
-        error = relative_error(result, torch.tensor(expected))
+    results = [outputs[0], *(side.result() for side in served.values())]
+    for label, seconds, result in zip(("torch.compile", *served), times, results, strict=True):
+        error = relative_error(result, torch.tensor(outputs[1]))
         figures = f"{seconds * 1e3:7.3f} {seconds / times[0]:6.3f} {error:8.1e}"
-        print(f"{name:10} {batch:5} {figures}  {label}", flush=True)
+        print(f"{case[0]:10} {case[1]:5} {figures}  {label}", flush=True)
         if not error < TOLERANCE:
             sys.exit(f"the relative error is {error}; the limit is {TOLERANCE}")
     return [round(seconds / times[0], 3) for seconds in times[1:]]
@@ -113,20 +146,33 @@ def run(folder, stack):
             for key in itertools.product(MODELS, KINDS)
         }
         modules = {key: client.load(path.result(), device=device) for key, path in paths.items()}
-    served = {
-        (name, batch): [
-            Served(client, device, modules[name, kind], make_input(name, batch)) for kind in KINDS
-        ]
-        for name, batch in cases
-    }
     for baseline in baselines.values():
         baseline.wait_until_compiled()
+    outputs = {case: prepare(case[0], baselines[case]) for case in cases}
 
-    print(f"{'model':10} {'batch':>5} {'ms':>7} {'ratio':>6} {'error':>8}")
-    ratios = {case: measure(*case, baselines[case], served[case]) for case in cases}
-    return {f"{n}_batch{b}_time_vs_torch_compile": ratios[n, b][0] for n, b in cases} | {
-        "time_vs_torch_compile": max(first for first, _ in ratios.values()),
-        "unspecialized_time_vs_torch_compile": max(second for _, second in ratios.values()),
+    def serve(case, kind=KINDS[0], buffers=1):
+        return Served(client, device, modules[case[0], kind], make_input(*case), buffers)
+
+    print(f"Pipelined:\n{'model':10} {'batch':>5} {'ms':>7} {'ratio':>6} {'error':>8}")
+    pipelined = {
+        case: measure(case, baselines[case], outputs[case], {k: serve(case, k) for k in KINDS})
+        for case in cases
+    }
+    print("One call at a time:")
+    single = []
+    for case in itertools.product(MODELS, [1]):
+        served = {
+            "one input buffer": serve(case),
+            f"{ROTATED_BUFFERS} input buffers in turn": serve(case, buffers=ROTATED_BUFFERS),
+            "model(cuda_tensor)": OnStream(modules[case[0], KINDS[0]], make_input(*case)),
+        }
+        single.append(measure(case, baselines[case], outputs[case], served, singly=True))
+    return {f"{n}_batch{b}_time_vs_torch_compile": pipelined[n, b][0] for n, b in cases} | {
+        "time_vs_torch_compile": max(first for first, _ in pipelined.values()),
+        "unspecialized_time_vs_torch_compile": max(second for _, second in pipelined.values()),
+        "single_time_vs_torch_compile": max(one for one, _, _ in single),
+        "rotating_time_vs_fixed": round(max(rotating / one for one, rotating, _ in single), 3),
+        "on_stream_time_vs_torch_compile": max(on_stream for _, _, on_stream in single),
     }
 
 

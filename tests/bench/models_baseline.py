@@ -59,8 +59,9 @@ class Baseline(contextlib.AbstractContextManager):
         self._pipe.send(None)
         return self._pipe.recv()
 
-    def seconds(self, calls):
-        self._pipe.send(calls)
+    def seconds(self, calls, singly=False):
+        """With `singly`, it waits for each call before it makes the next."""
+        self._pipe.send((calls, singly))
         return self._pipe.recv()
 
 
@@ -95,9 +96,13 @@ def _serve(pipe, name, batch):
         torch.cuda.synchronize()
     kernels = [(event.name, event.device_time) for event in profile.events() if event.device_time]
     pipe.send((output.cpu().numpy(), expected, kernels))
-    while calls := pipe.recv():
+    stream = torch.cuda.current_stream()
+    while True:
+        calls, singly = pipe.recv()
         start = time.perf_counter()
         for _ in range(calls):
             graph.replay()
-        torch.cuda.synchronize()
+            if singly:
+                stream.synchronize()
+        stream.synchronize()
         pipe.send(time.perf_counter() - start)

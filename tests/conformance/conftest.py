@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import os
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
@@ -48,9 +49,11 @@ def two_node_daemon(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Daemon
         yield daemon
 
 
-@pytest.fixture(params=["tcp", "unix", "plain_replay"])
-def address(request: pytest.FixtureRequest) -> str:
+@pytest.fixture(params=["ring", "tcp", "unix", "plain_replay"])
+def address(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> str:
     """Each transport, and then the reference mode, which must behave the same."""
+    if request.param in ("tcp", "unix"):
+        monkeypatch.setenv("SHUNTER_TRANSPORT", "grpc")
     name = "plain_daemon" if request.param == "plain_replay" else "shared_daemon"
     daemon = request.getfixturevalue(name)
     return daemon.unix_address if request.param == "unix" else daemon.address
@@ -59,6 +62,7 @@ def address(request: pytest.FixtureRequest) -> str:
 @pytest.fixture
 def client(address: str) -> Iterator[shunter.Daemon]:
     with shunter.connect(address) as client:
+        assert client.local == ("SHUNTER_TRANSPORT" not in os.environ)
         yield client
 
 
@@ -106,7 +110,10 @@ def increment(general: shunter.Model, device: str) -> shunter.Model:
 
 
 @pytest.fixture(params=["address", "unix_address"])
-def pair_address(request: pytest.FixtureRequest) -> str:
+def pair_address(request: pytest.FixtureRequest, monkeypatch: pytest.MonkeyPatch) -> str:
+    """Once over gRPC, and once through rings."""
+    if request.param == "address":
+        monkeypatch.setenv("SHUNTER_TRANSPORT", "grpc")
     return request.param
 
 

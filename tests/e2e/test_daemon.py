@@ -21,7 +21,8 @@ def test_probes_answer(own_daemon):
     assert stat.S_IMODE(own_daemon.socket_path.stat().st_mode) == 0o660
 
 
-def test_metrics_count_what_happened(own_daemon, sample_module):
+def test_metrics_count_what_happened(own_daemon, sample_module, monkeypatch):
+    monkeypatch.setenv("SHUNTER_TRANSPORT", "grpc")
     with shunter.connect(own_daemon.address) as client:
         model, buffer = client.load(sample_module), client.buffer("cpu:0", 1000)
         model(X), model(X)

@@ -315,8 +315,10 @@ def test_a_weight_may_be_larger_than_four_gibibytes(project):
 
 
 def test_a_weight_of_another_type_than_its_view_is_refused(project):
-    views = [f'{role} {{ buffer: "{name}" type: F32 shape: ["1", "1"] }}' for role, name in
-             [("a", "x"), ("b", "factor"), ("out", "y")]]
+    views = [
+        f'{role} {{ buffer: "{name}" type: F32 shape: ["1", "1"] }}'
+        for role, name in [("a", "x"), ("b", "factor"), ("out", "y")]
+    ]
     project.edit("    commands {", f"commands {{ gemm {{ {' '.join(views)} }} }} commands {{")
     project.pack()
     np.save(project.manifest.with_name("factor.npy"), np.float64([2.5]))

@@ -126,7 +126,8 @@ def test_unfinished_submissions_are_limited(wire, session):
 
 def test_work_from_a_later_release_is_not_taken_for_no_work(wire, session):
     line = create(wire, session, "Queue", device="cpu:0")
-    submission = bytes([0x08, 1, 0x10, line, 0x7A, 0])  # id, queue, and an empty field 15
+    known = wire.message("shunter.v1.Submission")(id=1, queue=line).SerializeToString()
+    submission = known + bytes([0x7A, 0])  # An empty field 15.
     step = bytes([0x0A, len(submission)]) + submission
     request = wire.encode("Submit", {"session": session}) + bytes([0x12, len(step)]) + step
     assert "does not know" in outcomes(wire.stream("Submit", [request]))[1].message
@@ -162,3 +163,9 @@ def test_a_malformed_message_is_not_taken_for_the_end(own_daemon, wire, session,
         with refused("INVALID_ARGUMENT", f"not a valid shunter.v1.{method}Request"):
             list(wire.stream(method, [first | {"session": session}, malformed]))
     assert own_daemon.log == log
+
+
+def test_an_invoke_from_a_later_release_is_refused(wire):
+    request = wire.encode("Invoke", {"module": "sample", "inputs": [X]}) + bytes([0x7A, 0])
+    with refused("UNIMPLEMENTED", "does not know"):
+        list(wire.stream("Invoke", [request]))

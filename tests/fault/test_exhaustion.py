@@ -3,7 +3,6 @@
 import contextlib
 import random
 import resource
-from pathlib import Path
 
 import grpc
 import numpy as np
@@ -11,20 +10,10 @@ import shunter
 
 from tests.support.daemon import eventually
 from tests.support.errors import fails
+from tests.support.processes import held_by, resident_bytes
 from tests.support.wire import Wire
 
 X = np.arange(4, dtype=np.float32)
-
-
-def held_by(pid):
-    """Open files, and mappings of modules and shared memory."""
-    maps = Path(f"/proc/{pid}/maps").read_text().splitlines()
-    mapped = [line for line in maps if "/memfd:" in line or "/state/" in line]
-    return len(list(Path(f"/proc/{pid}/fd").iterdir())), len(mapped)
-
-
-def resident_bytes(pid):
-    return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * resource.getpagesize()
 
 
 def misbehave(address, module, damaged):

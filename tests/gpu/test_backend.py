@@ -61,5 +61,5 @@ def test_a_whole_daemon_is_clean():
     wrapper = " ".join([*SANITIZE, "--target-processes=all"])
     folder = Path(__file__).parents[1] / "conformance"
     files = [folder / f"test_{name}.py" for name in ("buffers", "entry_points", "ordering")]
-    command = [sys.executable, "-m", "pytest", "-q", "-k", "cuda and tcp", *files]
+    command = [sys.executable, "-m", "pytest", "-q", "-k", "cuda and ring", *files]
     assert " passed" in run(*command, env=os.environ | {"SHUNTER_TEST_WRAPPER": wrapper})

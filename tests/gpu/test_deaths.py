@@ -50,7 +50,9 @@ def test_work_fails_and_the_module_runs_again(cause, tmp_path):
             eventually(lambda: daemon.metrics()['shunter_pending_requests{device="cuda:0"}'])
             os.kill(client.devices()[0].worker_pid, signal.SIGKILL)
 
-        expected = ("INTERNAL", "kernel failed") if cause == "fault" else ("UNAVAILABLE", "signal 9")
+        expected = (
+            ("INTERNAL", "kernel failed") if cause == "fault" else ("UNAVAILABLE", "signal 9")
+        )
         with fails(*expected):
             submission.wait(120)
         with fails(*expected):

@@ -19,8 +19,11 @@ class Wire:
 
     def __init__(self, address: str) -> None:
         self.channel = grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
-        pool = descriptor_pool.DescriptorPool(ProtoReflectionDescriptorDatabase(self.channel))
-        self.methods = pool.FindServiceByName(SERVICE).methods_by_name
+        self.pool = descriptor_pool.DescriptorPool(ProtoReflectionDescriptorDatabase(self.channel))
+        self.methods = self.pool.FindServiceByName(SERVICE).methods_by_name
+
+    def message(self, name: str) -> Any:
+        return message_factory.GetMessageClass(self.pool.FindMessageTypeByName(name))
 
     def encode(self, name: str, request: dict[str, Any] | bytes) -> bytes:
         if isinstance(request, bytes):

@@ -1,14 +1,6 @@
 #include "clients/python/native/convert.h"
 
 namespace shunter::python {
-namespace {
-
-template <typename... Fields>
-Object Tuple(const Fields&... fields) {
-  return Own(PyTuple_Pack(sizeof...(fields), ToPython(fields).get()...));
-}
-
-}  // namespace
 
 Object ToPython(const absl::Status& status) {
   if (status.ok()) return Own(Py_NewRef(Py_None));
@@ -29,6 +21,18 @@ Object ToPython(const client::Tensor& tensor) {
       tensor.data.data(), static_cast<Py_ssize_t>(tensor.data.size())));
   return Own(PyTuple_Pack(4, ToPython(tensor.name).get(), ToPython(tensor.type).get(),
                           ToPython(tensor.shape).get(), data.get()));
+}
+
+Object ToPython(const client::Resolution& resolution) {
+  return Tuple(resolution.device, resolution.outputs);
+}
+
+Object ToPython(const client::MappedMemory& memory) {
+  return Tuple(reinterpret_cast<uintptr_t>(memory.bytes.data()), memory.cuda_device);
+}
+
+Object ToPython(const client::ExportedMemory& memory) {
+  return Tuple(memory.fd, memory.size, memory.gpu_uuid);
 }
 
 Object ToPython(const client::Device& device) {

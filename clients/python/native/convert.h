@@ -36,7 +36,7 @@ inline Object Own(PyObject* object) {
 // Handles cross as capsules, which carry the name of their type.
 template <typename T>
 concept Opaque = std::derived_from<T, client::Handle> || std::same_as<T, client::Client> ||
-                 std::same_as<T, client::Submission>;
+                 std::same_as<T, client::Submission> || std::same_as<T, client::Notice>;
 
 // An object's memory, which cannot move or be resized while this lives.
 template <typename Byte>
@@ -70,6 +70,28 @@ template <typename T>
 T Convert(PyObject* object) {
   return From<T>::Convert(object);
 }
+
+template <>
+struct From<bool> {
+  static bool Convert(PyObject* object) {
+    const int truth = PyObject_IsTrue(object);
+    if (truth < 0) throw Raised{};
+    return truth != 0;
+  }
+};
+
+template <>
+struct From<PyObject*> {
+  static PyObject* Convert(PyObject* object) { return object; }
+};
+
+// From an address.
+template <typename T>
+struct From<T*> {
+  static T* Convert(PyObject* object) {
+    return reinterpret_cast<T*>(python::Convert<uintptr_t>(object));
+  }
+};
 
 template <std::integral T>
 struct From<T> {
@@ -193,6 +215,13 @@ struct From<client::Copy>
 template <>
 struct From<client::Fill> : FromTuple<client::Fill, client::Buffer, uint64_t, uint64_t, uint8_t> {};
 template <>
+struct From<client::CudaStream> : FromTuple<client::CudaStream, void*, int> {};
+template <typename Byte>
+struct From<std::span<Byte>> : FromTuple<std::span<Byte>, Byte*, size_t> {};
+template <>
+struct From<client::TensorView> : FromTuple<client::TensorView, std::string, client::DataType,
+                                            std::vector<int64_t>, std::span<const std::byte>> {};
+template <>
 struct From<std::monostate> : FromTuple<std::monostate> {};
 
 // Structures become tuples of their fields, in order. Failures raise shunter.Error.
@@ -200,6 +229,10 @@ Object ToPython(const absl::Status& status);
 Object ToPython(const std::string& text);
 Object ToPython(client::DataType type);
 Object ToPython(const client::Tensor& tensor);
+inline Object ToPython(Object object) { return object; }
+Object ToPython(const client::Resolution& resolution);
+Object ToPython(const client::MappedMemory& memory);
+Object ToPython(const client::ExportedMemory& memory);
 Object ToPython(const client::Device& device);
 Object ToPython(const client::DeviceList& list);
 Object ToPython(const std::pair<const std::string, std::string>& pair);
@@ -241,6 +274,11 @@ Object ToPython(const Range& values) {
 template <typename T>
 Object ToPython(const absl::StatusOr<T>& result) {
   return result.ok() ? ToPython(*result) : ToPython(result.status());
+}
+
+template <typename... Fields>
+Object Tuple(const Fields&... fields) {
+  return Own(PyTuple_Pack(sizeof...(fields), ToPython(fields).get()...));
 }
 
 }  // namespace shunter::python

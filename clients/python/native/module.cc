@@ -3,6 +3,7 @@
 #include <exception>
 
 #include "clients/python/native/convert.h"
+#include "clients/python/native/dlpack.h"
 
 namespace shunter::python {
 namespace {
@@ -45,6 +46,12 @@ auto Await(Timeout timeout, Method method, const Self& self, const Arguments&...
                   [&](const Patience& patience) { return (self.*method)(arguments..., patience); });
 }
 
+// As Await, for a method that takes no Patience.
+template <typename Method, typename Self, typename... Arguments>
+auto Released(Method method, const Self& self, const Arguments&... arguments) {
+  return Blocking({}, [&](const Patience&) { return (self.*method)(arguments...); });
+}
+
 auto Connect(const std::string& address, Timeout timeout) {
   return Blocking(timeout,
                   [&](const Patience& patience) { return Client::Connect(address, patience); });
@@ -85,6 +92,77 @@ auto Invoke(const Client& client, const std::string& module, const std::string& 
   }
   return Await(timeout, &Client::Invoke, client, invocation);
 }
+
+using Target = std::tuple<std::string, std::string, std::string>;
+
+client::Invocation InvocationOf(const Target& target,
+                                const std::vector<client::TensorView>& inputs) {
+  return {std::get<0>(target), std::get<1>(target), std::get<2>(target), inputs};
+}
+
+auto Resolve(const Client& client, client::CudaStream stream, const Target& target,
+             const std::vector<client::TensorView>& inputs) {
+  return Released(&Client::Resolve, client, stream, InvocationOf(target, inputs));
+}
+
+auto InvokeOn(const Client& client, client::CudaStream stream, const Target& target,
+              const std::vector<client::TensorView>& inputs,
+              const std::vector<std::span<std::byte>>& outputs) {
+  return Released(&Client::InvokeOn, client, stream, InvocationOf(target, inputs), outputs);
+}
+
+bool IsLocal(const Client& client) { return Released(&Client::local, client); }
+
+auto CreateHostBuffer(const Client& client, const std::string& device, uint64_t size) {
+  return Released(&Client::CreateHostBuffer, client, device, size);
+}
+
+auto ImportBuffer(const Client& client, const std::string& device, int fd, uint64_t size) {
+  return Released(&Client::ImportBuffer, client, device, fd, size);
+}
+
+auto AcceptBuffer(const Client& client, const std::string& token) {
+  return Await({}, &Client::AcceptBuffer, client, token);
+}
+
+auto AcceptTimeline(const Client& client, const std::string& token) {
+  return Await({}, &Client::AcceptTimeline, client, token);
+}
+
+Object DescribeBuffer(const Buffer& buffer) { return Tuple(buffer.device(), buffer.size()); }
+
+auto Map(const Buffer& buffer) { return Released(&Buffer::Map, buffer); }
+
+auto Export(const Buffer& buffer) { return Released(&Buffer::Export, buffer); }
+
+auto GrantBuffer(const Buffer& buffer) { return Await({}, &Buffer::Grant, buffer); }
+
+Object Dlpack(const Buffer& buffer, uint64_t offset, std::tuple<uint8_t, uint8_t> type,
+              std::vector<int64_t> shape, bool versioned) {
+  const auto memory = Map(buffer);
+  if (!memory.ok()) return ToPython(memory.status());
+  return ToDlpack(buffer, *memory, offset, type, std::move(shape), versioned);
+}
+
+auto GrantTimeline(const Timeline& timeline, bool may_signal) {
+  return Await({}, &Timeline::Grant, timeline, may_signal);
+}
+
+auto NotifyTimeline(const Timeline& timeline, uint64_t value) {
+  return Released(&Timeline::Notify, timeline, value);
+}
+
+auto SignalFrom(const Timeline& timeline, client::CudaStream stream, uint64_t value) {
+  return Released(&Timeline::SignalFrom, timeline, stream, value);
+}
+
+auto WaitOn(const Timeline& timeline, client::CudaStream stream, uint64_t value) {
+  return Released(&Timeline::WaitOn, timeline, stream, value);
+}
+
+auto NotifySubmission(const Submission& submission) { return submission.Notify(); }
+
+int NoticeFd(const client::Notice& notice) { return notice.fd(); }
 
 auto CreateBuffer(const Client& client, const std::string& device, uint64_t size) {
   return Await({}, &Client::CreateBuffer, client, device, size);
@@ -193,6 +271,25 @@ PyMODINIT_FUNC PyInit__native() {
       Define<Done>("done"),
       Define<WaitSubmission>("wait_submission"),
       Define<Cancel>("cancel"),
+      Define<IsLocal>("is_local"),
+      Define<Resolve>("resolve"),
+      Define<InvokeOn>("invoke_on"),
+      Define<CreateHostBuffer>("create_host_buffer"),
+      Define<ImportBuffer>("import_buffer"),
+      Define<AcceptBuffer>("accept_buffer"),
+      Define<AcceptTimeline>("accept_timeline"),
+      Define<DescribeBuffer>("describe_buffer"),
+      Define<Map>("map"),
+      Define<Export>("export"),
+      Define<GrantBuffer>("grant_buffer"),
+      Define<Dlpack>("to_dlpack"),
+      Define<DescribeDlpack>("describe_dlpack"),
+      Define<GrantTimeline>("grant_timeline"),
+      Define<NotifyTimeline>("notify_timeline"),
+      Define<SignalFrom>("signal_from"),
+      Define<WaitOn>("wait_on"),
+      Define<NotifySubmission>("notify_submission"),
+      Define<NoticeFd>("notice_fd"),
       {},
   };
   static PyModuleDef module = {PyModuleDef_HEAD_INIT, "shunter._native", nullptr, 0, methods};

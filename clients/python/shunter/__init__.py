@@ -6,11 +6,11 @@ with shunter.connect() as daemon:
 """
 
 from shunter._arrays import bfloat16
-from shunter._buffer import Buffer, Tensor
+from shunter._buffer import Buffer, ExportedMemory, Tensor
 from shunter._daemon import Daemon, Device, connect
 from shunter._error import Error, StatusCode
 from shunter._model import Dimension, Model, ModuleInfo, Parameter, Signature
-from shunter._queue import Queue, Submission, Timeline
+from shunter._queue import Notice, Queue, Submission, Timeline
 
 __all__ = [
     "Buffer",
@@ -18,8 +18,10 @@ __all__ = [
     "Device",
     "Dimension",
     "Error",
+    "ExportedMemory",
     "Model",
     "ModuleInfo",
+    "Notice",
     "Parameter",
     "Queue",
     "Signature",

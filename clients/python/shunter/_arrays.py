@@ -5,7 +5,9 @@ import sys
 from typing import Any
 
 import numpy as np
-from numpy.typing import ArrayLike, DTypeLike, NDArray
+from numpy.typing import DTypeLike, NDArray
+
+from shunter._error import Error, StatusCode
 
 
 def _find_bfloat16() -> np.dtype[Any]:
@@ -28,6 +30,30 @@ DTYPES: dict[int, np.dtype[Any]] = {
     13: np.dtype(np.float64),
 }
 _NUMBERS = {dtype: number for number, dtype in DTYPES.items()}
+BF16 = 11
+# DLPack's code and number of bits for each.
+DLPACK_TYPES = {
+    number: (
+        4 if number == BF16 else {"i": 0, "u": 1, "f": 2, "b": 6}[dtype.kind],
+        8 * dtype.itemsize,
+    )
+    for number, dtype in DTYPES.items()
+}
+
+
+def dtype_of(number: int) -> np.dtype[Any]:
+    if number not in DTYPES:
+        raise Error(
+            StatusCode.UNIMPLEMENTED, f"type {number} is from a later release than this client"
+        )
+    return DTYPES[number]
+
+
+def from_dlpack_type(code: int, bits: int) -> int:
+    for number, known in DLPACK_TYPES.items():
+        if known == (code, bits):
+            return number
+    raise TypeError(f"a tensor cannot hold DLPack's type {code} of {bits} bits")
 
 
 def type_number(dtype: DTypeLike) -> int:
@@ -40,13 +66,15 @@ def type_number(dtype: DTypeLike) -> int:
     return number
 
 
-def dense(value: ArrayLike) -> NDArray[Any]:
+def dense(value: Any) -> NDArray[Any]:
     """`value` as a row-major array in this machine's byte order, copied only if it is not one."""
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
         value = value.detach()
         if value.dtype == torch.bfloat16:  # NumPy has no such type for PyTorch to convert to.
             return dense(value.view(torch.int16)).view(bfloat16)
+    if not hasattr(value, "__array__") and hasattr(value, "__dlpack__"):
+        value = np.from_dlpack(value)
     array = np.asarray(value, order="C")
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
 

@@ -5,12 +5,20 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from shunter import _arrays, _native
+
+
+class ExportedMemory(NamedTuple):
+    """`size` bytes to map from `fd`: a memfd, or if there is a `gpu_uuid`, a CUDA allocation."""
+
+    fd: int
+    size: int
+    gpu_uuid: str
 
 
 class Buffer:
@@ -19,10 +27,9 @@ class Buffer:
     Reads and writes are not ordered with submissions: wait for those first.
     """
 
-    def __init__(self, handle: _native.Buffer, device: str, size: int) -> None:
+    def __init__(self, handle: _native.Buffer) -> None:
         self._handle = handle
-        self.device = device
-        self.size = size
+        self.device, self.size = _native.describe_buffer(handle)
 
     def write(self, data: ArrayLike | bytes | bytearray, offset: int = 0) -> None:
         """Copies bytes, or an array's elements in row-major order, into the buffer."""
@@ -40,6 +47,14 @@ class Buffer:
         """The tensor that starts at byte `offset`. Its range is checked when it is used."""
         return Tensor(self, dtype, shape, offset)
 
+    def grant(self) -> str:
+        """A token for one call of `Daemon.accept_buffer`, good until this is released."""
+        return _native.grant_buffer(self._handle)
+
+    def export(self) -> ExportedMemory:
+        """An fd for its memory, which the caller must close."""
+        return ExportedMemory(*_native.export(self._handle))
+
     def release(self) -> None:
         """Releases it now. Work already submitted keeps it until that work ends."""
         _native.release_buffer(self._handle)
@@ -52,7 +67,10 @@ class Buffer:
 
 
 class Tensor:
-    """A row-major tensor in a buffer, from `Daemon.upload`, `Daemon.zeros` or `Buffer.view`."""
+    """A row-major tensor in a buffer, from `Daemon.upload`, `Daemon.zeros` or `Buffer.view`.
+
+    On the daemon's machine, any library's `from_dlpack` gives a view of it with no copy.
+    """
 
     def __init__(self, buffer: Buffer, dtype: DTypeLike, shape: Sequence[int], offset: int) -> None:
         self.buffer = buffer
@@ -75,6 +93,27 @@ class Tensor:
         if (array.dtype, array.shape) != (self.dtype, self.shape):
             raise ValueError(f"cannot write {array.dtype}{list(array.shape)} to {self!r}")
         self.buffer.write(array, self.offset)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        gpu = _native.map(self.buffer._handle)[1]
+        return (1, 0) if gpu < 0 else (2, gpu)
+
+    def __dlpack__(
+        self,
+        *,
+        stream: object = None,
+        max_version: tuple[int, int] | None = None,
+        dl_device: tuple[int, int] | None = None,
+        copy: bool | None = None,
+    ) -> object:
+        """The daemon's work is on no stream of this process, so `stream` has nothing to wait for."""
+        if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
+            raise BufferError("a tensor is shared only in place; numpy() makes a copy")
+        if min(self.shape, default=0) < 0 or not 0 <= self.offset <= self.buffer.size - self.nbytes:
+            raise BufferError(f"{self!r} at offset {self.offset} is not within {self.buffer!r}")
+        versioned = max_version is not None and max_version[0] >= 1
+        dtype = _arrays.DLPACK_TYPES[self._type]
+        return _native.to_dlpack(self.buffer._handle, self.offset, dtype, self.shape, versioned)
 
     def __repr__(self) -> str:
         return f"<shunter.Tensor {self.dtype}{list(self.shape)} on {self.buffer.device}>"

@@ -49,6 +49,11 @@ class Daemon:
         """Cancels calls in progress and unissued work, and releases all that this client owns."""
         _native.close(self._client)
 
+    @property
+    def local(self) -> bool:
+        """Whether it shares memory with the daemon."""
+        return _native.is_local(self._client)
+
     def devices(self) -> list[Device]:
         return [Device(*fields) for fields in _native.list_devices(self._client)[0]]
 
@@ -81,9 +86,21 @@ class Daemon:
         """Drops a name, or this client's hold on an id. Work already submitted still runs."""
         _native.unload_module(self._client, name)
 
-    def buffer(self, device: str, size: int) -> Buffer:
-        """`size` bytes of zeros."""
-        return Buffer(_native.create_buffer(self._client, device, size), device, size)
+    def buffer(self, device: str, size: int, *, host: bool = False) -> Buffer:
+        """`size` bytes of zeros. With `host` they are host memory that the device can reach."""
+        create = _native.create_host_buffer if host else _native.create_buffer
+        return Buffer(create(self._client, device, size))
+
+    def import_buffer(self, device: str, fd: int, size: int) -> Buffer:
+        """The memory of a memfd sealed with F_SEAL_SHRINK, or of an exported CUDA allocation."""
+        return Buffer(_native.import_buffer(self._client, device, fd, size))
+
+    def accept_buffer(self, token: str) -> Buffer:
+        """The buffer that another client has granted."""
+        return Buffer(_native.accept_buffer(self._client, token))
+
+    def accept_timeline(self, token: str) -> Timeline:
+        return Timeline(self._client, _native.accept_timeline(self._client, token))
 
     def zeros(self, device: str, shape: Sequence[int], dtype: DTypeLike) -> Tensor:
         """A tensor in a buffer of its own."""
@@ -101,7 +118,7 @@ class Daemon:
         return tensor
 
     def timeline(self) -> Timeline:
-        return Timeline(_native.create_timeline(self._client))
+        return Timeline(self._client, _native.create_timeline(self._client))
 
     def queue(self, device: str, priority: int = 0) -> Queue:
         """`priority` is from -100 to 100; among ready work, higher goes to the device first."""

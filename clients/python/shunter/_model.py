@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import asyncio
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
 
-from shunter import _arrays, _native
+from shunter import _arrays, _gpu_arrays, _native
 from shunter._error import Error, StatusCode
+from shunter._gpu_calls import GpuCalls
 
 _Value = TypeVar("_Value")
 
@@ -58,7 +59,7 @@ class ModuleInfo:
 
 def _parameters(fields: Sequence[_native.Parameter]) -> tuple[Parameter, ...]:
     return tuple(
-        Parameter(name, _arrays.DTYPES[number], shape, alignment)
+        Parameter(name, _arrays.DTYPES.get(number, np.dtype("V0")), shape, alignment)
         for name, number, shape, alignment in fields
     )
 
@@ -84,6 +85,7 @@ class Model:
         self._entry = info.entry_points[0].name if len(info.entry_points) == 1 else "forward"
         self._device = device
         self._timeout: float | None = None
+        self._gpu_calls = GpuCalls(client)
 
     @property
     def signature(self) -> Signature:
@@ -110,7 +112,7 @@ class Model:
             model._timeout = timeout
         return model
 
-    def __call__(self, /, *args: ArrayLike, **kwargs: ArrayLike) -> Any:
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Takes inputs by position or name. Returns the one output, or a dict of several."""
         inputs = self._name(args, self.signature.inputs, "inputs") if args else {}
         if repeated := inputs.keys() & kwargs.keys():
@@ -118,8 +120,27 @@ class Model:
         outputs = self.invoke(inputs | kwargs)
         return next(iter(outputs.values())) if len(outputs) == 1 else outputs
 
-    def invoke(self, inputs: Mapping[str, ArrayLike]) -> dict[str, NDArray[Any]]:
-        """Returns every output by name, in the signature's order."""
+    async def call_async(self, /, *args: Any, **kwargs: Any) -> Any:
+        """As calling it, on one of asyncio's threads. Cancelling the task leaves the call running."""
+        return await asyncio.to_thread(self, *args, **kwargs)
+
+    def synchronize(self) -> None:
+        """Waits for the calls that were put on CUDA streams, and raises the first that failed."""
+        self._gpu_calls.synchronize()
+
+    def invoke(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
+        """Returns every output by name, in the signature's order.
+
+        Arrays on the host give NumPy arrays. Those on a GPU give their own kind, and for PyTorch
+        and CuPy the call is put on the current stream and returns at once. If it then fails, a
+        later call or `synchronize` raises its error.
+        """
+        gpus = {_gpu_arrays.gpu_of(value) for value in inputs.values()}
+        if len(gpus) > 1:
+            raise ValueError("the inputs must all be on the host, or all on one GPU")
+        if gpus and (gpu := gpus.pop()) is not None:
+            target = self._reference, self._entry, self._device
+            return self._gpu_calls.invoke(target, gpu, inputs, self._timeout)
         tensors = []
         for name, value in inputs.items():
             array = _arrays.dense(value)
@@ -130,7 +151,7 @@ class Model:
             self._client, self._reference, self._entry, self._device, tensors, self._timeout
         )
         return {
-            name: np.ndarray(shape, _arrays.DTYPES[number], data)
+            name: np.ndarray(shape, _arrays.dtype_of(number), data)
             for name, number, shape, data in outputs
         }
 

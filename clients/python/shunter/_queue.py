@@ -2,12 +2,27 @@
 
 from __future__ import annotations
 
+import asyncio
+import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
-from shunter import _native
+from shunter import _gpu_arrays, _native, _waiting
 from shunter._buffer import Buffer, Tensor
+from shunter._error import Error, StatusCode
 from shunter._model import Model
+
+_SLICE = 0.5
+
+
+class Notice:
+    """An fd that becomes readable, from `Timeline.notify`. It is closed when nothing refers to it."""
+
+    def __init__(self, handle: _native.Notice) -> None:
+        self._handle = handle
+
+    def fileno(self) -> int:
+        return _native.notice_fd(self._handle)
 
 
 class Timeline:
@@ -16,7 +31,8 @@ class Timeline:
     Queues on any device can wait on it and signal it. It is released when nothing refers to it.
     """
 
-    def __init__(self, handle: _native.Timeline) -> None:
+    def __init__(self, client: _native.Client, handle: _native.Timeline) -> None:
+        self._client = client
         self._handle = handle
 
     @property
@@ -34,6 +50,42 @@ class Timeline:
     def wait(self, value: int, timeout: float | None = None) -> int:
         """Returns its value once that is at least `value`, or raises its failure."""
         return _native.wait_timeline(self._handle, value, timeout)
+
+    async def wait_async(self, value: int) -> int:
+        """As `wait`, for asyncio."""
+        if _native.is_local(self._client):
+            await _waiting.until(_native.notify_timeline(self._handle, value))
+            return self.wait(value)
+        # A thread cannot be cancelled, so each waits only briefly.
+        while (reached := await asyncio.to_thread(self._try_wait, value)) is None:
+            pass
+        return reached
+
+    def _try_wait(self, value: int) -> int | None:
+        start = time.monotonic()
+        try:
+            return self.wait(value, _SLICE)
+        except Error as error:
+            # A timeline can fail with this code too, but that answer comes at once.
+            if error.code == StatusCode.DEADLINE_EXCEEDED and time.monotonic() - start >= _SLICE:
+                return None
+            raise
+
+    def notify(self, value: int) -> Notice:
+        """What select, poll and event loops see as readable once `wait(value)` would return."""
+        return Notice(_native.notify_timeline(self._handle, value))
+
+    def signal_from(self, stream: object, value: int) -> None:
+        """Returns at once, and signals when the CUDA stream's earlier work is over."""
+        _native.signal_from(self._handle, _gpu_arrays.stream_of(stream), value)
+
+    def wait_on(self, stream: object, value: int) -> None:
+        """Returns at once. The stream's later work waits for the value, or for a failure."""
+        _native.wait_on(self._handle, _gpu_arrays.stream_of(stream), value)
+
+    def grant(self, *, may_signal: bool = False) -> str:
+        """A token for one call of `Daemon.accept_timeline`, good until this is released."""
+        return _native.grant_timeline(self._handle, may_signal)
 
     def release(self) -> None:
         """Releases it now. Its waiters fail once no submission is left to signal it."""
@@ -60,6 +112,12 @@ class Submission:
         """Raises if the work failed. A timeout raises too, but leaves the work pending."""
         _native.wait_submission(self._handle, timeout)
 
+    async def wait_async(self) -> None:
+        """As `wait`, for asyncio. Cancelling the task leaves the work pending."""
+        if not self.done:
+            await _waiting.until(_native.notify_submission(self._handle))
+        self.wait()
+
     def cancel(self) -> None:
         """Returns at once. Work that the device already has runs to its end."""
         _native.cancel(self._handle)
@@ -70,7 +128,7 @@ def _points(points: Points) -> _native.Points:
 
 
 def _bindings(model: Model, tensors: Tensors, kind: str) -> list[_native.Binding]:
-    if not isinstance(tensors, Mapping):
+    if isinstance(tensors, list | tuple) or not isinstance(tensors, Mapping):
         tensors = model._name(tensors, getattr(model.signature, kind), kind)
     try:
         return [(name, t.buffer._handle, t.offset, t._type, t.shape) for name, t in tensors.items()]

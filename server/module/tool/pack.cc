@@ -156,8 +156,7 @@ class Packer {
 
   absl::Status LoadFiles() {
     for (v1::Weight& weight : *manifest_.mutable_weights()) {
-      const absl::Status status =
-          WithContext(LoadWeight(weight), "weight " + Quote(weight.name()));
+      const absl::Status status = WithContext(LoadWeight(weight), "weight " + Quote(weight.name()));
       RETURN_IF_ERROR(
           At(text_.message().weights(), v1::Manifest::kWeightsFieldNumber, weight, status));
     }

@@ -78,6 +78,18 @@ struct Contender {
   }
 };
 
+absl::StatusOr<Contender> Invoker(const std::string& address, const std::string& module) {
+  ASSIGN_OR_RETURN(const client::Client daemon, client::Client::Connect(address));
+  client::Invocation invocation{
+      .module = module, .device = "cpu:0", .inputs = {{"x", client::DataType::kU8, {kBytes}}}};
+  const auto call = [=](const std::string& data) mutable -> absl::StatusOr<std::string> {
+    invocation.inputs[0].data = std::as_bytes(std::span(data));
+    ASSIGN_OR_RETURN(std::vector<client::Tensor> outputs, daemon.Invoke(invocation));
+    return std::move(outputs.at(0).data);
+  };
+  return Contender{.call = call, .step = 1};
+}
+
 absl::Status Measure(const std::string& echo_address, const std::string& daemon_address,
                      const std::string& module) {
   ASSIGN_OR_RETURN(const auto channel, client::internal::OpenGrpcChannel(echo_address));
@@ -92,15 +104,9 @@ absl::Status Measure(const std::string& echo_address, const std::string& daemon_
     return std::move(*response.mutable_data());
   }};
 
-  ASSIGN_OR_RETURN(const client::Client daemon, client::Client::Connect(daemon_address));
-  client::Invocation invocation{
-      .module = module, .device = "cpu:0", .inputs = {{"x", client::DataType::kU8, {kBytes}}}};
-  const auto call = [&](const std::string& data) -> absl::StatusOr<std::string> {
-    invocation.inputs[0].data = std::as_bytes(std::span(data));
-    ASSIGN_OR_RETURN(std::vector<client::Tensor> outputs, daemon.Invoke(invocation));
-    return std::move(outputs.at(0).data);
-  };
-  Contender invoke{.call = call, .step = 1};
+  // A client on the daemon's machine uses shared memory unless told not to.
+  setenv("SHUNTER_TRANSPORT", "grpc", /*overwrite=*/1);
+  ASSIGN_OR_RETURN(Contender invoke, Invoker(daemon_address, module));
 
   for (int round = -kWarmUpRounds; round < kRounds; ++round) {
     for (Contender* contender : {&echo, &invoke}) {
@@ -108,8 +114,12 @@ absl::Status Measure(const std::string& echo_address, const std::string& daemon_
       if (round < 0) contender->microseconds.clear();
     }
   }
-  std::cout << absl::StrFormat(R"({"echo": %s, "invoke": %s})", echo.Percentiles(),
-                               invoke.Percentiles())
+  // Afterwards, since its session's thread would take part in the gRPC calls above.
+  unsetenv("SHUNTER_TRANSPORT");
+  ASSIGN_OR_RETURN(Contender local, Invoker(daemon_address, module));
+  for (int round = 0; round < kRounds; ++round) RETURN_IF_ERROR(local.RunRound());
+  std::cout << absl::StrFormat(R"({"echo": %s, "invoke": %s, "local": %s})", echo.Percentiles(),
+                               invoke.Percentiles(), local.Percentiles())
             << '\n';
   return absl::OkStatus();
 }

@@ -73,6 +73,11 @@ absl::StatusOr<std::unique_ptr<hal::Memory>> Device::Allocate(uint64_t size) {
   return std::make_unique<Memory>(size, bytes_in_use);
 }
 
+absl::StatusOr<hal::SharedMemory> Device::AllocateShared(uint64_t size) {
+  ASSIGN_OR_RETURN(auto memory, Allocate(size));
+  return hal::SharedMemory{std::move(memory)};
+}
+
 absl::StatusOr<std::unique_ptr<hal::Memory>> Device::ImportHost(std::span<std::byte> bytes) {
   return std::make_unique<Memory>(bytes);
 }

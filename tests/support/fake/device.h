@@ -20,6 +20,8 @@ class Device : public hal::Device {
 
   const hal::DeviceInfo& info() const override { return info_; }
   absl::StatusOr<std::unique_ptr<hal::Memory>> Allocate(uint64_t size) override;
+  // With no fd.
+  absl::StatusOr<hal::SharedMemory> AllocateShared(uint64_t size) override;
   absl::StatusOr<std::unique_ptr<hal::Memory>> ImportHost(std::span<std::byte> bytes) override;
   absl::StatusOr<std::unique_ptr<hal::Memory>> LoadWeight(
       std::span<const std::byte> bytes) override;

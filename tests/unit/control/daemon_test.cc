@@ -79,7 +79,7 @@ class DaemonTest : public testing::Test {
 
   static uint64_t CreateBuffer(Session& session, uint64_t size) {
     const Later<absl::StatusOr<uint64_t>> created;
-    session.CreateBuffer("cpu:0", size, created);
+    session.CreateBuffer("cpu:0", {size}, created);
     return created.Get().value();
   }
 

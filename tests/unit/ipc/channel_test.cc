@@ -21,8 +21,8 @@ class ChannelTest : public testing::Test {
   Rings& rings() { return *reinterpret_cast<Rings*>(raw_.bytes().data()); }
 
   const UniqueFd memory_ = Channel::CreateMemory().value();
-  Channel creator_ = Channel::Open(memory_.get(), Channel::Side::kCreator).value();
-  Channel peer_ = Channel::Open(memory_.get(), Channel::Side::kPeer).value();
+  Channel creator_ = Channel::Open(memory_.get(), Channel::Side::kCaller).value();
+  Channel peer_ = Channel::Open(memory_.get(), Channel::Side::kWorker).value();
   const Mapping raw_ =
       Mapping::Shared(memory_.get(), sizeof(Rings), Mapping::Access::kReadWrite).value();
   std::string record_;
@@ -69,7 +69,7 @@ TEST_F(ChannelTest, WatcherThatStopsWakesTheReaderForWhatItLeft) {
   std::thread reader([&] {
     while (!peer_.has_record()) peer_.Sleep(Time::min(), kNever);
   });
-  while (rings().from_creator.doorbell != kAsleep) std::this_thread::yield();
+  while (rings().to_worker.doorbell != kAsleep) std::this_thread::yield();
   creator_.Send("left");
   peer_.StopWatching();
   reader.join();
@@ -79,29 +79,30 @@ TEST_F(ChannelTest, WatcherThatStopsWakesTheReaderForWhatItLeft) {
 TEST_F(ChannelTest, CorruptionIsReportedAndNotFollowed) {
   creator_.Send("four");
   const uint32_t size = 5;
-  std::memcpy(rings().from_creator.data.data(), &size, sizeof(size));
+  std::memcpy(rings().to_worker.data.data(), &size, sizeof(size));
   EXPECT_TRUE(Fails(peer_.Receive(record_), StatusCode::kDataLoss, "5 bytes among 8"));
-  rings().from_creator.written = UINT64_MAX;
+  rings().to_worker.written = UINT64_MAX;
   EXPECT_TRUE(Fails(peer_.Receive(record_), StatusCode::kDataLoss));
 }
 
 TEST_F(ChannelTest, MemoryIsSealedAndVersioned) {
   EXPECT_NE(ftruncate(memory_.get(), 0), 0);
   ++rings().version;
-  EXPECT_TRUE(Fails(Channel::Open(memory_.get(), Channel::Side::kPeer),
+  EXPECT_TRUE(Fails(Channel::Open(memory_.get(), Channel::Side::kWorker),
                     StatusCode::kFailedPrecondition, "one build"));
 }
 
 TEST(Socket, CarriesFdsAndTellsOfAHangUp) {
   ASSERT_OK_AND_ASSIGN(const auto ends, CreateSocketPair());
-  ASSERT_OK(SendFd(ends.first.get(), CreateSharedMemory("test", 123).value().get()));
-  ASSERT_OK_AND_ASSIGN(const UniqueFd received, ReceiveFd(ends.second.get()));
-  EXPECT_EQ(FileSize(received.get()).value(), 123);
+  ASSERT_OK(SendFds(ends.first.get(), std::array{CreateSharedMemory("test", 123).value().get()}));
+  ASSERT_OK_AND_ASSIGN(const auto fds, ReceiveFds(ends.second.get(), 1));
+  EXPECT_EQ(FileSize(fds[0].get()).value(), 123);
   EXPECT_TRUE(Fails(ReceivePacket(ends.second.get(), {}), StatusCode::kDeadlineExceeded));
 
   shutdown(ends.first.get(), SHUT_RDWR);
   WaitForHangUp(ends.second.get());
-  EXPECT_TRUE(Fails(SendFd(ends.second.get(), received.get()), StatusCode::kUnavailable));
+  EXPECT_TRUE(
+      Fails(SendFds(ends.second.get(), std::array{fds[0].get()}), StatusCode::kUnavailable));
 }
 
 }  // namespace

@@ -27,7 +27,7 @@ class ExecutorTest : public testing::TestWithParam<hal::Capabilities> {
     ASSERT_OK(Do("create_buffer { handle: 1 size: 4096 }"));
     fd_ = CreateSharedMemory("test", kSize).value();
     staging_ = Mapping::Shared(fd_.get(), kSize, Mapping::Access::kReadWrite).value();
-    ASSERT_OK(Do("create_buffer { handle: 2 staging: true }"));
+    ASSERT_OK(Do("create_buffer { handle: 2 size: 4096 imported: HOST staging: true }"));
   }
 
   uint64_t Send(const std::string& text) {
@@ -71,10 +71,11 @@ class ExecutorTest : public testing::TestWithParam<hal::Capabilities> {
   Mapping staging_;
   uint64_t last_id_ = 0;
   std::map<uint64_t, absl::Status> replies_;
-  Executor executor_{device_,
-                     {.reply = [this](uint64_t id, auto status) { replies_[id] = status; },
-                      .take_fd = [this] { return std::move(fd_); },
-                      .wake = [] {}}};
+  Executor executor_{
+      device_,
+      {.reply = [this](uint64_t id, const auto& status, auto*) { replies_[id] = status; },
+       .take_fd = [this] { return std::move(fd_); },
+       .wake = [] {}}};
 };
 
 INSTANTIATE_TEST_SUITE_P(Devices, ExecutorTest, testing::Values(fake::kChaining, fake::kPlain));

@@ -2,6 +2,9 @@
 //
 // Client, Buffer, Timeline, Queue and Submission are references: copies share one object, and any
 // thread may use them. None of them can be used in the child of a fork.
+//
+// Calls marked "local" need the daemon to be on this machine, and otherwise fail with
+// FAILED_PRECONDITION. docs/sharing.md covers them.
 #pragma once
 
 #include <chrono>
@@ -24,9 +27,12 @@
 namespace shunter::client {
 
 namespace internal {
+struct Access;
 class Connection;
+struct Event;
 struct Outcome;
 struct Resource;
+class Transport;
 }  // namespace internal
 
 // When a blocking call gives up. By default it waits for as long as the daemon is alive.
@@ -35,6 +41,18 @@ struct Patience {
   std::optional<std::chrono::nanoseconds> timeout;
   // Asked about every 50 ms, on the calling thread. Returning true ends the call with CANCELLED.
   std::function<bool()> interrupted;
+};
+
+// Makes an fd readable when a wait would end, for poll and event loops. The last copy closes it.
+class Notice {
+ public:
+  int fd() const;
+
+ private:
+  friend struct internal::Access;
+  explicit Notice(std::shared_ptr<internal::Event> event) : event_(std::move(event)) {}
+
+  std::shared_ptr<internal::Event> event_;
 };
 
 // Something that the client owns in the daemon. Destroying the last copy releases it without
@@ -49,21 +67,29 @@ class Handle {
   internal::Resource& resource() const { return *resource_; }
 
  private:
-  friend class Queue;
+  friend struct internal::Access;
   std::shared_ptr<internal::Resource> resource_;
 };
 
 // Bytes on a device. Transfers are not ordered with submissions: wait for those first.
 class Buffer : public Handle {
  public:
+  const std::string& device() const;
   uint64_t size() const;
   absl::Status Write(std::span<const std::byte> from, uint64_t offset = 0,
                      const Patience& patience = {}) const;
   absl::Status Read(std::span<std::byte> to, uint64_t offset = 0,
                     const Patience& patience = {}) const;
 
+  // Local. The buffer's own memory, which stays mapped while any copy of this object lives.
+  absl::StatusOr<MappedMemory> Map() const;
+  // Local. The caller owns the fd, which keeps the memory alive and cannot be revoked.
+  absl::StatusOr<ExportedMemory> Export() const;
+  // A token for one call of AcceptBuffer, good while this handle is.
+  absl::StatusOr<std::string> Grant(const Patience& patience = {}) const;
+
  private:
-  friend class Client;
+  friend struct internal::Access;
   using Handle::Handle;
 };
 
@@ -76,9 +102,21 @@ class Timeline : public Handle {
   absl::Status Fail(const std::string& reason, const Patience& patience = {}) const;
   // Returns the timeline's value once that is at least `value`, so waiting for 0 reads it.
   absl::StatusOr<uint64_t> Wait(uint64_t value, const Patience& patience = {}) const;
+  // Local.
+  absl::StatusOr<Notice> Notify(uint64_t value) const;
+
+  // Local. Both return at once. The first signals once the stream's earlier work is over. The
+  // second holds up its later work until Wait would return, so also if the timeline fails; call
+  // Wait to tell which.
+  absl::Status SignalFrom(const CudaStream& stream, uint64_t value) const;
+  absl::Status WaitOn(const CudaStream& stream, uint64_t value) const;
+
+  // A token for one call of AcceptTimeline, good while this handle is. The timeline fails if a
+  // client that may signal it closes or dies while it holds it.
+  absl::StatusOr<std::string> Grant(bool may_signal, const Patience& patience = {}) const;
 
  private:
-  friend class Client;
+  friend struct internal::Access;
   using Handle::Handle;
 };
 
@@ -136,27 +174,32 @@ class Submission {
   bool done() const;
   // The work's outcome. Giving up does not cancel the work, and leaves done() false.
   absl::Status Wait(const Patience& patience = {}) const;
+  absl::StatusOr<Notice> Notify() const;
   // Returns at once. Work that the device already has runs to its end.
   void Cancel() const;
 
  private:
-  friend class Queue;
+  friend struct internal::Access;
   Submission(std::shared_ptr<internal::Connection> connection,
+             std::shared_ptr<internal::Transport> transport,
              std::shared_ptr<internal::Outcome> outcome)
-      : connection_(std::move(connection)), outcome_(std::move(outcome)) {}
+      : connection_(std::move(connection)),
+        transport_(std::move(transport)),
+        outcome_(std::move(outcome)) {}
 
   std::shared_ptr<internal::Connection> connection_;
+  std::shared_ptr<internal::Transport> transport_;
   std::shared_ptr<internal::Outcome> outcome_;
 };
 
 // Runs work on one device, in the order submitted.
 class Queue : public Handle {
  public:
-  // Never waits for the daemon. Every error is reported by the Submission.
+  // Never waits for the device. Every error is reported by the Submission.
   Submission Submit(const Work& work) const;
 
  private:
-  friend class Client;
+  friend struct internal::Access;
   using Handle::Handle;
 };
 
@@ -189,6 +232,9 @@ class Client {
   // fail with FAILED_PRECONDITION.
   void Close() const;
 
+  // Whether it shares memory with the daemon.
+  bool local() const;
+
   absl::StatusOr<DeviceList> ListDevices(const Patience& patience = {}) const;
 
   absl::StatusOr<ModuleInfo> LoadModule(const std::filesystem::path& file,
@@ -206,9 +252,28 @@ class Client {
   absl::StatusOr<std::vector<Tensor>> Invoke(const Invocation& invocation,
                                              const Patience& patience = {}) const;
 
+  // Local. As Invoke, for tensors in the memory of the stream's GPU. It returns at once: the call
+  // starts after the stream's earlier work, and its later work waits for the call to end. Only the
+  // Submission tells whether it succeeded. `outputs` are as Resolve lists them. Tensors in mapped
+  // buffers are used in place, and the rest are copied on the device.
+  absl::StatusOr<Submission> InvokeOn(const CudaStream& stream, const Invocation& invocation,
+                                      std::span<const std::span<std::byte>> outputs) const;
+  // The inputs' data is not looked at.
+  absl::StatusOr<Resolution> Resolve(const CudaStream& stream, const Invocation& invocation) const;
+
   // New buffers hold zeros.
   absl::StatusOr<Buffer> CreateBuffer(const std::string& device, uint64_t size,
                                       const Patience& patience = {}) const;
+  // Local. Host memory that the device can reach. For a GPU it is pinned, and so is the fastest
+  // source and destination for a Copy.
+  absl::StatusOr<Buffer> CreateHostBuffer(const std::string& device, uint64_t size) const;
+  // Local. `fd` is a memfd sealed with F_SEAL_SHRINK, or a CUDA allocation on that device exported
+  // as a POSIX fd. The caller keeps it.
+  absl::StatusOr<Buffer> ImportBuffer(const std::string& device, int fd, uint64_t size) const;
+  absl::StatusOr<Buffer> AcceptBuffer(const std::string& token,
+                                      const Patience& patience = {}) const;
+  absl::StatusOr<Timeline> AcceptTimeline(const std::string& token,
+                                          const Patience& patience = {}) const;
   absl::StatusOr<Timeline> CreateTimeline(const Patience& patience = {}) const;
   // `priority` is from -100 to 100; higher goes first.
   absl::StatusOr<Queue> CreateQueue(const std::string& device, int32_t priority = 0,

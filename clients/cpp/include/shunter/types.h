@@ -44,6 +44,35 @@ struct Tensor {
   std::string data;
 };
 
+// Where a call would run, and its outputs without their data.
+struct Resolution {
+  std::string device;
+  std::vector<Tensor> outputs;
+};
+
+// A stream in the primary context of one of this process's GPUs.
+struct CudaStream {
+  // A cudaStream_t or a CUstream.
+  void* handle = nullptr;
+  // As cudaSetDevice numbers them.
+  int device = 0;
+};
+
+struct MappedMemory {
+  std::span<std::byte> bytes;
+  // The GPU whose memory it is, as cudaSetDevice numbers them; -1 for host memory.
+  int cuda_device = -1;
+};
+
+struct ExportedMemory {
+  // A memfd, or one for cuMemImportFromShareableHandle.
+  int fd = -1;
+  // How much to map, which can be more than the buffer's size.
+  uint64_t size = 0;
+  // Empty for a memfd.
+  std::string gpu_uuid;
+};
+
 struct Device {
   // What other calls name it by, such as "cpu:0" or "cuda:1".
   std::string name;

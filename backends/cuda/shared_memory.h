@@ -1,0 +1,17 @@
+// Memory on the card that other processes can map, through the driver's virtual memory calls.
+#pragma once
+
+#include <memory>
+
+#include "backends/cuda/memory.h"
+
+namespace shunter::cuda {
+
+// An allocation of its own, since an fd exposes all of one. `stream` zeroes it.
+absl::StatusOr<hal::SharedMemory> AllocateShared(const Context& context, CUstream stream,
+                                                 uint64_t size);
+
+// The first `size` bytes of an allocation on this card that another process has exported.
+absl::StatusOr<std::unique_ptr<Memory>> ImportShared(const Context& context, int fd, uint64_t size);
+
+}  // namespace shunter::cuda

@@ -1,0 +1,338 @@
+#include "clients/cpp/direct_calls.h"
+
+#include <algorithm>
+#include <bit>
+
+#include "absl/strings/str_cat.h"
+#include "base/data_type.h"
+#include "base/status.h"
+#include "clients/cpp/cuda_driver.h"
+
+namespace shunter::client::internal {
+namespace {
+
+// Enough for any parameter's alignment.
+constexpr uint64_t kAlignment = 256;
+constexpr uint64_t kSmallestBlock = 64 << 10;
+constexpr uint64_t kMaxIdleBytes = 256 << 20;
+constexpr size_t kMaxIdleBlocks = 64;
+constexpr size_t kMaxResolutions = 4096;
+// Two pieces of this size take turns, so that one is filled while the other crosses the bus.
+constexpr uint64_t kTransferBytes = 4 << 20;
+
+std::string KeyOf(const Invocation& invocation, const std::string& device) {
+  std::string key;
+  const auto add = [&](std::span<const std::byte> bytes) {
+    const size_t size = bytes.size();
+    key.append(reinterpret_cast<const char*>(&size), sizeof(size));
+    key.append(reinterpret_cast<const char*>(bytes.data()), size);
+  };
+  for (const std::string* text : {&invocation.module, &invocation.entry_point, &device}) {
+    add(std::as_bytes(std::span(*text)));
+  }
+  for (const TensorView& input : invocation.inputs) {
+    add(std::as_bytes(std::span(input.name)));
+    add(std::as_bytes(std::span(&input.type, 1)));
+    add(std::as_bytes(std::span(input.shape)));
+  }
+  return key;
+}
+
+// The call was refused before it ran, as it would be if its module's name had moved on.
+bool IsRefusal(const absl::Status& status) {
+  return absl::IsInvalidArgument(status) || absl::IsNotFound(status) ||
+         absl::IsFailedPrecondition(status) || absl::IsOutOfRange(status);
+}
+
+// Cancels the work if patience runs out.
+absl::Status Await(Transport& ring, Outcome& outcome, const Patience& patience) {
+  const absl::Status status = ring.Wait(outcome, patience);
+  if (!outcome.done) ring.Cancel(outcome);
+  return status;
+}
+
+}  // namespace
+
+uint64_t BytesOf(DataType type, std::span<const int64_t> shape) {
+  uint64_t size = SizeOf(static_cast<shunter::DataType>(type));
+  for (const int64_t extent : shape) size *= extent;
+  return size;
+}
+
+absl::StatusOr<v1::InvokeRequest> Describe(const Invocation& invocation) {
+  RETURN_IF_ERROR(CheckText({invocation.module, invocation.entry_point, invocation.device}));
+  v1::InvokeRequest request;
+  request.set_module(invocation.module);
+  request.set_entry_point(invocation.entry_point);
+  request.set_device(invocation.device);
+  for (const TensorView& input : invocation.inputs) {
+    RETURN_IF_ERROR(CheckText({input.name}));
+    v1::Tensor& tensor = *request.add_inputs();
+    tensor.set_name(input.name);
+    tensor.set_type(static_cast<v1::DataType>(input.type));
+    tensor.mutable_shape()->Add(input.shape.begin(), input.shape.end());
+  }
+  return request;
+}
+
+std::vector<Tensor> TakeOutputs(v1::InvokeResponse& response) {
+  std::vector<Tensor> outputs;
+  for (v1::Tensor& output : *response.mutable_outputs()) {
+    outputs.push_back({output.name(),
+                       static_cast<DataType>(output.type()),
+                       {output.shape().begin(), output.shape().end()},
+                       std::move(*output.mutable_data())});
+  }
+  return outputs;
+}
+
+absl::StatusOr<LocalSocket::Answer> ExportBuffer(Connection& connection, uint64_t handle) {
+  ASSIGN_OR_RETURN(LocalLink* const link, connection.RequireLocal());
+  local::v1::Request request;
+  request.set_export_buffer(handle);
+  ASSIGN_OR_RETURN(LocalSocket::Answer answer, link->socket().Call(request));
+  if (answer.reply.memory().size() == 0 || answer.fds.size() == 1) return answer;
+  return absl::ResourceExhaustedError("an fd did not arrive; too many files may be open");
+}
+
+absl::StatusOr<Mapped> MapBuffer(Connection& connection, uint64_t handle) {
+  ASSIGN_OR_RETURN(const LocalSocket::Answer answer, ExportBuffer(connection, handle));
+  const local::v1::Memory& memory = answer.reply.memory();
+  Mapped mapped;
+  if (memory.kind() == local::v1::Memory::CUDA) {
+    ASSIGN_OR_RETURN(mapped.cuda_device, cuda::FindDevice(memory.device_uuid()));
+  } else if (memory.kind() != local::v1::Memory::HOST) {
+    return absl::UnimplementedError("this client cannot map that kind of memory");
+  }
+  if (memory.size() == 0) return mapped;
+  const int fd = answer.fds[0].get();
+  if (mapped.cuda_device >= 0) {
+    ASSIGN_OR_RETURN(mapped.memory, cuda::Map(mapped.cuda_device, fd, memory.size()));
+  } else {
+    ASSIGN_OR_RETURN(Mapping pages,
+                     Mapping::Shared(fd, memory.size(), Mapping::Access::kReadWrite));
+    const auto owner = std::make_shared<Mapping>(std::move(pages));
+    mapped.memory = {owner, owner->bytes().data()};
+  }
+  return mapped;
+}
+
+void DirectCalls::Remember(const std::shared_ptr<Resource>& buffer) {
+  const std::lock_guard lock(mutex_);
+  mapped_[buffer->memory.get()] = buffer;
+}
+
+void DirectCalls::Forget(const std::byte* memory) {
+  const std::lock_guard lock(mutex_);
+  mapped_.erase(memory);
+}
+
+std::shared_ptr<Resource> DirectCalls::FindMapped(std::span<const std::byte> bytes) {
+  std::unique_lock lock(mutex_);
+  const auto after = mapped_.upper_bound(bytes.data());
+  if (after == mapped_.begin()) return nullptr;
+  std::shared_ptr<Resource> buffer = std::prev(after)->second.lock();
+  lock.unlock();
+  if (!buffer || buffer->released) return nullptr;
+  const uint64_t offset = bytes.data() - buffer->memory.get();
+  const bool within = offset < buffer->size && bytes.size() <= buffer->size - offset;
+  return within && offset % kAlignment == 0 ? buffer : nullptr;
+}
+
+absl::StatusOr<std::shared_ptr<const Resolution>> DirectCalls::Resolve(const Invocation& invocation,
+                                                                       const std::string& device,
+                                                                       const Patience& patience) {
+  const std::string key = KeyOf(invocation, device);
+  std::unique_lock lock(mutex_);
+  if (const auto found = resolutions_.find(key); found != resolutions_.end()) return found->second;
+  lock.unlock();
+  ASSIGN_OR_RETURN(v1::InvokeRequest request, Describe(invocation));
+  request.set_device(device);
+  ASSIGN_OR_RETURN(v1::InvokeResponse response,
+                   connection_.channel().Unary(&Stub::AsyncResolve, request, patience));
+  lock.lock();
+  if (resolutions_.size() >= kMaxResolutions) resolutions_.clear();
+  return resolutions_[key] = std::make_shared<Resolution>(response.device(), TakeOutputs(response));
+}
+
+void DirectCalls::ForgetResolutions() {
+  const std::lock_guard lock(mutex_);
+  resolutions_.clear();
+}
+
+absl::StatusOr<DirectCalls::Placement> DirectCalls::Place(
+    const Invocation& invocation, const Resolution& resolution,
+    std::span<const std::span<std::byte>> outputs, int cuda_device) {
+  Placement placement;
+  // A GPU could read mapped host memory in place, but only at the speed of the bus.
+  const bool reaches = cuda_device >= 0 || resolution.device.starts_with("cpu");
+  const auto place = [&](const auto& tensor, std::span<std::byte> bytes, BoundTensors& bound,
+                         auto& copies) -> absl::Status {
+    if (const uint64_t size = BytesOf(tensor.type, tensor.shape); bytes.size() != size) {
+      return absl::InvalidArgumentError(
+          absl::StrCat(Quote(tensor.name), " is given ", bytes.size(), " bytes, but takes ", size));
+    }
+    BoundTensor& binding =
+        bound.emplace_back(BoundTensor{&tensor.name, 0, 0, tensor.type, tensor.shape});
+    std::shared_ptr<Resource> buffer = reaches ? FindMapped(bytes) : nullptr;
+    if (buffer && buffer->device == resolution.device && buffer->cuda_device == cuda_device) {
+      binding.buffer = buffer->handle;
+      binding.offset = bytes.data() - buffer->memory.get();
+      placement.in_place.push_back(std::move(buffer));
+    } else {
+      binding.offset = placement.block_size;
+      copies.push_back({bytes, binding.offset});
+      placement.block_size += (bytes.size() + kAlignment - 1) / kAlignment * kAlignment;
+    }
+    return absl::OkStatus();
+  };
+  for (const TensorView& input : invocation.inputs) {
+    const std::span bytes(const_cast<std::byte*>(input.data.data()), input.data.size());
+    RETURN_IF_ERROR(place(input, bytes, placement.inputs, placement.copies_in));
+  }
+  if (outputs.size() != resolution.outputs.size()) {
+    return absl::InvalidArgumentError(absl::StrCat("the entry point has ",
+                                                   resolution.outputs.size(), " outputs, but ",
+                                                   outputs.size(), " are given"));
+  }
+  for (size_t index = 0; index < outputs.size(); ++index) {
+    RETURN_IF_ERROR(
+        place(resolution.outputs[index], outputs[index], placement.outputs, placement.copies_out));
+  }
+  return placement;
+}
+
+std::string& DirectCalls::Placement::Encode(const Invocation& invocation, uint64_t block) {
+  for (BoundTensors* tensors : {&inputs, &outputs}) {
+    for (BoundTensor& tensor : *tensors) {
+      if (tensor.buffer == 0) tensor.buffer = block;
+    }
+  }
+  ipc::Step step;
+  return EncodeCall(step, invocation.module, invocation.entry_point, inputs, outputs);
+}
+
+std::optional<absl::StatusOr<std::vector<Tensor>>> DirectCalls::Invoke(const Invocation& invocation,
+                                                                       const Patience& patience) {
+  const absl::StatusOr<LocalLink*> link = connection_.RequireLocal();
+  if (!link.ok() || !(*link)->socket().health().ok()) return std::nullopt;
+  const auto resolution = Resolve(invocation, invocation.device, patience);
+  if (absl::IsDeadlineExceeded(resolution.status()) || absl::IsCancelled(resolution.status())) {
+    return resolution.status();
+  }
+  if (!resolution.ok()) return std::nullopt;
+
+  std::vector<Tensor> outputs = (*resolution)->outputs;
+  absl::InlinedVector<std::span<std::byte>, 4> spans;
+  uint64_t total = 0;
+  for (Tensor& output : outputs) {
+    const uint64_t size = BytesOf(output.type, output.shape);
+    total += size;
+    // A type from a later release has no size here.
+    if (total >= kMaxMessageBytes || BytesOf(output.type, {}) == 0) return std::nullopt;
+    output.data.resize(size);
+    spans.push_back(std::as_writable_bytes(std::span(output.data)));
+  }
+  absl::StatusOr<Placement> placement = Place(invocation, **resolution, spans, -1);
+  if (!placement.ok()) return std::nullopt;
+  auto block = TakeBlock((*resolution)->device, placement->block_size);
+  if (!block.ok()) return std::nullopt;
+
+  std::byte* const staged = (*block)->memory.get();
+  for (const auto& [from, offset] : placement->copies_in) std::ranges::copy(from, staged + offset);
+  const auto outcome = std::make_shared<Outcome>();
+  Transport& ring = *(*block)->ring;
+  ring.Submit(outcome, placement->Encode(invocation, (*block)->handle));
+  const absl::Status status = Await(ring, *outcome, patience);
+  if (!outcome->done) return status;
+  for (const auto& [to, offset] : placement->copies_out) {
+    if (status.ok()) std::copy_n(staged + offset, to.size(), to.data());
+  }
+  ReturnBlock(*std::move(block));
+  if (status.ok()) return outputs;
+  if (!IsRefusal(status)) return status;
+  ForgetResolutions();
+  return std::nullopt;
+}
+
+std::optional<absl::Status> DirectCalls::Transfer(const Resource& buffer, uint64_t offset,
+                                                  std::span<std::byte> host, bool to_buffer,
+                                                  const Patience& patience) {
+  if (connection_.local() == nullptr || host.empty() || buffer.released) return std::nullopt;
+  const uint64_t piece = std::min<uint64_t>(host.size(), kTransferBytes);
+  const uint64_t count = (host.size() + piece - 1) / piece;
+  auto block = TakeBlock(buffer.device, std::min<uint64_t>(count, 2) * piece);
+  if (!block.ok()) return std::nullopt;
+
+  Transport& ring = *(*block)->ring;
+  const Time start = Clock::now();
+  const auto part = [&](uint64_t index) {
+    return host.subspan(index * piece, std::min(piece, host.size() - index * piece));
+  };
+  const auto staged = [&](uint64_t index) { return (*block)->memory.get() + index % 2 * piece; };
+  std::array<std::shared_ptr<Outcome>, 2> outcomes;
+  for (uint64_t index = 0; index < count + 2; ++index) {
+    std::shared_ptr<Outcome>& outcome = outcomes[index % 2];
+    if (outcome) {
+      Patience rest = patience;
+      if (rest.timeout) *rest.timeout -= Clock::now() - start;
+      RETURN_IF_ERROR(Await(ring, *outcome, rest));
+      if (!to_buffer) std::copy_n(staged(index), part(index - 2).size(), part(index - 2).data());
+      if (index < count && patience.interrupted && patience.interrupted()) {
+        return absl::CancelledError("the transfer was interrupted");
+      }
+    }
+    outcome = index < count ? std::make_shared<Outcome>() : nullptr;
+    if (!outcome) continue;
+    if (to_buffer) std::ranges::copy(part(index), staged(index));
+    std::array<uint64_t, 2> from = {(*block)->handle, index % 2 * piece};
+    std::array<uint64_t, 2> to = {buffer.handle, offset + index * piece};
+    if (!to_buffer) std::swap(from, to);
+    ipc::Step step;
+    ring.Submit(outcome, EncodeCopy(step, from[0], from[1], to[0], to[1], part(index).size()));
+  }
+  ReturnBlock(*std::move(block));
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::unique_ptr<DirectCalls::Block>> DirectCalls::TakeBlock(
+    const std::string& device, uint64_t size) {
+  ASSIGN_OR_RETURN(LocalLink* const link, connection_.RequireLocal());
+  ASSIGN_OR_RETURN(const std::shared_ptr<Transport> ring, link->RingTo(device));
+  size = std::bit_ceil(std::max(size, kSmallestBlock));
+  std::unique_lock lock(mutex_);
+  // The same block each time if it can be, since graphs are cached by address.
+  const auto found = std::find_if(idle_.rbegin(), idle_.rend(), [&](const auto& block) {
+    return block->ring == ring && block->size == size;
+  });
+  if (found != idle_.rend()) {
+    std::unique_ptr<Block> block = std::move(*found);
+    idle_.erase(std::next(found).base());
+    idle_bytes_ -= size;
+    return block;
+  }
+  lock.unlock();
+  ASSIGN_OR_RETURN(const UniqueFd memory, CreateSharedMemory("shunter-staging", size));
+  ASSIGN_OR_RETURN(Mapping pages, Mapping::Shared(memory.get(), size, Mapping::Access::kReadWrite));
+  const auto owner = std::make_shared<Mapping>(std::move(pages));
+  ASSIGN_OR_RETURN(const uint64_t handle,
+                   connection_.ImportBuffer(device, memory.get(), size, /*staging=*/true));
+  return std::make_unique<Block>(connection_, ring, handle, size,
+                                 std::shared_ptr<std::byte>(owner, owner->bytes().data()));
+}
+
+void DirectCalls::ReturnBlock(std::unique_ptr<Block> block) {
+  if (block->size > kMaxIdleBytes) return;
+  // Declared first, so that they go after the lock is released.
+  std::vector<std::unique_ptr<Block>> dropped;
+  const std::lock_guard lock(mutex_);
+  idle_bytes_ += block->size;
+  idle_.push_back(std::move(block));
+  while (!idle_.empty() && (idle_bytes_ > kMaxIdleBytes || idle_.size() > kMaxIdleBlocks ||
+                            idle_.front()->ring->ended())) {
+    idle_bytes_ -= dropped.emplace_back(std::move(idle_.front()))->size;
+    idle_.pop_front();
+  }
+}
+
+}  // namespace shunter::client::internal

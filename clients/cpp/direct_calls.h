@@ -1,0 +1,119 @@
+#pragma once
+
+#include <deque>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <optional>
+
+#include "absl/container/flat_hash_map.h"
+#include "clients/cpp/connection.h"
+#include "clients/cpp/encoding.h"
+
+namespace shunter::client::internal {
+
+// Memory mapped into this process. `cuda_device` is negative for host memory.
+struct Mapped {
+  std::shared_ptr<std::byte> memory;
+  int cuda_device = -1;
+};
+
+absl::StatusOr<LocalSocket::Answer> ExportBuffer(Connection& connection, uint64_t handle);
+absl::StatusOr<Mapped> MapBuffer(Connection& connection, uint64_t handle);
+
+// The calls that keep a local client's tensors out of gRPC. Where one gives nothing, it has done
+// nothing, and gRPC is to make the call, and to say what is wrong with it if anything is.
+// Thread-safe.
+class DirectCalls {
+ public:
+  explicit DirectCalls(Connection& connection) : connection_(connection) {}
+
+  // Mapped buffers, which calls use in place.
+  void Remember(const std::shared_ptr<Resource>& buffer);
+  void Forget(const std::byte* memory);
+
+  // Remembered, since it is asked before every call.
+  absl::StatusOr<std::shared_ptr<const Resolution>> Resolve(const Invocation& invocation,
+                                                            const std::string& device,
+                                                            const Patience& patience);
+
+  std::optional<absl::StatusOr<std::vector<Tensor>>> Invoke(const Invocation& invocation,
+                                                            const Patience& patience);
+  // Between a buffer, at `offset`, and `host`.
+  std::optional<absl::Status> Transfer(const Resource& buffer, uint64_t offset,
+                                       std::span<std::byte> host, bool to_buffer,
+                                       const Patience& patience);
+
+  // In stream_call.cc.
+  absl::StatusOr<std::string> DeviceOf(int cuda_device);
+  absl::StatusOr<Submission> InvokeOn(const std::shared_ptr<Connection>& connection,
+                                      const CudaStream& stream, const Invocation& invocation,
+                                      std::span<const std::span<std::byte>> outputs);
+
+ private:
+  // A buffer of the library's own, mapped here. It is lost with the worker that `ring` leads to.
+  struct Block {
+    ~Block() { connection.ReleaseLater(handle); }
+
+    Connection& connection;
+    std::shared_ptr<Transport> ring;
+    uint64_t handle = 0;
+    uint64_t size = 0;
+    std::shared_ptr<std::byte> memory;
+  };
+
+  // One call's tensors: each in a mapped buffer already, or else at an offset in a block.
+  struct Placement {
+    struct Copy {
+      std::span<std::byte> callers;
+      uint64_t offset = 0;
+    };
+
+    // Puts the block's handle into the tensors that lack one, and gives the call's record.
+    std::string& Encode(const Invocation& invocation, uint64_t block);
+
+    BoundTensors inputs, outputs;
+    absl::InlinedVector<Copy, 4> copies_in, copies_out;
+    absl::InlinedVector<std::shared_ptr<Resource>, 4> in_place;
+    uint64_t block_size = 0;
+  };
+
+  struct StreamState {
+    // Held while a call is put on the stream.
+    std::mutex mutex;
+    std::shared_ptr<Block> block;
+  };
+
+  // `cuda_device` is where the caller's memory is; negative for the host.
+  absl::StatusOr<Placement> Place(const Invocation& invocation, const Resolution& resolution,
+                                  std::span<const std::span<std::byte>> outputs, int cuda_device);
+  std::shared_ptr<Resource> FindMapped(std::span<const std::byte> bytes);
+  void ForgetResolutions();
+
+  // Host memory that the worker has pinned. One that work may still use is dropped, not returned.
+  absl::StatusOr<std::unique_ptr<Block>> TakeBlock(const std::string& device, uint64_t size);
+  void ReturnBlock(std::unique_ptr<Block> block);
+
+  absl::StatusOr<std::shared_ptr<Block>> CreateDeviceBlock(const std::string& device,
+                                                           uint64_t size);
+  std::shared_ptr<StreamState> StateOf(uint64_t stream);
+
+  Connection& connection_;
+  std::mutex mutex_;
+  std::map<const std::byte*, std::weak_ptr<Resource>> mapped_;
+  absl::flat_hash_map<std::string, std::shared_ptr<const Resolution>> resolutions_;
+  std::map<int, std::string> devices_;
+  // The most recently used last.
+  std::deque<std::unique_ptr<Block>> idle_;
+  uint64_t idle_bytes_ = 0;
+  std::map<uint64_t, std::shared_ptr<StreamState>> streams_;
+};
+
+// The bytes in a tensor that the daemon has resolved.
+uint64_t BytesOf(DataType type, std::span<const int64_t> shape);
+
+// Everything of an invocation but the inputs' data.
+absl::StatusOr<v1::InvokeRequest> Describe(const Invocation& invocation);
+std::vector<Tensor> TakeOutputs(v1::InvokeResponse& response);
+
+}  // namespace shunter::client::internal

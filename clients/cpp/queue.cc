@@ -1,0 +1,84 @@
+// Queues and their submissions.
+
+#include "base/status.h"
+#include "clients/cpp/connection.h"
+#include "clients/cpp/encoding.h"
+#include "clients/cpp/fork.h"
+#include "clients/cpp/notice.h"
+#include "shunter/client.h"
+
+namespace shunter::client {
+namespace {
+
+uint64_t HandleOf(const Handle& handle) { return internal::Access::Of(handle)->handle; }
+
+void AddPoints(const std::vector<TimelinePoint>& points, ipc::Step::Points& to) {
+  for (const TimelinePoint& point : points) to.push_back({HandleOf(point.timeline), point.value});
+}
+
+internal::BoundTensors Bind(const std::vector<Binding>& bindings) {
+  internal::BoundTensors bound;
+  for (const Binding& one : bindings) {
+    bound.push_back({&one.name, HandleOf(one.buffer), one.offset, one.type, one.shape});
+  }
+  return bound;
+}
+
+std::string& Encode(const Work& work, ipc::Step& step) {
+  AddPoints(work.waits, step.waits);
+  AddPoints(work.signals, step.signals);
+  if (work.timeout) {
+    // Zero would mean no limit.
+    const auto timeout =
+        std::chrono::ceil<std::chrono::microseconds>(internal::Bounded(*work.timeout));
+    step.header.timeout_microseconds = std::max<int64_t>(timeout.count(), 1);
+  }
+  if (const Call* call = std::get_if<Call>(&work.operation)) {
+    return internal::EncodeCall(step, call->module, call->entry_point, Bind(call->inputs),
+                                Bind(call->outputs));
+  }
+  if (const Copy* copy = std::get_if<Copy>(&work.operation)) {
+    return internal::EncodeCopy(step, HandleOf(copy->source), copy->source_offset,
+                                HandleOf(copy->destination), copy->destination_offset, copy->size);
+  }
+  if (const Fill* fill = std::get_if<Fill>(&work.operation)) {
+    return internal::EncodeFill(step, HandleOf(fill->buffer), fill->offset, fill->size, fill->byte);
+  }
+  return internal::EncodeBarrier(step);
+}
+
+}  // namespace
+
+Submission Queue::Submit(const Work& work) const {
+  const internal::Resource& queue = resource();
+  ipc::Step step = {.header = {.queue = queue.handle}};
+  std::string& record = Encode(work, step);
+  auto outcome = std::make_shared<internal::Outcome>();
+  outcome->signals = std::move(step.signals);
+  std::shared_ptr<internal::Transport> transport = queue.connection->TransportTo(queue.device);
+  transport->Submit(outcome, record);
+  return internal::Access::Make<Submission>(queue.connection, std::move(transport),
+                                            std::move(outcome));
+}
+
+bool Submission::done() const { return internal::Forked() || transport_->Done(*outcome_); }
+
+absl::Status Submission::Wait(const Patience& patience) const {
+  RETURN_IF_ERROR(internal::CheckNotForked());
+  return transport_->Wait(*outcome_, patience);
+}
+
+absl::StatusOr<Notice> Submission::Notify() const {
+  RETURN_IF_ERROR(internal::CheckNotForked());
+  ASSIGN_OR_RETURN(const auto event, internal::Event::Create());
+  transport_->Then(*outcome_, internal::Event::Setter(event));
+  return internal::Access::Make<Notice>(event);
+}
+
+void Submission::Cancel() const {
+  if (!internal::Forked()) transport_->Cancel(*outcome_);
+}
+
+int Notice::fd() const { return event_->fd.get(); }
+
+}  // namespace shunter::client

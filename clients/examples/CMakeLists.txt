@@ -1,0 +1,3 @@
+if(SHUNTER_TESTS)
+  shunter_add_folders()
+endif()

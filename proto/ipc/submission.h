@@ -1,0 +1,40 @@
+// What the front and a worker both need to know of a submission's message.
+#pragma once
+
+#include <algorithm>
+
+#include "shunter/v1/shunter.pb.h"
+
+namespace shunter::ipc {
+
+// Calls `translate` with each buffer that the work names, and puts its result in that one's place.
+void TranslateBuffers(v1::Submission& submission, const auto& translate) {
+  if (submission.has_copy()) {
+    v1::Copy& copy = *submission.mutable_copy();
+    copy.set_source(translate(copy.source()));
+    copy.set_destination(translate(copy.destination()));
+  } else if (submission.has_fill()) {
+    submission.mutable_fill()->set_buffer(translate(submission.fill().buffer()));
+  } else if (submission.has_call()) {
+    v1::Call& call = *submission.mutable_call();
+    for (auto* bindings : {call.mutable_inputs(), call.mutable_outputs()}) {
+      for (v1::Binding& binding : *bindings) binding.set_buffer(translate(binding.buffer()));
+    }
+  }
+}
+
+// A field from a later release. Ignoring one could give a wrong answer and call it a success.
+inline constexpr auto kHasOwnUnknownField = [](const auto& message) {
+  return !message.GetReflection()->GetUnknownFields(message).empty();
+};
+
+inline bool HasUnknownField(const v1::Submission& submission) {
+  const auto any = [](const auto& all) {
+    return std::any_of(all.begin(), all.end(), kHasOwnUnknownField);
+  };
+  return kHasOwnUnknownField(submission) || kHasOwnUnknownField(submission.call()) ||
+         kHasOwnUnknownField(submission.copy()) || kHasOwnUnknownField(submission.fill()) ||
+         any(submission.call().inputs()) || any(submission.call().outputs());
+}
+
+}  // namespace shunter::ipc
