@@ -4,6 +4,7 @@ project(Shunter VERSION 0.1.0 LANGUAGES C CXX)
 option(SHUNTER_CORE_ONLY "Build only the parts that are free of gRPC and CUDA, and their tests" OFF)
 option(SHUNTER_TESTS "Build the tests and benchmarks" ON)
 option(SHUNTER_WERROR "Treat warnings as errors" OFF)
+option(SHUNTER_FUZZ "Build the libFuzzer targets, which needs Clang" OFF)
 set(SHUNTER_SANITIZE "" CACHE STRING "A value for -fsanitize=, such as address,undefined")
 
 include(GNUInstallDirs)

@@ -12,4 +12,11 @@ using Duration = Clock::duration;
 
 inline constexpr Time kNever = Time::max();
 
+// One turn of a spin that keeps the core.
+inline void Pause() {
+#if defined(__x86_64__)
+  __builtin_ia32_pause();
+#endif
+}
+
 }  // namespace shunter

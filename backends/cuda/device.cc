@@ -43,7 +43,9 @@ Device::Device(std::unique_ptr<Context> context, Settings settings, bool plain_r
       settings_(settings),
       plain_replay_(plain_replay),
       kernel_loader_(*context_),
-      lanes_(*context_) {
+      lanes_(*context_, settings_, [this](const auto& operation, uint32_t lane, CUstream stream) {
+        return std::visit([&](const auto& work) { return Launch(work, lane, stream); }, operation);
+      }) {
   const Card& card = context_->card();
   info_ = {
       .target = "cuda",
@@ -65,7 +67,7 @@ Device::~Device() {
 }
 
 absl::Status Device::Start(const hal::DeviceOptions& options) {
-  RETURN_IF_ERROR(lanes_.Open(settings_.compute_lanes + 1));
+  RETURN_IF_ERROR(lanes_.Open());
   ASSIGN_OR_RETURN(allocator_, Allocator::Create(*context_));
   ASSIGN_OR_RETURN(byte_mover_, ByteMover::Create(context_->card()));
   toolbox_ = std::make_unique<Toolbox>(context_->card());
@@ -100,8 +102,7 @@ absl::StatusOr<hal::SharedMemory> Device::AllocateShared(uint64_t size) {
   return Guarded([&] { return cuda::AllocateShared(*context_, allocator_->stream(), size); });
 }
 
-absl::StatusOr<std::unique_ptr<hal::Memory>> Device::ImportFd(hal::FdKind /*kind*/, int fd,
-                                                              uint64_t size) {
+absl::StatusOr<hal::SharedMemory> Device::ImportFd(hal::FdKind /*kind*/, int fd, uint64_t size) {
   return Guarded([&] { return ImportShared(*context_, fd, size); });
 }
 
@@ -155,13 +156,7 @@ absl::StatusOr<std::unique_ptr<hal::Executable>> Device::MakeExecutable(
 
 hal::Ticket Device::Issue(uint32_t lane, std::span<const hal::Ticket> waits,
                           std::span<const hal::Operation> operations) {
-  return lanes_.Issue(lane, waits, [&](CUstream stream) {
-    for (const hal::Operation& operation : operations) {
-      RETURN_IF_ERROR(
-          std::visit([&](const auto& work) { return Launch(work, lane, stream); }, operation));
-    }
-    return absl::OkStatus();
-  });
+  return lanes_.Issue(lane, waits, operations);
 }
 
 void Device::Poll(std::vector<hal::Completion>& completions) { lanes_.Poll(completions); }

@@ -27,8 +27,7 @@ class Device final : public hal::Device {
   const hal::DeviceInfo& info() const override { return info_; }
   absl::StatusOr<std::unique_ptr<hal::Memory>> Allocate(uint64_t size) override;
   absl::StatusOr<hal::SharedMemory> AllocateShared(uint64_t size) override;
-  absl::StatusOr<std::unique_ptr<hal::Memory>> ImportFd(hal::FdKind kind, int fd,
-                                                        uint64_t size) override;
+  absl::StatusOr<hal::SharedMemory> ImportFd(hal::FdKind kind, int fd, uint64_t size) override;
   absl::StatusOr<std::unique_ptr<hal::Memory>> ImportHost(std::span<std::byte> bytes) override;
   absl::StatusOr<std::unique_ptr<hal::Memory>> LoadWeight(
       std::span<const std::byte> bytes) override;

@@ -13,7 +13,7 @@
 
 namespace shunter::cuda {
 
-// How runs have reached the card. Belongs to the scheduler thread.
+// How runs have reached the card. Written by the thread that launches them.
 struct ReplayCounts {
   uint64_t cached = 0;
   uint64_t patched = 0;
@@ -37,7 +37,7 @@ class GraphCache {
   // Waits for a recording in progress.
   ~GraphCache();
 
-  // Belongs to the scheduler thread.
+  // Calls must not overlap.
   absl::Status Launch(const Frame& frame, CUstream stream);
 
  private:

@@ -1,72 +1,147 @@
 #include "backends/cuda/lanes.h"
 
+#include <sched.h>
+
+#include <algorithm>
+#include <utility>
+
 #include "base/status.h"
 
 namespace shunter::cuda {
+namespace {
 
-absl::Status Lanes::Open(uint32_t count) {
-  lanes_.resize(count);
+using std::chrono::microseconds;
+
+// A fault stops the streams without a word, so the driver has to be asked.
+constexpr Duration kFaultInterval = microseconds(1000);
+constexpr Duration kStreakGap = microseconds(30);
+constexpr Duration kRelaySpin = microseconds(100);
+// The relay, the scheduler thread and a client each spin on one.
+constexpr int kCoresForRelay = 4;
+
+}  // namespace
+
+absl::Status Lanes::Open() {
+  lanes_.resize(settings_.compute_lanes + 1);
+  if (lanes_.size() > page_->lanes.size()) return absl::InternalError("there are too many lanes");
   for (Lane& lane : lanes_) {
     ASSIGN_OR_RETURN(lane.stream, CreateStream());
+  }
+  ASSIGN_OR_RETURN(pinned_page_,
+                   PinHostMemory(context_, std::as_writable_bytes(std::span(page_->lanes))));
+  cpu_set_t cores;
+  if (sched_getaffinity(0, sizeof(cores), &cores) != 0 || CPU_COUNT(&cores) >= kCoresForRelay) {
+    relay_ =
+        std::make_unique<Relay<Job>>(kRelaySpin, [this, bound = false](const Job& job) mutable {
+          if (!std::exchange(bound, true)) context_.Bind();
+          Start(job);
+        });
   }
   return absl::OkStatus();
 }
 
 hal::Ticket Lanes::Issue(uint32_t lane, std::span<const hal::Ticket> waits,
-                         absl::FunctionRef<absl::Status(CUstream)> launch) {
+                         std::span<const hal::Operation> operations) {
   Lane& chosen = lanes_[lane];
-  absl::StatusOr<Event> event = Start(chosen, waits, launch);
-  if (!event.ok()) {
-    // An earlier kernel's fault is the better cause, if there was one.
-    context_.Probe();
-    context_.Lose(event.status());
-  }
-  chosen.events.push_back(std::move(event).value_or(nullptr));
-  return {lane, chosen.retired + chosen.events.size()};
-}
-
-absl::StatusOr<Event> Lanes::Start(Lane& lane, std::span<const hal::Ticket> waits,
-                                   absl::FunctionRef<absl::Status(CUstream)> launch) {
-  RETURN_IF_ERROR(context_.health());
+  Job job = {.stream = chosen.stream.get(), .operations = operations};
   for (const hal::Ticket& wait : waits) {
     const Lane& other = lanes_[wait.lane];
-    if (&other == &lane || wait.sequence <= other.retired) continue;
-    RETURN_IF_ERROR(CUDA_CALL(cuStreamWaitEvent, lane.stream.get(),
-                              other.events[wait.sequence - other.retired - 1].get(), 0));
+    if (wait.lane == lane || wait.sequence <= other.retired) continue;
+    job.waits.push_back(other.events[wait.sequence - other.retired - 1].get());
   }
-  RETURN_IF_ERROR(launch(lane.stream.get()));
-  Event event;
-  if (spare_events_.empty()) {
-    ASSIGN_OR_RETURN(event, CreateEvent());
+  const bool relayed = ShouldRelay(!chosen.events.empty() || !job.waits.empty());
+  job.event = chosen.events.emplace_back(TakeEvent()).get();
+  job.ticket = {lane, chosen.retired + chosen.events.size()};
+  if (relayed) {
+    relay_->Post(job);
   } else {
-    event = std::move(spare_events_.back());
-    spare_events_.pop_back();
+    Start(job);
   }
-  RETURN_IF_ERROR(CUDA_CALL(cuEventRecord, event.get(), lane.stream.get()));
+  return job.ticket;
+}
+
+Event Lanes::TakeEvent() {
+  if (spare_events_.empty()) {
+    absl::StatusOr<Event> event = CreateEvent();
+    if (!event.ok()) Lose(event.status());
+    return std::move(event).value_or(nullptr);
+  }
+  Event event = std::move(spare_events_.back());
+  spare_events_.pop_back();
   return event;
 }
 
+bool Lanes::ShouldRelay(bool lane_is_busy) {
+  if (!relay_) return false;
+  if (const Time now = Clock::now(); now - std::exchange(last_issue_, now) > kStreakGap) {
+    streak_ = 0;
+  } else if (lane_is_busy) {
+    streak_ = std::min(streak_ + 1, 2 * settings_.streak_for_relay);
+  } else if (streak_ > 0) {
+    --streak_;
+  }
+  return streak_ >= settings_.streak_for_relay || !relay_->idle();
+}
+
+void Lanes::Start(const Job& job) {
+  if (const absl::Status status = Launch(job); !status.ok()) Lose(status);
+}
+
+absl::Status Lanes::Launch(const Job& job) {
+  RETURN_IF_ERROR(context_.health());
+  for (CUevent wait : job.waits) RETURN_IF_ERROR(CUDA_CALL(cuStreamWaitEvent, job.stream, wait, 0));
+  for (const hal::Operation& operation : job.operations) {
+    RETURN_IF_ERROR(launcher_(operation, job.ticket.lane, job.stream));
+  }
+  // From here on the ticket may be returned, and its operations destroyed.
+  RETURN_IF_ERROR(CUDA_CALL(cuStreamWriteValue32, job.stream,
+                            pinned_page_->address() + job.ticket.lane * sizeof(Progress),
+                            static_cast<uint32_t>(job.ticket.sequence), 0));
+  return CUDA_CALL(cuEventRecord, job.event, job.stream);
+}
+
+void Lanes::Lose(const absl::Status& cause) {
+  // An earlier kernel's fault is the better cause, if there was one.
+  context_.Probe();
+  context_.Lose(cause);
+}
+
 void Lanes::Poll(std::vector<hal::Completion>& completions) {
+  const size_t before = completions.size();
   for (uint32_t index = 0; index < lanes_.size(); ++index) {
     Lane& lane = lanes_[index];
-    while (!lane.events.empty() && FirstHasEnded(lane)) {
+    while (!lane.events.empty() && FirstHasEnded(index)) {
       completions.push_back({{index, ++lane.retired}, context_.health()});
-      if (!context_.lost()) spare_events_.push_back(std::move(lane.events.front()));
+      // Kept even after a loss, since a relayed job may still name it.
+      spare_events_.push_back(std::move(lane.events.front()));
       lane.events.pop_front();
     }
   }
+  if (completions.size() == before) LookForFault();
 }
 
-bool Lanes::FirstHasEnded(const Lane& lane) {
+bool Lanes::FirstHasEnded(uint32_t index) const {
+  const Lane& lane = lanes_[index];
+  if (!context_.lost()) return page_->lanes[index].sequence != static_cast<uint32_t>(lane.retired);
   // A refused launch leaves earlier kernels running, and their memory must outlast them.
-  if (context_.lost()) return Cu().cuStreamQuery(lane.stream.get()) != CUDA_ERROR_NOT_READY;
-  const CUresult result = Cu().cuEventQuery(lane.events.front().get());
-  if (result == CUDA_ERROR_NOT_READY) return false;
-  if (result != CUDA_SUCCESS) context_.Lose(DriverStatus(result, "a kernel failed"));
-  return true;
+  return (!relay_ || relay_->idle()) &&
+         Cu().cuStreamQuery(lane.stream.get()) != CUDA_ERROR_NOT_READY;
+}
+
+void Lanes::LookForFault() {
+  const Time now = Clock::now();
+  if (now < next_look_ || context_.lost()) return;
+  next_look_ = now + kFaultInterval;
+  for (const Lane& lane : lanes_) {
+    if (lane.events.empty()) continue;
+    const CUresult result = Cu().cuEventQuery(lane.events.front().get());
+    if (result == CUDA_SUCCESS || result == CUDA_ERROR_NOT_READY) continue;
+    return context_.Lose(DriverStatus(result, "a kernel failed"));
+  }
 }
 
 void Lanes::Drain() {
+  relay_.reset();
   for (const Lane& lane : lanes_) {
     if (lane.stream != nullptr) Cu().cuStreamSynchronize(lane.stream.get());
   }

@@ -1,28 +1,44 @@
 #pragma once
 
+#include <array>
+#include <atomic>
 #include <cstdint>
 #include <deque>
+#include <functional>
+#include <memory>
 #include <span>
 #include <vector>
 
-#include "absl/functional/function_ref.h"
+#include "absl/container/inlined_vector.h"
 #include "backends/cuda/context.h"
+#include "backends/cuda/memory.h"
+#include "backends/cuda/settings.h"
 #include "backends/hal/device.h"
+#include "base/clock.h"
+#include "base/relay.h"
 
 namespace shunter::cuda {
 
-// A stream per lane, and an event for each ticket in flight. Belongs to the scheduler thread.
+// A stream per lane. After each ticket's work the stream writes the ticket's number to pinned
+// memory, which is quicker to poll than the driver, and records an event for other lanes to wait
+// on. Belongs to the scheduler thread.
+//
+// A launch takes as long as scheduling it does. So while small work comes thick and fast, a second
+// thread makes the launches.
 class Lanes {
  public:
-  explicit Lanes(Context& context) : context_(context) {}
+  // Puts one operation on a lane's stream. Calls do not overlap, but may come from either thread.
+  // Later work may already depend on it, so if it fails the device is lost.
+  using Launcher = std::function<absl::Status(const hal::Operation&, uint32_t lane, CUstream)>;
 
-  absl::Status Open(uint32_t count);
+  Lanes(Context& context, const Settings& settings, Launcher launcher)
+      : context_(context), settings_(settings), launcher_(std::move(launcher)) {}
 
-  // `launch` puts the ticket's work on the lane's stream. Later work may already depend on it, so
-  // if it fails the device is lost.
+  absl::Status Open();
+
+  // As in hal::Device.
   hal::Ticket Issue(uint32_t lane, std::span<const hal::Ticket> waits,
-                    absl::FunctionRef<absl::Status(CUstream)> launch);
-
+                    std::span<const hal::Operation> operations);
   void Poll(std::vector<hal::Completion>& completions);
 
   // Waits for all issued work.
@@ -37,13 +53,45 @@ class Lanes {
     std::deque<Event> events;
   };
 
-  absl::StatusOr<Event> Start(Lane& lane, std::span<const hal::Ticket> waits,
-                              absl::FunctionRef<absl::Status(CUstream)> launch);
-  bool FirstHasEnded(const Lane& lane);
+  struct Job {
+    hal::Ticket ticket;
+    CUstream stream = nullptr;
+    absl::InlinedVector<CUevent, 2> waits;
+    std::span<const hal::Operation> operations;
+    CUevent event = nullptr;
+  };
+
+  // Written by the card: the low bits of the last ticket that has ended.
+  struct alignas(64) Progress {
+    std::atomic<uint32_t> sequence;
+  };
+  struct alignas(4096) Page {
+    std::array<Progress, 64> lanes;
+  };
+
+  Event TakeEvent();
+  bool ShouldRelay(bool lane_is_busy);
+  void Start(const Job& job);
+  absl::Status Launch(const Job& job);
+  void Lose(const absl::Status& cause);
+  bool FirstHasEnded(uint32_t index) const;
+  void LookForFault();
 
   Context& context_;
+  const Settings settings_;
+  const Launcher launcher_;
   std::deque<Lane> lanes_;
   std::vector<Event> spare_events_;
+  const std::unique_ptr<Page> page_ = std::make_unique<Page>();
+  std::unique_ptr<Memory> pinned_page_;
+  Time next_look_;
+
+  // Rises while tickets come close together and find their lanes busy, and otherwise falls. So one
+  // call at a time never pays for the handover.
+  uint32_t streak_ = 0;
+  Time last_issue_;
+  // Null if there are too few cores.
+  std::unique_ptr<Relay<Job>> relay_;
 };
 
 }  // namespace shunter::cuda

@@ -14,6 +14,8 @@ struct Settings {
   size_t most_graphs = 128;
   // Plans of up to this many commands, with no library call, are launched without a graph.
   size_t most_direct_steps = 2;
+  // Launches move to a second thread after this many tickets in quick succession.
+  uint32_t streak_for_relay = 8;
   uint32_t most_branches = kMostBranches;
   // Plans that need more scratch share one block and take turns, instead of having one per lane.
   uint64_t most_lane_scratch = uint64_t{1} << 30;

@@ -80,8 +80,7 @@ absl::StatusOr<hal::SharedMemory> AllocateShared(const Context& context, CUstrea
   return shared;
 }
 
-absl::StatusOr<std::unique_ptr<Memory>> ImportShared(const Context& context, int fd,
-                                                     uint64_t size) {
+absl::StatusOr<hal::SharedMemory> ImportShared(const Context& context, int fd, uint64_t size) {
   CUmemGenericAllocationHandle handle = 0;
   const absl::Status imported =
       CUDA_CALL(cuMemImportFromShareableHandle, &handle, reinterpret_cast<void*>(intptr_t{fd}),
@@ -99,7 +98,8 @@ absl::StatusOr<std::unique_ptr<Memory>> ImportShared(const Context& context, int
   }
   ASSIGN_OR_RETURN(const uint64_t mapped_size, MappedSize(context.card(), size));
   auto memory = Map(context, handle, size, mapped_size);
-  if (memory.ok()) return memory;
+  if (memory.ok())
+    return hal::SharedMemory{*std::move(memory), hal::FdKind::kCuda, {}, mapped_size};
   return absl::InvalidArgumentError(
       absl::StrCat("cannot map ", size,
                    " bytes of the fd's memory; give its size: ", memory.status().message()));

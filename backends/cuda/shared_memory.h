@@ -12,6 +12,6 @@ absl::StatusOr<hal::SharedMemory> AllocateShared(const Context& context, CUstrea
                                                  uint64_t size);
 
 // The first `size` bytes of an allocation on this card that another process has exported.
-absl::StatusOr<std::unique_ptr<Memory>> ImportShared(const Context& context, int fd, uint64_t size);
+absl::StatusOr<hal::SharedMemory> ImportShared(const Context& context, int fd, uint64_t size);
 
 }  // namespace shunter::cuda

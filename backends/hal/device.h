@@ -119,9 +119,9 @@ class Device {
   // As Allocate, but slower, and other processes can map it.
   virtual absl::StatusOr<SharedMemory> AllocateShared(uint64_t size) = 0;
 
-  // Memory that another process has on this device. Host memory goes through ImportHost.
-  virtual absl::StatusOr<std::unique_ptr<Memory>> ImportFd(FdKind /*kind*/, int /*fd*/,
-                                                           uint64_t /*size*/) {
+  // Memory that another process has on this device; the result has no fd of its own. Host memory
+  // goes through ImportHost.
+  virtual absl::StatusOr<SharedMemory> ImportFd(FdKind /*kind*/, int /*fd*/, uint64_t /*size*/) {
     return absl::InvalidArgumentError("the fd is not a memfd, which is all that this device takes");
   }
 

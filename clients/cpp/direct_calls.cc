@@ -17,8 +17,6 @@ constexpr uint64_t kSmallestBlock = 64 << 10;
 constexpr uint64_t kMaxIdleBytes = 256 << 20;
 constexpr size_t kMaxIdleBlocks = 64;
 constexpr size_t kMaxResolutions = 4096;
-// Two pieces of this size take turns, so that one is filled while the other crosses the bus.
-constexpr uint64_t kTransferBytes = 4 << 20;
 
 std::string KeyOf(const Invocation& invocation, const std::string& device) {
   std::string key;
@@ -42,13 +40,6 @@ std::string KeyOf(const Invocation& invocation, const std::string& device) {
 bool IsRefusal(const absl::Status& status) {
   return absl::IsInvalidArgument(status) || absl::IsNotFound(status) ||
          absl::IsFailedPrecondition(status) || absl::IsOutOfRange(status);
-}
-
-// Cancels the work if patience runs out.
-absl::Status Await(Transport& ring, Outcome& outcome, const Patience& patience) {
-  const absl::Status status = ring.Wait(outcome, patience);
-  if (!outcome.done) ring.Cancel(outcome);
-  return status;
 }
 
 }  // namespace
@@ -239,11 +230,13 @@ std::optional<absl::StatusOr<std::vector<Tensor>>> DirectCalls::Invoke(const Inv
   if (!block.ok()) return std::nullopt;
 
   std::byte* const staged = (*block)->memory.get();
-  for (const auto& [from, offset] : placement->copies_in) std::ranges::copy(from, staged + offset);
+  for (const auto& [from, offset] : placement->copies_in) {
+    std::copy_n(from.data(), from.size(), staged + offset);
+  }
   const auto outcome = std::make_shared<Outcome>();
   Transport& ring = *(*block)->ring;
   ring.Submit(outcome, placement->Encode(invocation, (*block)->handle));
-  const absl::Status status = Await(ring, *outcome, patience);
+  const absl::Status status = ring.WaitOrCancel(*outcome, patience);
   if (!outcome->done) return status;
   for (const auto& [to, offset] : placement->copies_out) {
     if (status.ok()) std::copy_n(staged + offset, to.size(), to.data());
@@ -253,46 +246,6 @@ std::optional<absl::StatusOr<std::vector<Tensor>>> DirectCalls::Invoke(const Inv
   if (!IsRefusal(status)) return status;
   ForgetResolutions();
   return std::nullopt;
-}
-
-std::optional<absl::Status> DirectCalls::Transfer(const Resource& buffer, uint64_t offset,
-                                                  std::span<std::byte> host, bool to_buffer,
-                                                  const Patience& patience) {
-  if (connection_.local() == nullptr || host.empty() || buffer.released) return std::nullopt;
-  const uint64_t piece = std::min<uint64_t>(host.size(), kTransferBytes);
-  const uint64_t count = (host.size() + piece - 1) / piece;
-  auto block = TakeBlock(buffer.device, std::min<uint64_t>(count, 2) * piece);
-  if (!block.ok()) return std::nullopt;
-
-  Transport& ring = *(*block)->ring;
-  const Time start = Clock::now();
-  const auto part = [&](uint64_t index) {
-    return host.subspan(index * piece, std::min(piece, host.size() - index * piece));
-  };
-  const auto staged = [&](uint64_t index) { return (*block)->memory.get() + index % 2 * piece; };
-  std::array<std::shared_ptr<Outcome>, 2> outcomes;
-  for (uint64_t index = 0; index < count + 2; ++index) {
-    std::shared_ptr<Outcome>& outcome = outcomes[index % 2];
-    if (outcome) {
-      Patience rest = patience;
-      if (rest.timeout) *rest.timeout -= Clock::now() - start;
-      RETURN_IF_ERROR(Await(ring, *outcome, rest));
-      if (!to_buffer) std::copy_n(staged(index), part(index - 2).size(), part(index - 2).data());
-      if (index < count && patience.interrupted && patience.interrupted()) {
-        return absl::CancelledError("the transfer was interrupted");
-      }
-    }
-    outcome = index < count ? std::make_shared<Outcome>() : nullptr;
-    if (!outcome) continue;
-    if (to_buffer) std::ranges::copy(part(index), staged(index));
-    std::array<uint64_t, 2> from = {(*block)->handle, index % 2 * piece};
-    std::array<uint64_t, 2> to = {buffer.handle, offset + index * piece};
-    if (!to_buffer) std::swap(from, to);
-    ipc::Step step;
-    ring.Submit(outcome, EncodeCopy(step, from[0], from[1], to[0], to[1], part(index).size()));
-  }
-  ReturnBlock(*std::move(block));
-  return absl::OkStatus();
 }
 
 absl::StatusOr<std::unique_ptr<DirectCalls::Block>> DirectCalls::TakeBlock(

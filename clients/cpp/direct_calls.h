@@ -39,7 +39,8 @@ class DirectCalls {
 
   std::optional<absl::StatusOr<std::vector<Tensor>>> Invoke(const Invocation& invocation,
                                                             const Patience& patience);
-  // Between a buffer, at `offset`, and `host`.
+
+  // In transfer.cc. Between a buffer, at `offset`, and `host`.
   std::optional<absl::Status> Transfer(const Resource& buffer, uint64_t offset,
                                        std::span<std::byte> host, bool to_buffer,
                                        const Patience& patience);
@@ -89,6 +90,10 @@ class DirectCalls {
                                   std::span<const std::span<std::byte>> outputs, int cuda_device);
   std::shared_ptr<Resource> FindMapped(std::span<const std::byte> bytes);
   void ForgetResolutions();
+
+  static absl::Status TransferThrough(const Block& block, uint64_t buffer, uint64_t offset,
+                                      std::span<std::byte> host, bool to_buffer,
+                                      const Patience& patience);
 
   // Host memory that the worker has pinned. One that work may still use is dropped, not returned.
   absl::StatusOr<std::unique_ptr<Block>> TakeBlock(const std::string& device, uint64_t size);

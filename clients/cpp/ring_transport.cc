@@ -4,8 +4,6 @@
 
 #include <cstring>
 
-#include "proto/ipc/futex.h"
-
 namespace shunter::client::internal {
 namespace {
 
@@ -83,7 +81,7 @@ void RingTransport::Spin(const Outcome& outcome, Time deadline) {
     if (device_needs_cores_ || now > start + kKeepCore) {
       sched_yield();
     } else {
-      ipc::Pause();
+      Pause();
     }
     Poll();
   }

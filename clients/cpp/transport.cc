@@ -78,6 +78,12 @@ absl::Status Transport::Wait(const Outcome& outcome, const Patience& patience) {
   return outcome.status;
 }
 
+absl::Status Transport::WaitOrCancel(Outcome& outcome, const Patience& patience) {
+  absl::Status status = Wait(outcome, patience);
+  if (!outcome.done) Cancel(outcome);
+  return status;
+}
+
 void Transport::Block(Lock& lock, const Outcome& outcome, Time deadline) {
   changed_.wait_until(lock, deadline, [&] { return outcome.done.load(); });
 }

@@ -52,6 +52,8 @@ class Transport {
 
   bool Done(const Outcome& outcome);
   absl::Status Wait(const Outcome& outcome, const Patience& patience);
+  // Cancels the submission if patience runs out.
+  absl::Status WaitOrCancel(Outcome& outcome, const Patience& patience);
   // Whether every submission has ended.
   bool Idle();
   bool ended() const { return ended_.load(); }

@@ -28,11 +28,4 @@ inline void FutexWake(const std::atomic<uint32_t>& word, uint32_t bits = FUTEX_B
   syscall(SYS_futex, &word, FUTEX_WAKE_BITSET, INT_MAX, nullptr, nullptr, bits);
 }
 
-// One turn of a spin that keeps the core.
-inline void Pause() {
-#if defined(__x86_64__)
-  __builtin_ia32_pause();
-#endif
-}
-
 }  // namespace shunter::ipc

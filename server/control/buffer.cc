@@ -110,7 +110,7 @@ void Buffer::Write(uint64_t offset, std::string_view bytes, Done done) {
   link_.staging->Acquire(bytes.size(), [self = shared_from_this(), offset, bytes,
                                         done = std::move(done)](const auto& block) {
     if (!block.ok()) return done(block.status());
-    std::ranges::copy(std::as_bytes(std::span(bytes)), (*block)->data());
+    bytes.copy(reinterpret_cast<char*>((*block)->data()), bytes.size());
     self->Copy(*block, false, offset, bytes.size(), done);
   });
 }

@@ -114,7 +114,7 @@ absl::Status Invocation::Send(const Staging::Lease& block) {
   const uint64_t* offset = offsets_.data();
   for (size_t i = 0; i < layout_.inputs.size(); ++i, ++offset) {
     const v1::Tensor& input = request_.inputs(static_cast<int>(layout_.given[i]));
-    std::ranges::copy(std::as_bytes(std::span(input.data())), block->data() + *offset);
+    input.data().copy(reinterpret_cast<char*>(block->data() + *offset), input.data().size());
     v1::Binding& binding = *call.add_inputs();
     Bind(layout_.inputs[i], block->handle, *offset, binding);
     binding.set_type(input.type());

@@ -9,20 +9,32 @@ Lanes::Lanes(const hal::Capabilities& capabilities)
       copy_lane_(capabilities.compute_lanes),
       held_(capabilities.compute_lanes + 1) {}
 
-std::optional<uint32_t> Lanes::Choose(WorkKind kind, std::optional<uint32_t> previous) const {
-  uint32_t lane = 0;
-  if (kind == WorkKind::kCopy) {
-    lane = copy_lane_;
-  } else if (previous && *previous != copy_lane_) {
-    lane = *previous;
-  } else {
-    // The lowest of the least loaded, so that a quiet device reuses one lane's scratch and graphs.
-    for (uint32_t other = 1; other < copy_lane_; ++other) {
-      if (held_[other].size() < held_[lane].size()) lane = other;
-    }
-  }
+std::optional<uint32_t> Lanes::Choose(WorkKind kind, std::optional<uint32_t> previous,
+                                      std::span<const SubmissionId> producers) const {
+  const uint32_t lane = kind == WorkKind::kCopy ? copy_lane_ : ChooseCompute(previous, producers);
   if (held_[lane].size() >= depth_) return std::nullopt;
   return lane;
+}
+
+uint32_t Lanes::ChooseCompute(std::optional<uint32_t> previous,
+                              std::span<const SubmissionId> producers) const {
+  // Going straight behind a producer costs no event, and no wait that was not there already. Only
+  // a queue that has work issued waits for room to do so.
+  for (auto producer = producers.rbegin(); producer != producers.rend(); ++producer) {
+    for (uint32_t lane = 0; lane < copy_lane_; ++lane) {
+      const std::deque<SubmissionId>& held = held_[lane];
+      if (held.empty() || held.back() != *producer) continue;
+      if (previous || held.size() < depth_) return lane;
+    }
+  }
+  // The lowest of the least loaded, so that a quiet device reuses one lane's scratch and graphs.
+  uint32_t lightest = 0;
+  for (uint32_t lane = 1; lane < copy_lane_; ++lane) {
+    if (held_[lane].size() < held_[lightest].size()) lightest = lane;
+  }
+  // A queue that has to share a lane keeps to the one that it has, and leaves the others.
+  const bool stays = previous && *previous != copy_lane_ && !held_[lightest].empty();
+  return stays ? *previous : lightest;
 }
 
 SubmissionId Lanes::TakeOldest(uint32_t lane) {

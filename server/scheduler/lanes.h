@@ -3,6 +3,7 @@
 #include <cstdint>
 #include <deque>
 #include <optional>
+#include <span>
 #include <vector>
 
 #include "backends/hal/device.h"
@@ -20,8 +21,10 @@ class Lanes {
   explicit Lanes(const hal::Capabilities& capabilities);
 
   // The lane for work of this kind, or nothing if it must wait for room. `previous` is the lane of
-  // its queue's unfinished work: staying there costs no event, and leaves other lanes free.
-  std::optional<uint32_t> Choose(WorkKind kind, std::optional<uint32_t> previous) const;
+  // its queue's unfinished work. `producers` is the issued work that it must follow, with its
+  // queue's own last.
+  std::optional<uint32_t> Choose(WorkKind kind, std::optional<uint32_t> previous,
+                                 std::span<const SubmissionId> producers) const;
 
   void Add(uint32_t lane, SubmissionId id) { held_[lane].push_back(id); }
   // Removes the lane's oldest work, which is the next to end.
@@ -30,6 +33,9 @@ class Lanes {
   bool busy() const;
 
  private:
+  uint32_t ChooseCompute(std::optional<uint32_t> previous,
+                         std::span<const SubmissionId> producers) const;
+
   const size_t depth_;
   const uint32_t copy_lane_;
   std::vector<std::deque<SubmissionId>> held_;

@@ -135,8 +135,8 @@ std::optional<SubmissionId> Scheduler::FindPromise(const Point& wait) {
   return first->second;
 }
 
-std::vector<SubmissionId> Scheduler::FindProducers(const Entry& head) {
-  std::vector<SubmissionId> producers;
+Scheduler::Producers Scheduler::FindProducers(const Entry& head) {
+  Producers producers;
   for (const Point& wait : head.submission.waits) {
     if (!timelines_[wait.timeline].timeline.Outcome(wait.value)) {
       producers.push_back(*FindPromise(wait));
@@ -153,23 +153,23 @@ bool Scheduler::IssueOne() {
                                      [](const Entry* entry) { return entry->ticket.has_value(); });
       const Entry* previous = last == started.rend() ? nullptr : *last;
       const WorkKind kind = head->submission.kind;
-      const std::optional<uint32_t> lane =
-          lanes_.Choose(kind, previous ? std::optional(previous->ticket->lane) : std::nullopt);
+      Producers producers = FindProducers(*head);
+      if (previous != nullptr) producers.push_back(previous->submission.id);
+      const std::optional<uint32_t> lane = lanes_.Choose(
+          kind, previous ? std::optional(previous->ticket->lane) : std::nullopt, producers);
       if (lane) {
-        std::vector<SubmissionId> producers = FindProducers(*head);
-        if (previous != nullptr) producers.push_back(previous->submission.id);
         Issue(*head, *lane, std::move(producers));
         return true;
       }
       // A queue whose own lane is full holds back no other. There are few such: each has work
       // issued.
-      if (!lanes_.Choose(kind, std::nullopt)) break;
+      if (!lanes_.Choose(kind, std::nullopt, {})) break;
     }
   }
   return false;
 }
 
-void Scheduler::Issue(Entry& head, uint32_t lane, std::vector<SubmissionId> producers) {
+void Scheduler::Issue(Entry& head, uint32_t lane, Producers producers) {
   const Submission& submission = head.submission;
   std::vector<hal::Ticket> waits;
   for (const SubmissionId id : producers) {

@@ -24,9 +24,10 @@
 #include <set>
 #include <span>
 #include <tuple>
-#include <unordered_map>
 #include <vector>
 
+#include "absl/container/inlined_vector.h"
+#include "absl/container/node_hash_map.h"
 #include "absl/status/status.h"
 #include "backends/hal/device.h"
 #include "base/clock.h"
@@ -82,6 +83,7 @@ class Scheduler {
  private:
   // Highest priority first, then the longest ready.
   using Rank = std::tuple<int32_t, uint64_t>;
+  using Producers = absl::InlinedVector<SubmissionId, 2>;
 
   struct Entry {
     enum class State { kWaiting, kIssued, kEnded };
@@ -94,7 +96,7 @@ class Scheduler {
     std::optional<Rank> rank;
     std::optional<hal::Ticket> ticket;
     // The issued work that it was chained behind.
-    std::vector<SubmissionId> producers;
+    Producers producers;
     absl::Status result;
   };
 
@@ -122,9 +124,9 @@ class Scheduler {
   void Recheck(std::span<const Timeline::Waiter> ids);
   void Examine(Entry& head);
   std::optional<SubmissionId> FindPromise(const Point& wait);
-  std::vector<SubmissionId> FindProducers(const Entry& head);
+  Producers FindProducers(const Entry& head);
   bool IssueOne();
-  void Issue(Entry& head, uint32_t lane, std::vector<SubmissionId> producers);
+  void Issue(Entry& head, uint32_t lane, Producers producers);
   void Withdraw(Entry& entry);
   void Unrank(Entry& entry);
   void End(Entry& entry, absl::Status result, Report report);
@@ -135,9 +137,9 @@ class Scheduler {
   const bool chains_work_;
   Owner& owner_;
   Lanes lanes_;
-  std::unordered_map<SubmissionId, Entry> entries_;
-  std::unordered_map<QueueId, Queue> queues_;
-  std::unordered_map<TimelineId, TimelineState> timelines_;
+  absl::node_hash_map<SubmissionId, Entry> entries_;
+  absl::node_hash_map<QueueId, Queue> queues_;
+  absl::node_hash_map<TimelineId, TimelineState> timelines_;
   // Entries whose readiness may have changed.
   std::deque<SubmissionId> to_examine_;
   // For the compute lanes, and for the copy lane.

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <functional>
 #include <memory>
 #include <mutex>
@@ -50,6 +51,8 @@ class Background {
   const std::function<void()> wake_;
   std::mutex mutex_;
   std::vector<std::function<void()>> due_;
+  // Spares the scheduler thread the lock on most turns.
+  std::atomic<bool> any_due_ = false;
   bool closing_ = false;
   // Destroyed last, since the others' tasks post to it.
   TaskRunner memory_{1};

@@ -20,10 +20,11 @@ absl::StatusOr<std::unique_ptr<Buffer>> Buffer::Create(hal::Device& device,
     if (buffer->staging && !device.info().capabilities.shares_host_memory) {
       ASSIGN_OR_RETURN(buffer->mirror, device.Allocate(request.size()));
     }
-  } else if (request.imported() == Memory::CUDA) {
-    ASSIGN_OR_RETURN(buffer->memory, device.ImportFd(hal::FdKind::kCuda, fd, request.size()));
   } else {
-    ASSIGN_OR_RETURN(hal::SharedMemory shared, device.AllocateShared(request.size()));
+    ASSIGN_OR_RETURN(hal::SharedMemory shared,
+                     request.imported() == Memory::CUDA
+                         ? device.ImportFd(hal::FdKind::kCuda, fd, request.size())
+                         : device.AllocateShared(request.size()));
     buffer->memory = std::move(shared.memory);
     buffer->fd = std::move(shared.fd);
     buffer->description.set_kind(shared.kind == hal::FdKind::kHost ? Memory::HOST : Memory::CUDA);

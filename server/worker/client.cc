@@ -14,7 +14,7 @@ using ipc::StepKind;
 using std::chrono::milliseconds;
 
 // Steps taken before other clients, and the device, get a turn.
-constexpr int kStepsPerTurn = 16;
+constexpr int kStepsPerTurn = 4;
 // How stale the front's metrics may get.
 constexpr Duration kReportInterval = milliseconds(50);
 constexpr Duration kRetrySending = milliseconds(5);

@@ -56,6 +56,8 @@ class Client final : public Executor::Listener {
   // Cancels its unissued work, and reads no more. The first cause is kept.
   void Stop(const absl::Status& cause);
   const absl::Status& cause() const { return cause_; }
+  // It has completions that wait for the front's answer.
+  bool holds_completions() const { return !held_.empty(); }
   // It has stopped, and nothing more will come of it.
   bool done() const { return !cause_.ok() && running_.empty() && !report_due_ && !reporting_; }
 

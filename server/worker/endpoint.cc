@@ -5,7 +5,6 @@
 #include <algorithm>
 
 #include "base/status.h"
-#include "proto/ipc/futex.h"
 #include "proto/ipc/socket.h"
 #include "proto/ipc/status_message.h"
 
@@ -27,6 +26,8 @@ constexpr Duration kNap = microseconds(200);
 // A GPU's worker keeps its core for this long before it offers it to other threads. A CPU's worker
 // always does, since the work itself needs the cores.
 constexpr Duration kKeepCore = microseconds(30);
+// How long a worker that has lost its device waits for its failed work to be answered.
+constexpr Duration kLinger = microseconds(200'000);
 // Requests handled before the device is looked at again.
 constexpr int kRequestsPerTurn = 64;
 
@@ -53,8 +54,15 @@ absl::Status Endpoint::Run() {
       active = now;
       continue;
     }
-    // Checked only when quiet, so that the work which a loss has failed is answered first.
-    RETURN_IF_ERROR(device_.health());
+    // The work that a loss has failed is answered first, with its cause.
+    if (absl::Status health = device_.health(); !health.ok()) {
+      const auto owed = [](const auto& entry) { return entry.second.client.holds_completions(); };
+      const bool owing = executor_.device_busy() || std::ranges::any_of(clients_, owed);
+      if (!owing || now > active + kLinger) return health;
+      front_.Flush();
+      front_.Sleep(now, now + kNap);
+      continue;
+    }
     Rest(now, active);
   }
 }
@@ -209,7 +217,7 @@ void Endpoint::Rest(Time now, Time active) {
   const bool flushed = front_.Flush();
   if (!busy_.empty() || (polling && now < active + kSpinOnDevice)) {
     if (!wakes && now < active + kKeepCore) {
-      ipc::Pause();
+      Pause();
     } else {
       sched_yield();
     }

@@ -10,10 +10,12 @@ import numpy as np
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
 from tests.bench.rig import ELEMENTS, compare, output_of, percentiles, print_row, run, take_turns
+from tests.support.processes import cpu_seconds
 
 CALLS = 20_000
 HOPS = 2_000
 CHAINS = 20
+IDLE_SECONDS = 3
 
 
 def from_python(rig, model, device):
@@ -44,7 +46,22 @@ def sides(rig, device):
     )
 
 
+def idle_percent(rig):
+    """Of one core, for the front and its workers, with a client that has had work on each."""
+    processes = [rig.daemon.pid, *(device.worker_pid for device in rig.client.devices())]
+    time.sleep(0.5)
+    before = sum(map(cpu_seconds, processes))
+    time.sleep(IDLE_SECONDS)
+    percent = 100 * (sum(map(cpu_seconds, processes)) - before) / IDLE_SECONDS
+    print_row("idle daemon, of one core", f"{percent:.2f} %", "-", "-", "1 %")
+    return percent
+
+
 def measure(rig):
+    return measure_calls(rig) | {"idle_core_percent": idle_percent(rig)}
+
+
+def measure_calls(rig):
     figures = {}
     labels = ("submit and wait, C++", "submit and wait, Python", "hop between queues")
     keys = ("call", "python_call", "hop")

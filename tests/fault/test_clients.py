@@ -13,7 +13,7 @@ import shunter
 
 from tests.support.daemon import Daemon, eventually
 from tests.support.errors import fails
-from tests.support.processes import held_by, resident_bytes
+from tests.support.processes import cpu_seconds, held_by, resident_bytes
 
 X = np.arange(4, dtype=np.float32)
 
@@ -157,26 +157,23 @@ def test_a_workers_death_fails_signals_that_it_had_not_read(own_daemon):
 
 
 def test_an_idle_daemon_sleeps(own_daemon, sample_module):
-    """Counts wake-ups, which unlike time do not depend on the machine's load."""
+    """It neither wakes often nor spins. `./dev bench latency` gives the share of a core."""
 
     def wake_ups(pid):
         texts = [path.read_text() for path in Path(f"/proc/{pid}/task").glob("*/status")]
         return sum(int(line.split()[1]) for t in texts for line in t.splitlines() if "ctxt" in line)
-
-    def ticks(pid):
-        return sum(map(int, Path(f"/proc/{pid}/stat").read_text().rsplit(")")[1].split()[11:13]))
 
     with shunter.connect(own_daemon.address) as client:
         client.load(sample_module)(X)
         client.queue("cpu:0").barrier(wait=[(never := client.timeline(), 1)])
         processes = own_daemon.pid, client.devices()[0].worker_pid
         time.sleep(0.5)
-        before = [sum(map(count, processes)) for count in (wake_ups, ticks)]
+        before = [sum(map(count, processes)) for count in (wake_ups, cpu_seconds)]
         time.sleep(3)
         woken, used = (
             sum(map(count, processes)) - n
-            for count, n in zip((wake_ups, ticks), before, strict=True)
+            for count, n in zip((wake_ups, cpu_seconds), before, strict=True)
         )
-        print(woken, used, never)
+        assert never.value == 0
         assert woken < 300
-        assert used / os.sysconf("SC_CLK_TCK") < 0.03
+        assert used < 0.3

@@ -34,7 +34,12 @@ SENTENCES = [
 ]
 
 
-def test_resnet18_labels_photographs(shared_daemon, tmp_path):
+@pytest.fixture
+def over_grpc(monkeypatch):
+    monkeypatch.setenv("SHUNTER_TRANSPORT", "grpc")
+
+
+def test_resnet18_labels_photographs(shared_daemon, tmp_path, over_grpc):
     model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
     prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
     photographs = [PIL.Image.fromarray(getattr(skimage.data, name)()) for name in PHOTOGRAPHS]
@@ -67,7 +72,7 @@ class Embedder(torch.nn.Module):
         return torch.nn.functional.normalize((tokens * attention_mask[..., None]).sum(1))
 
 
-def test_minilm_embeds_sentences(shared_daemon, tmp_path):
+def test_minilm_embeds_sentences(shared_daemon, tmp_path, over_grpc):
     name = "sentence-transformers/all-MiniLM-L6-v2"
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     tokens = tokenizer(SENTENCES, padding=True, return_tensors="pt")

@@ -1,6 +1,7 @@
-"""What a process holds."""
+"""What a process holds and uses."""
 
 import resource
+import time
 from pathlib import Path
 
 
@@ -13,3 +14,8 @@ def held_by(pid):
 
 def resident_bytes(pid):
     return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * resource.getpagesize()
+
+
+def cpu_seconds(pid):
+    # The clock that clock_getcpuclockid gives on Linux.
+    return time.clock_gettime(~pid << 3 | 2)

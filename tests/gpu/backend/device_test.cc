@@ -231,6 +231,23 @@ TEST(Device, LanesKeepTheirScratchApartAndHonourWaits) {
   }
 }
 
+TEST(Device, LaunchesKeepTheirOrderAsTheyMoveBetweenThreads) {
+  for (const uint32_t streak : {0, 2, 8}) {
+    Rig rig({.streak_for_relay = streak});
+    ASSERT_OK_AND_ASSIGN(hal::Executable * add,
+                         rig.Prepare(PlanOf({Add(Binding(0), Binding(1), 1)})));
+    const std::array buffers = {rig.Buffer(), rig.Buffer()};
+    for (int round = 0; round < 3; ++round) {
+      std::vector<hal::Ticket> last;
+      for (uint32_t step = 0; step < 100; ++step) {
+        last = {rig.Issue(step / 7 % 3, hal::Run{add, {buffers[step % 2], buffers[1 - step % 2]}},
+                          last)};
+      }
+      EXPECT_EQ(rig.Read(buffers[0]), All(100 * (round + 1)));
+    }
+  }
+}
+
 TEST(Device, CopiesAndFillsAtAnyAlignment) {
   Rig rig;
   const auto part = [](uint32_t index, uint64_t offset, uint64_t size) {
@@ -306,8 +323,8 @@ TEST(Refusal, DispatchThatDoesNotSuitItsKernelIsRefusedByCause) {
 // In a process of its own, since the fault spoils the context for good.
 TEST(FaultDeathTest, FaultFailsAllIssuedWorkAndTheDevice) {
   GTEST_FLAG_SET(death_test_style, "threadsafe");
-  const auto provoke = [] {
-    Rig rig;
+  const auto provoke = [](uint32_t streak_for_relay) {
+    Rig rig({.streak_for_relay = streak_for_relay});
     const auto fault = rig.device().LoadKernel(SourceOf("fault")).value();
     const hal::Span buffer = rig.Buffer();
     hal::Executable* faulty =
@@ -317,7 +334,8 @@ TEST(FaultDeathTest, FaultFailsAllIssuedWorkAndTheDevice) {
     std::cerr << rig.Finish() << '\n';
     std::_Exit(rig.device().health().ok() || rig.device().Allocate(1).ok());
   };
-  EXPECT_EXIT(provoke(), testing::ExitedWithCode(0), "the GPU is lost: a kernel failed");
+  EXPECT_EXIT(provoke(8), testing::ExitedWithCode(0), "the GPU is lost: a kernel failed");
+  EXPECT_EXIT(provoke(0), testing::ExitedWithCode(0), "the GPU is lost: a kernel failed");
 }
 
 }  // namespace

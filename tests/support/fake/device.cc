@@ -122,6 +122,8 @@ void Device::Poll(std::vector<hal::Completion>& completions) {
   for (Lane& lane : lanes_) {
     std::ranges::move(std::exchange(lane.unpolled, {}), std::back_inserter(completions));
   }
+  if (health_.ok()) return;
+  for (const hal::Ticket ticket : Runnable()) End(ticket, health_);
 }
 
 std::vector<hal::Ticket> Device::Runnable() const {

@@ -31,12 +31,15 @@ class Device : public hal::Device {
   hal::Ticket Issue(uint32_t lane, std::span<const hal::Ticket> waits,
                     std::span<const hal::Operation> operations) override;
   void Poll(std::vector<hal::Completion>& completions) override;
-  absl::Status health() const override { return absl::OkStatus(); }
+  absl::Status health() const override { return health_; }
 
   // The work that could end now: the oldest on each lane, if its waits have ended.
   std::vector<hal::Ticket> Runnable() const;
   // Ends one of those. Its operations are carried out only if `status` is OK.
   void End(hal::Ticket ticket, absl::Status status = absl::OkStatus());
+
+  // As a GPU's fault does: the loss shows at once, and the failed work only after another Poll.
+  void Lose(absl::Status cause) { health_ = std::move(cause); }
 
   // Allocations beyond this are refused.
   static constexpr uint64_t kMemoryBytes = 1 << 20;
@@ -56,6 +59,7 @@ class Device : public hal::Device {
   };
 
   hal::DeviceInfo info_;
+  absl::Status health_;
   std::vector<Lane> lanes_;
 };
 

@@ -1,5 +1,7 @@
+#include <algorithm>
 #include <atomic>
 
+#include "base/relay.h"
 #include "base/task_runner.h"
 #include "base/timeline.h"
 #include "tests/support/status_matchers.h"
@@ -49,6 +51,23 @@ TEST(TaskRunner, FinishesWhatItsTasksPostBeforeItIsDestroyed) {
     for (int i = 0; i < 100; ++i) runner.Post([&] { runner.Post([&] { ++count; }); });
   }
   EXPECT_EQ(count, 100);
+}
+
+TEST(Relay, RunsJobsInOrderWhetherItSpinsOrSleeps) {
+  for (const Duration spin : {Duration(0), Duration(std::chrono::microseconds(20))}) {
+    std::vector<int> order;
+    {
+      Relay<int> relay(spin, [&](int job) { order.push_back(job); });
+      for (int i = 0; i < 2000; ++i) {
+        relay.Post(i);
+        if (i > 1000) continue;
+        while (!relay.idle()) std::this_thread::yield();
+        ASSERT_EQ(order.size(), i + 1);
+      }
+    }
+    EXPECT_EQ(order.size(), 2000);
+    EXPECT_TRUE(std::ranges::is_sorted(order));
+  }
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-#include "tests/unit/module/modules.h"
+#include "tests/support/manifests.h"
 
 namespace shunter::module {
 namespace {

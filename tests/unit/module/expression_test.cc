@@ -4,7 +4,7 @@
 #include <random>
 
 #include "server/module/limits.h"
-#include "tests/unit/module/modules.h"
+#include "tests/support/manifests.h"
 
 namespace shunter::module {
 namespace {

@@ -5,7 +5,7 @@
 
 #include "absl/strings/escaping.h"
 #include "server/module/dependencies.h"
-#include "tests/unit/module/modules.h"
+#include "tests/support/manifests.h"
 
 namespace shunter::module {
 namespace {

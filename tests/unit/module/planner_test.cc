@@ -1,6 +1,6 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
-#include "tests/unit/module/modules.h"
+#include "tests/support/manifests.h"
 
 namespace shunter::module {
 namespace {

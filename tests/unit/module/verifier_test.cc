@@ -1,6 +1,6 @@
 #include "server/module/verifier.h"
 
-#include "tests/unit/module/modules.h"
+#include "tests/support/manifests.h"
 
 namespace shunter::module {
 namespace {

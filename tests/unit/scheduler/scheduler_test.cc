@@ -89,6 +89,29 @@ TEST(Scheduler, ChainedWorkFinishesAfterItsProducerWhateverThePollOrder) {
   EXPECT_THAT(rig.finished, ElementsAre(1, 2));
 }
 
+TEST(Scheduler, ChainThatHopsBetweenQueuesKeepsToOneLane) {
+  Script rig(fake::kChaining);
+  for (SubmissionId id = 1; id <= 20; ++id) {
+    rig.Add(
+        {.id = id, .queue = 1 + id % 2, .waits = {{kFirst, id - 1}}, .signals = {{kFirst, id}}});
+  }
+  for (SubmissionId id = 1; id <= 20; ++id) {
+    EXPECT_EQ(rig.tickets.at(id).lane, 0);
+    rig.End(id);
+  }
+}
+
+TEST(Scheduler, ProducerLeavesTheLaneToItsConsumerSoThatTheyOverlap) {
+  Script rig(fake::kChaining);
+  rig.Add({.id = 1, .queue = 1, .signals = {{kFirst, 1}}});
+  rig.Add({.id = 2, .queue = 2, .waits = {{kFirst, 1}}});
+  rig.Add({.id = 3, .queue = 1, .signals = {{kFirst, 2}}});
+  rig.Add({.id = 4, .queue = 2, .waits = {{kFirst, 2}}});
+  rig.End(1);
+  EXPECT_THAT(rig.device.Runnable(), ElementsAre(rig.tickets[2], rig.tickets[3]));
+  EXPECT_EQ(rig.tickets.at(4).lane, rig.tickets[2].lane);
+}
+
 TEST(Scheduler, LaneHoldsABoundedAmountOfWork) {
   Script rig(fake::kChaining);
   for (SubmissionId id = 1; id <= 20; ++id) rig.Add({.id = id, .queue = 1});

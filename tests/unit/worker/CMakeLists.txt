@@ -1,1 +1,1 @@
-shunter_test(worker unit shunter_worker shunter_fake)
+shunter_test(worker unit shunter_rings_rig)

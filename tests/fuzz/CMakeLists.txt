@@ -1,0 +1,11 @@
+# Without libFuzzer they are only compiled, which keeps them building and lets clang-tidy see them.
+foreach(name IN ITEMS module ring)
+  if(SHUNTER_FUZZ)
+    add_executable(fuzz_${name} ${name}.cc)
+    target_link_options(fuzz_${name} PRIVATE -fsanitize=fuzzer)
+  else()
+    add_library(fuzz_${name} OBJECT ${name}.cc)
+    target_compile_options(fuzz_${name} PRIVATE -O0)
+  endif()
+  target_link_libraries(fuzz_${name} PRIVATE shunter_rings_rig)
+endforeach()

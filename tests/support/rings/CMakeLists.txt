@@ -1,0 +1,2 @@
+shunter_library(rings_rig shunter_worker shunter_fake)
+target_compile_options(shunter_rings_rig PRIVATE -O0)
