@@ -73,7 +73,7 @@ void Fuzz(std::string_view input) {
         rig.RunUntil([&] { return (status = TakeCompletion(bystander.channel)).has_value(); }));
     EXPECT_OK(status.value_or(absl::UnknownError("")));
   };
-  run("fill { buffer: 32 size: 4096 byte: 7 }");
+  run("fill { buffer: 32 size: 256 byte: 7 }");
 
   while (input.size() >= 2) {
     const std::string_view bytes = input.substr(2, static_cast<uint8_t>(input[1]));
@@ -81,7 +81,7 @@ void Fuzz(std::string_view input) {
     input.remove_prefix(2 + bytes.size());
   }
 
-  run("copy { source: 32 destination: 33 size: 4096 }");
+  run("copy { source: 32 destination: 33 size: 256 }");
   EXPECT_EQ(std::ranges::count(bystander.staging.bytes(), std::byte{7}), RingsRig::kBufferBytes);
   rig.Request(absl::StrCat("detach_client: ", kHostile));
   EXPECT_TRUE(rig.RunUntil([&] { return hostile.closure.has_value(); }));

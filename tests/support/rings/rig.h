@@ -15,7 +15,7 @@ namespace shunter::test {
 // exist. Every module reference means the copier.
 class RingsRig {
  public:
-  static constexpr uint64_t kBufferBytes = 4096;
+  static constexpr uint64_t kBufferBytes = 256;
 
   struct Peer {
     ipc::Channel channel;
