@@ -1,8 +1,8 @@
 """Compiled models in the daemon against torch.compile in process, on the same GPU in the same run.
 
-Both sides have their input on the device. The baseline replays a CUDA graph, and the client, which is
-another process than the daemon, submits to one queue. Calls are pipelined, and at batch 1 also made
-one at a time.
+Both sides have their input on the device. The baseline replays a CUDA graph, and the client, in
+a process of its own, submits to one queue. Calls are pipelined, and at batch 1 also made one at a
+time.
 """
 
 import concurrent.futures

@@ -75,7 +75,7 @@ class Rig:
             output_of("nvcc", "-cubin", f"-arch={self.gpu.architecture}", "-o", self._cubin, source)
 
     def load_steps(self, device, name, count=1, size=str(ELEMENTS)):
-        """A module that adds `count` to the first floats of its output, which has `size` of them."""
+        """A module that adds `count` to the first of its output's `size` floats."""
         code = 'data { file: "step.c" }'
         if device != "cpu:0":
             code = (

@@ -96,7 +96,7 @@ def test_memory_that_could_fail_the_worker_is_refused(client, tmp_path):
         (os.fdopen(pipe[0]), 1, "INVALID_ARGUMENT", "neither a memfd"),
         (os.fdopen(pipe[1], "w"), 1, "INVALID_ARGUMENT", "neither a memfd"),
         (socket.socket(socket.AF_UNIX), 1, "INVALID_ARGUMENT", "neither a memfd"),
-        (Path("/dev/zero").open("r+b"), 1, "INVALID_ARGUMENT", "neither a memfd"),
+        (os.fdopen(os.open("/dev/zero", os.O_RDWR)), 1, "INVALID_ARGUMENT", "neither a memfd"),
     ):
         with file, fails(code, mention):
             client.import_buffer("cpu:0", file.fileno(), size)

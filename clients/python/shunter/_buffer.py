@@ -105,8 +105,8 @@ class Tensor:
         max_version: tuple[int, int] | None = None,
         dl_device: tuple[int, int] | None = None,
         copy: bool | None = None,
-    ) -> object:
-        """The daemon's work is on no stream of this process, so `stream` has nothing to wait for."""
+    ) -> Any:
+        """`stream` is not made to wait for submissions: see `Timeline.wait_on`."""
         if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
             raise BufferError("a tensor is shared only in place; numpy() makes a copy")
         if min(self.shape, default=0) < 0 or not 0 <= self.offset <= self.buffer.size - self.nbytes:

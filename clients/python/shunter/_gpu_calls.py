@@ -31,7 +31,7 @@ class GpuCalls:
         inputs: Mapping[str, Any],
         timeout: float | None,
     ) -> dict[str, Any]:
-        """`target` is a module, an entry point and a device. The outputs are of the first input's kind."""
+        """`target` is a module, entry point and device. Outputs are of the first input's kind."""
         self._collect(wait=False)
         first = next(iter(inputs.values()))
         library = _gpu_arrays.library_of(first)

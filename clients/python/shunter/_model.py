@@ -121,7 +121,7 @@ class Model:
         return next(iter(outputs.values())) if len(outputs) == 1 else outputs
 
     async def call_async(self, /, *args: Any, **kwargs: Any) -> Any:
-        """As calling it, on one of asyncio's threads. Cancelling the task leaves the call running."""
+        """Calls it on one of asyncio's threads. Cancelling the task leaves the call running."""
         return await asyncio.to_thread(self, *args, **kwargs)
 
     def synchronize(self) -> None:

@@ -16,7 +16,7 @@ _SLICE = 0.5
 
 
 class Notice:
-    """An fd that becomes readable, from `Timeline.notify`. It is closed when nothing refers to it."""
+    """An fd that becomes readable, from `Timeline.notify`. It closes with its last reference."""
 
     def __init__(self, handle: _native.Notice) -> None:
         self._handle = handle
