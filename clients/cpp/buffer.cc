@@ -85,12 +85,13 @@ absl::Status Buffer::Read(std::span<std::byte> to, uint64_t offset,
   return absl::DataLossError(absl::StrCat("asked for ", to.size(), " bytes and got ", received));
 }
 
-absl::StatusOr<MappedMemory> Buffer::Map() const {
+absl::StatusOr<MappedMemory> Buffer::Map(const Patience& patience) const {
   internal::Resource& buffer = resource();
   RETURN_IF_ERROR(internal::CheckNotForked());
-  const std::lock_guard lock(buffer.mutex);
+  ASSIGN_OR_RETURN(const internal::TimedLock lock, internal::LockPatiently(buffer.mutex, patience));
   if (!buffer.memory) {
-    ASSIGN_OR_RETURN(const internal::Mapped mapped, MapBuffer(*buffer.connection, buffer.handle));
+    ASSIGN_OR_RETURN(const internal::Mapped mapped,
+                     MapBuffer(*buffer.connection, buffer.handle, patience));
     buffer.memory = mapped.memory;
     buffer.cuda_device = mapped.cuda_device;
     if (buffer.memory) buffer.connection->direct().Remember(internal::Access::Of(*this));
@@ -98,8 +99,8 @@ absl::StatusOr<MappedMemory> Buffer::Map() const {
   return MappedMemory{{buffer.memory.get(), buffer.size}, buffer.cuda_device};
 }
 
-absl::StatusOr<ExportedMemory> Buffer::Export() const {
-  ASSIGN_OR_RETURN(auto answer, ExportBuffer(*resource().connection, resource().handle));
+absl::StatusOr<ExportedMemory> Buffer::Export(const Patience& patience) const {
+  ASSIGN_OR_RETURN(auto answer, ExportBuffer(*resource().connection, resource().handle, patience));
   const local::v1::Memory& memory = answer.reply.memory();
   if (answer.fds.empty()) return absl::FailedPreconditionError("an empty buffer has no fd");
   return ExportedMemory{answer.fds[0].release(), memory.size(),

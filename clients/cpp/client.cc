@@ -152,9 +152,10 @@ absl::StatusOr<ModuleInfo> Client::LoadModule(const std::filesystem::path& file,
     ASSIGN_OR_RETURN(*request.mutable_session(), connection_->OpenSession());
   } else {
     // Earlier submissions must get what had the name.
-    RETURN_IF_ERROR(connection_->Flush(patience));
+    RETURN_IF_ERROR(connection_->Flush(internal::Deferrals::kModules, patience));
   }
   auto module = SendModule(connection_->channel(), fd.get(), std::move(request), patience);
+  if (!options.name.empty()) connection_->direct().ForgetResolutions();
   if (!module.ok()) return WithContext(module.status(), Quote(file.native()));
   return module;
 }
@@ -180,7 +181,8 @@ absl::StatusOr<std::vector<ModuleInfo>> Client::ListModules(const Patience& pati
 
 absl::Status Client::UnloadModule(const std::string& module, const Patience& patience) const {
   RETURN_IF_ERROR(CheckText({module}));
-  RETURN_IF_ERROR(connection_->Flush(patience));
+  RETURN_IF_ERROR(connection_->Flush(internal::Deferrals::kModules, patience));
+  connection_->direct().ForgetResolutions();
   v1::UnloadModuleRequest request;
   request.set_module(module);
   request.set_session(connection_->session());
@@ -210,20 +212,26 @@ absl::StatusOr<std::vector<Tensor>> Client::Invoke(const Invocation& invocation,
   return internal::TakeOutputs(response);
 }
 
-absl::StatusOr<Resolution> Client::Resolve(const CudaStream& stream,
-                                           const Invocation& invocation) const {
+absl::StatusOr<Resolution> Client::Resolve(const CudaStream& stream, const Invocation& invocation,
+                                           const Patience& patience) const {
   RETURN_IF_ERROR(connection_->RequireLocal().status());
-  ASSIGN_OR_RETURN(const std::string device, connection_->direct().DeviceOf(stream.device));
-  ASSIGN_OR_RETURN(const auto resolution, connection_->direct().Resolve(invocation, device, {}));
+  ASSIGN_OR_RETURN(const std::string device,
+                   connection_->direct().DeviceOf(stream.device, patience));
+  ASSIGN_OR_RETURN(const auto resolution,
+                   connection_->direct().Resolve(invocation, device, patience));
   return *resolution;
 }
 
 absl::StatusOr<Submission> Client::InvokeOn(const CudaStream& stream, const Invocation& invocation,
-                                            std::span<const std::span<std::byte>> outputs) const {
-  return connection_->direct().InvokeOn(connection_, stream, invocation, outputs);
+                                            std::span<const std::span<std::byte>> outputs,
+                                            const Patience& patience) const {
+  return connection_->direct().InvokeOn(connection_, stream, invocation, outputs, patience);
 }
 
-bool Client::local() const { return connection_->RequireLocal().ok(); }
+bool Client::local() const {
+  const absl::StatusOr<internal::LocalLink*> link = connection_->RequireLocal();
+  return link.ok() && (*link)->socket().health().ok();
+}
 
 absl::StatusOr<Buffer> Client::CreateBuffer(const std::string& device, uint64_t size,
                                             const Patience& patience) const {
@@ -231,16 +239,18 @@ absl::StatusOr<Buffer> Client::CreateBuffer(const std::string& device, uint64_t 
   return Access::Make<Buffer>(std::make_shared<Resource>(connection_, handle, device, size));
 }
 
-absl::StatusOr<Buffer> Client::CreateHostBuffer(const std::string& device, uint64_t size) const {
+absl::StatusOr<Buffer> Client::CreateHostBuffer(const std::string& device, uint64_t size,
+                                                const Patience& patience) const {
   ASSIGN_OR_RETURN(const UniqueFd memory, CreateSharedMemory("shunter-host-buffer", size));
-  return ImportBuffer(device, memory.get(), size);
+  return ImportBuffer(device, memory.get(), size, patience);
 }
 
-absl::StatusOr<Buffer> Client::ImportBuffer(const std::string& device, int fd,
-                                            uint64_t size) const {
+absl::StatusOr<Buffer> Client::ImportBuffer(const std::string& device, int fd, uint64_t size,
+                                            const Patience& patience) const {
   if (fcntl(fd, F_GETFD) < 0)
     return absl::InvalidArgumentError(absl::StrCat("fd ", fd, " is not open"));
-  ASSIGN_OR_RETURN(const uint64_t handle, connection_->ImportBuffer(device, fd, size, false));
+  ASSIGN_OR_RETURN(const uint64_t handle,
+                   connection_->ImportBuffer(device, fd, size, false, patience));
   return Access::Make<Buffer>(std::make_shared<Resource>(connection_, handle, device, size));
 }
 

@@ -100,7 +100,7 @@ std::shared_ptr<Transport> Connection::TransportTo(const std::string& device) {
   if (Forked()) return std::make_shared<DeadEnd>(nullptr, CheckNotForked());
   LocalLink* const link = local();
   if (link == nullptr) return stream_;
-  absl::StatusOr<std::shared_ptr<RingTransport>> ring = link->RingTo(device);
+  absl::StatusOr<std::shared_ptr<RingTransport>> ring = link->RingTo(device, {});
   if (ring.ok()) return *std::move(ring);
   return std::make_shared<DeadEnd>(link, ring.status());
 }
@@ -137,15 +137,17 @@ absl::StatusOr<uint64_t> Connection::CreateBuffer(const std::string& device, uin
 }
 
 absl::StatusOr<uint64_t> Connection::ImportBuffer(const std::string& device, int fd, uint64_t size,
-                                                  bool staging) {
+                                                  bool staging, const Patience& patience) {
   RETURN_IF_ERROR(CheckText({device}));
   ASSIGN_OR_RETURN(LocalLink* const link, RequireLocal());
   local::v1::Request request;
   request.mutable_import_buffer()->set_device(device);
   request.mutable_import_buffer()->set_size(size);
   request.mutable_import_buffer()->set_staging(staging);
-  ASSIGN_OR_RETURN(const LocalSocket::Answer answer, link->socket().Call(request, {&fd, 1}));
-  return answer.reply.buffer();
+  const auto answer = link->socket().Call(request, patience, {&fd, 1});
+  for (const uint64_t orphan : link->socket().TakeOrphans()) ReleaseLater(orphan);
+  RETURN_IF_ERROR(answer.status());
+  return answer->reply.buffer();
 }
 
 absl::StatusOr<uint64_t> Connection::CreateQueue(const std::string& device, int32_t priority,
@@ -157,14 +159,18 @@ absl::StatusOr<uint64_t> Connection::CreateQueue(const std::string& device, int3
   ASSIGN_OR_RETURN(const v1::Handle queue,
                    channel_.Unary(&Stub::AsyncCreateQueue, request, patience));
   // So that the first submission does not wait for it.
-  if (LocalLink* link = local()) link->RingTo(device).IgnoreError();
+  if (LocalLink* link = local()) link->RingTo(device, patience).IgnoreError();
   const std::lock_guard lock(mutex_);
   queue_device_ = device;
   return queue.value();
 }
 
-absl::Status Connection::Flush(const Patience& patience) {
+absl::Status Connection::Flush(uint64_t handle, const Patience& patience) {
   RETURN_IF_ERROR(CheckNotForked());
+  RETURN_IF_ERROR(deferrals_.Wait(handle, patience));
+  if (LocalLink* link = local()) {
+    if (absl::Status status = link->socket().AwaitSettles(patience); GaveUp(status)) return status;
+  }
   for (const auto& [ring, outcome] : SendFences()) {
     const absl::Status status = ring->Wait(*outcome, patience);
     if (!outcome->done) return status;
@@ -192,10 +198,14 @@ absl::Status Connection::FlushStream(const Patience& patience) {
 
 void Connection::Close() {
   if (Forked()) return;
+  // The end of the session must not overtake a signal from a stream.
+  if (LocalLink* link = local())
+    link->socket().AwaitSettles({std::chrono::seconds(1)}).IgnoreError();
   channel_.Close();
   const std::lock_guard lock(mutex_);
   if (LocalLink* link = local()) link->Close(ClosedError());
   if (stream_) stream_->Close();
+  direct_->DropIdleBlocks();
   if (session_events_) {
     session_call_->Finish(*session_events_).IgnoreError();
     session_events_.reset();
@@ -210,7 +220,7 @@ Resource::~Resource() {
     return;
   }
   if (memory) connection->direct().Forget(memory.get());
-  if (settling) connection->local()->socket().Ping();
+  if (settling) connection->local()->socket().AwaitSettles({}).IgnoreError();
   if (!released) connection->ReleaseLater(handle);
 }
 

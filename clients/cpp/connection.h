@@ -7,6 +7,7 @@
 #include <string>
 
 #include "clients/cpp/channel.h"
+#include "clients/cpp/deferrals.h"
 #include "clients/cpp/local_link.h"
 #include "clients/cpp/submit_stream.h"
 
@@ -38,6 +39,7 @@ class Connection {
   // Opens the session if that could help. Fails if the result would be null.
   absl::StatusOr<LocalLink*> RequireLocal();
   DirectCalls& direct() { return *direct_; }
+  Deferrals& deferrals() { return deferrals_; }
 
   // These need an open session, which any Resource implies. A transport that cannot be had is given
   // as one that has ended.
@@ -49,13 +51,13 @@ class Connection {
   absl::StatusOr<uint64_t> CreateBuffer(const std::string& device, uint64_t size,
                                         const Patience& patience);
   absl::StatusOr<uint64_t> ImportBuffer(const std::string& device, int fd, uint64_t size,
-                                        bool staging);
+                                        bool staging, const Patience& patience);
   absl::StatusOr<uint64_t> CreateQueue(const std::string& device, int32_t priority,
                                        const Patience& patience);
 
   // Returns once the daemon has seen every earlier submission, so that a call which takes away
-  // something they use cannot overtake them.
-  absl::Status Flush(const Patience& patience);
+  // `handle`, or Deferrals::kModules, cannot overtake them.
+  absl::Status Flush(uint64_t handle, const Patience& patience);
 
   void Close();
 
@@ -83,6 +85,7 @@ class Connection {
   std::shared_ptr<SubmitStream> stream_;
   // A device that has had a queue; empty if none has.
   std::string queue_device_;
+  Deferrals deferrals_;
   std::unique_ptr<DirectCalls> direct_;
 };
 
@@ -104,7 +107,7 @@ struct Resource {
   std::atomic<bool> settling = false;
 
   // Guards what follows, each of which is set once.
-  std::mutex mutex;
+  std::timed_mutex mutex;
   // For a buffer that has been mapped.
   std::shared_ptr<std::byte> memory;
   int cuda_device = -1;

@@ -69,7 +69,10 @@ struct Process {
   std::mutex mutex;
   std::map<int, void*> contexts;
   std::vector<Word> free_words;
+  // By GPU, the addresses and sizes that are to be unmapped. Only `unmapper` uses it.
+  std::map<int, std::vector<std::pair<uint64_t, uint64_t>>> unused;
   TaskRunner unmapper;
+  TaskRunner dropper;
 };
 
 Process& GetProcess() {
@@ -102,10 +105,17 @@ void PopContext() {
 }
 
 void Unmap(int device, uint64_t address, uint64_t size) {
+  auto& unused = GetProcess().unused[device];
+  unused.emplace_back(address, size);
   if (!PushContext(device).ok()) return;
-  DRIVER_CALL(cuCtxSynchronize).IgnoreError();
-  DRIVER_CALL(cuMemUnmap, address, size).IgnoreError();
-  DRIVER_CALL(cuMemAddressFree, address, size).IgnoreError();
+  // It fails while a stream is being captured. Kernels may still use the memory, so it then stays
+  // until the next time.
+  if (DRIVER_CALL(cuCtxSynchronize).ok()) {
+    for (const auto& [start, length] : std::exchange(unused, {})) {
+      DRIVER_CALL(cuMemUnmap, start, length).IgnoreError();
+      DRIVER_CALL(cuMemAddressFree, start, length).IgnoreError();
+    }
+  }
   PopContext();
 }
 
@@ -131,6 +141,10 @@ absl::StatusOr<Word> TakeWord() {
 }
 
 }  // namespace
+
+void DropElsewhere(std::shared_ptr<void> object) {
+  GetProcess().dropper.Post([object = std::move(object)] {});
+}
 
 absl::StatusOr<std::string> UuidOf(int device) {
   RETURN_IF_ERROR(Initialise());

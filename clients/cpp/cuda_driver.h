@@ -22,6 +22,9 @@ absl::StatusOr<std::string> UuidOf(int device);
 // mapped until all the work that the context then has is over: a kernel may still be using it.
 absl::StatusOr<std::shared_ptr<std::byte>> Map(int device, int fd, uint64_t size);
 
+// For a callback, whose own thread the object's destructor might wait for.
+void DropElsewhere(std::shared_ptr<void> object);
+
 // A stream, with its device's primary context made current on this thread while this lives.
 class Stream {
  public:

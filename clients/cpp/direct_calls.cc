@@ -77,17 +77,19 @@ std::vector<Tensor> TakeOutputs(v1::InvokeResponse& response) {
   return outputs;
 }
 
-absl::StatusOr<LocalSocket::Answer> ExportBuffer(Connection& connection, uint64_t handle) {
+absl::StatusOr<LocalSocket::Answer> ExportBuffer(Connection& connection, uint64_t handle,
+                                                 const Patience& patience) {
   ASSIGN_OR_RETURN(LocalLink* const link, connection.RequireLocal());
   local::v1::Request request;
   request.set_export_buffer(handle);
-  ASSIGN_OR_RETURN(LocalSocket::Answer answer, link->socket().Call(request));
+  ASSIGN_OR_RETURN(LocalSocket::Answer answer, link->socket().Call(request, patience));
   if (answer.reply.memory().size() == 0 || answer.fds.size() == 1) return answer;
   return absl::ResourceExhaustedError("an fd did not arrive; too many files may be open");
 }
 
-absl::StatusOr<Mapped> MapBuffer(Connection& connection, uint64_t handle) {
-  ASSIGN_OR_RETURN(const LocalSocket::Answer answer, ExportBuffer(connection, handle));
+absl::StatusOr<Mapped> MapBuffer(Connection& connection, uint64_t handle,
+                                 const Patience& patience) {
+  ASSIGN_OR_RETURN(const LocalSocket::Answer answer, ExportBuffer(connection, handle, patience));
   const local::v1::Memory& memory = answer.reply.memory();
   Mapped mapped;
   if (memory.kind() == local::v1::Memory::CUDA) {
@@ -208,9 +210,7 @@ std::optional<absl::StatusOr<std::vector<Tensor>>> DirectCalls::Invoke(const Inv
   const absl::StatusOr<LocalLink*> link = connection_.RequireLocal();
   if (!link.ok() || !(*link)->socket().health().ok()) return std::nullopt;
   const auto resolution = Resolve(invocation, invocation.device, patience);
-  if (absl::IsDeadlineExceeded(resolution.status()) || absl::IsCancelled(resolution.status())) {
-    return resolution.status();
-  }
+  if (GaveUp(resolution.status())) return resolution.status();
   if (!resolution.ok()) return std::nullopt;
 
   std::vector<Tensor> outputs = (*resolution)->outputs;
@@ -226,7 +226,8 @@ std::optional<absl::StatusOr<std::vector<Tensor>>> DirectCalls::Invoke(const Inv
   }
   absl::StatusOr<Placement> placement = Place(invocation, **resolution, spans, -1);
   if (!placement.ok()) return std::nullopt;
-  auto block = TakeBlock((*resolution)->device, placement->block_size);
+  auto block = TakeBlock((*resolution)->device, placement->block_size, patience);
+  if (GaveUp(block.status())) return block.status();
   if (!block.ok()) return std::nullopt;
 
   std::byte* const staged = (*block)->memory.get();
@@ -249,9 +250,11 @@ std::optional<absl::StatusOr<std::vector<Tensor>>> DirectCalls::Invoke(const Inv
 }
 
 absl::StatusOr<std::unique_ptr<DirectCalls::Block>> DirectCalls::TakeBlock(
-    const std::string& device, uint64_t size) {
+    const std::string& device, uint64_t size, const Patience& patience) {
   ASSIGN_OR_RETURN(LocalLink* const link, connection_.RequireLocal());
-  ASSIGN_OR_RETURN(const std::shared_ptr<Transport> ring, link->RingTo(device));
+  ASSIGN_OR_RETURN(const std::shared_ptr<Transport> ring, link->RingTo(device, patience));
+  // Work that waits for room may in turn be waiting for what the caller does next.
+  if (ring->Full()) return absl::ResourceExhaustedError("the ring is full");
   size = std::bit_ceil(std::max(size, kSmallestBlock));
   std::unique_lock lock(mutex_);
   // The same block each time if it can be, since graphs are cached by address.
@@ -268,10 +271,18 @@ absl::StatusOr<std::unique_ptr<DirectCalls::Block>> DirectCalls::TakeBlock(
   ASSIGN_OR_RETURN(const UniqueFd memory, CreateSharedMemory("shunter-staging", size));
   ASSIGN_OR_RETURN(Mapping pages, Mapping::Shared(memory.get(), size, Mapping::Access::kReadWrite));
   const auto owner = std::make_shared<Mapping>(std::move(pages));
-  ASSIGN_OR_RETURN(const uint64_t handle,
-                   connection_.ImportBuffer(device, memory.get(), size, /*staging=*/true));
+  ASSIGN_OR_RETURN(const uint64_t handle, connection_.ImportBuffer(device, memory.get(), size,
+                                                                   /*staging=*/true, patience));
   return std::make_unique<Block>(connection_, ring, handle, size,
                                  std::shared_ptr<std::byte>(owner, owner->bytes().data()));
+}
+
+void DirectCalls::DropIdleBlocks() {
+  // Declared first, so that they go after the lock is released.
+  std::deque<std::unique_ptr<Block>> dropped;
+  const std::lock_guard lock(mutex_);
+  dropped.swap(idle_);
+  idle_bytes_ = 0;
 }
 
 void DirectCalls::ReturnBlock(std::unique_ptr<Block> block) {

@@ -18,8 +18,9 @@ struct Mapped {
   int cuda_device = -1;
 };
 
-absl::StatusOr<LocalSocket::Answer> ExportBuffer(Connection& connection, uint64_t handle);
-absl::StatusOr<Mapped> MapBuffer(Connection& connection, uint64_t handle);
+absl::StatusOr<LocalSocket::Answer> ExportBuffer(Connection& connection, uint64_t handle,
+                                                 const Patience& patience);
+absl::StatusOr<Mapped> MapBuffer(Connection& connection, uint64_t handle, const Patience& patience);
 
 // The calls that keep a local client's tensors out of gRPC. Where one gives nothing, it has done
 // nothing, and gRPC is to make the call, and to say what is wrong with it if anything is.
@@ -36,6 +37,7 @@ class DirectCalls {
   absl::StatusOr<std::shared_ptr<const Resolution>> Resolve(const Invocation& invocation,
                                                             const std::string& device,
                                                             const Patience& patience);
+  void ForgetResolutions();
 
   std::optional<absl::StatusOr<std::vector<Tensor>>> Invoke(const Invocation& invocation,
                                                             const Patience& patience);
@@ -46,10 +48,13 @@ class DirectCalls {
                                        const Patience& patience);
 
   // In stream_call.cc.
-  absl::StatusOr<std::string> DeviceOf(int cuda_device);
+  absl::StatusOr<std::string> DeviceOf(int cuda_device, const Patience& patience);
   absl::StatusOr<Submission> InvokeOn(const std::shared_ptr<Connection>& connection,
                                       const CudaStream& stream, const Invocation& invocation,
-                                      std::span<const std::span<std::byte>> outputs);
+                                      std::span<const std::span<std::byte>> outputs,
+                                      const Patience& patience);
+
+  void DropIdleBlocks();
 
  private:
   // A buffer of the library's own, mapped here. It is lost with the worker that `ring` leads to.
@@ -89,18 +94,18 @@ class DirectCalls {
   absl::StatusOr<Placement> Place(const Invocation& invocation, const Resolution& resolution,
                                   std::span<const std::span<std::byte>> outputs, int cuda_device);
   std::shared_ptr<Resource> FindMapped(std::span<const std::byte> bytes);
-  void ForgetResolutions();
 
   static absl::Status TransferThrough(const Block& block, uint64_t buffer, uint64_t offset,
                                       std::span<std::byte> host, bool to_buffer,
                                       const Patience& patience);
 
   // Host memory that the worker has pinned. One that work may still use is dropped, not returned.
-  absl::StatusOr<std::unique_ptr<Block>> TakeBlock(const std::string& device, uint64_t size);
+  absl::StatusOr<std::unique_ptr<Block>> TakeBlock(const std::string& device, uint64_t size,
+                                                   const Patience& patience);
   void ReturnBlock(std::unique_ptr<Block> block);
 
-  absl::StatusOr<std::shared_ptr<Block>> CreateDeviceBlock(const std::string& device,
-                                                           uint64_t size);
+  absl::StatusOr<std::shared_ptr<Block>> CreateDeviceBlock(const std::string& device, uint64_t size,
+                                                           const Patience& patience);
   std::shared_ptr<StreamState> StateOf(uint64_t stream);
 
   Connection& connection_;

@@ -1,5 +1,5 @@
 // The child of a fork has the parent's sockets and rings, and none of its threads. Using them, or
-// even closing them, would harm the parent.
+// shutting them down, would harm the parent.
 #pragma once
 
 #include <pthread.h>
@@ -24,5 +24,17 @@ inline absl::Status CheckNotForked() {
       "this process was forked from one that had connected to the daemon; fork before connecting, "
       "or start processes with spawn");
 }
+
+// While it lives, the child of a fork closes its copy of an fd.
+class ClosedInChildren {
+ public:
+  explicit ClosedInChildren(int fd);
+  ClosedInChildren(const ClosedInChildren&) = delete;
+  ClosedInChildren& operator=(const ClosedInChildren&) = delete;
+  ~ClosedInChildren();
+
+ private:
+  const int fd_;
+};
 
 }  // namespace shunter::client::internal

@@ -24,8 +24,7 @@ absl::StatusOr<std::string> GrantTo(const internal::Resource& resource, bool may
 
 absl::Status Handle::Release(const Patience& patience) const {
   internal::Connection& connection = *resource_->connection;
-  RETURN_IF_ERROR(connection.Flush(patience));
-  if (resource_->settling) connection.local()->socket().Ping();
+  RETURN_IF_ERROR(connection.Flush(resource_->handle, patience));
   auto request = RequestFor<v1::ReleaseRequest>(*resource_);
   request.set_handle(resource_->handle);
   RETURN_IF_ERROR(connection.channel().Unary(&Stub::AsyncRelease, request, patience).status());

@@ -3,6 +3,7 @@
 #include <cstdlib>
 
 #include "base/status.h"
+#include "clients/cpp/patience.h"
 #include "proto/ipc/socket.h"
 
 namespace shunter::client::internal {
@@ -41,7 +42,8 @@ absl::StatusOr<std::unique_ptr<LocalLink>> LocalLink::Join(const std::string& ad
   local::v1::Request request;
   request.mutable_join()->set_session(event.session());
   request.mutable_join()->set_abi_version(ipc::kAbiVersion);
-  ASSIGN_OR_RETURN(const LocalSocket::Answer answer, link->socket_.Call(request));
+  ASSIGN_OR_RETURN(const LocalSocket::Answer answer,
+                   link->socket_.Call(request, {std::chrono::seconds(30)}));
   RETURN_IF_ERROR(CheckFds(answer, 1));
   ASSIGN_OR_RETURN(Mapping page, Mapping::Shared(answer.fds[0].get(), sizeof(ipc::TimelinePage),
                                                  Mapping::Access::kRead));
@@ -49,19 +51,20 @@ absl::StatusOr<std::unique_ptr<LocalLink>> LocalLink::Join(const std::string& ad
   return link;
 }
 
-absl::StatusOr<std::shared_ptr<RingTransport>> LocalLink::RingTo(const std::string& device) {
+absl::StatusOr<std::shared_ptr<RingTransport>> LocalLink::RingTo(const std::string& device,
+                                                                 const Patience& patience) {
   const auto find = [&]() -> std::shared_ptr<RingTransport> {
     const std::lock_guard lock(mutex_);
     const auto found = rings_.find(device);
     return found != rings_.end() && !found->second->closed() ? found->second : nullptr;
   };
   if (auto ring = find()) return ring;
-  const std::lock_guard attaching(attaching_);
+  ASSIGN_OR_RETURN(const TimedLock attaching, LockPatiently(attaching_, patience));
   if (auto ring = find()) return ring;
 
   local::v1::Request request;
   request.set_attach(device);
-  ASSIGN_OR_RETURN(LocalSocket::Answer answer, socket_.Call(request));
+  ASSIGN_OR_RETURN(LocalSocket::Answer answer, socket_.Call(request, patience));
   RETURN_IF_ERROR(CheckFds(answer, 2));
   ASSIGN_OR_RETURN(ipc::Channel channel,
                    ipc::Channel::Open(answer.fds[0].get(), ipc::Channel::Side::kCaller,
@@ -87,7 +90,7 @@ std::vector<std::shared_ptr<RingTransport>> LocalLink::rings() {
 
 void LocalLink::FailSignals(const ipc::Step::Points& signals, const absl::Status& cause) {
   for (const auto& [timeline, value] : signals) socket_.Settle(timeline, value, cause);
-  socket_.Ping();
+  socket_.AwaitSettles({}).IgnoreError();
 }
 
 void LocalLink::Close(const absl::Status& cause) {

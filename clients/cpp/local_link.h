@@ -29,7 +29,8 @@ class LocalLink {
   TimelineView& timelines() { return *timelines_; }
 
   // A worker that has been replaced gets a new one.
-  absl::StatusOr<std::shared_ptr<RingTransport>> RingTo(const std::string& device);
+  absl::StatusOr<std::shared_ptr<RingTransport>> RingTo(const std::string& device,
+                                                        const Patience& patience);
   std::vector<std::shared_ptr<RingTransport>> rings();
 
   // Fails timelines short of these points, and waits for that to take effect.
@@ -42,7 +43,7 @@ class LocalLink {
   LocalSocket socket_;
   std::optional<TimelineView> timelines_;
   // Held while a ring is being made.
-  std::mutex attaching_;
+  std::timed_mutex attaching_;
   std::mutex mutex_;
   std::map<std::string, std::shared_ptr<RingTransport>> rings_;
 };

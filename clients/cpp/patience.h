@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <chrono>
+#include <mutex>
 #include <string>
 
 #include "base/clock.h"
@@ -33,6 +34,22 @@ absl::Status WaitPatiently(const Patience& patience, const char* detail, const a
     }
   }
   return absl::OkStatus();
+}
+
+using TimedLock = std::unique_lock<std::timed_mutex>;
+
+// For a mutex that is held across a call to the daemon.
+inline absl::StatusOr<TimedLock> LockPatiently(std::timed_mutex& mutex, const Patience& patience) {
+  TimedLock lock(mutex, std::try_to_lock);
+  if (lock) return lock;
+  RETURN_IF_ERROR(
+      WaitPatiently(patience, "", [&](Time deadline) { return lock.try_lock_until(deadline); }));
+  return lock;
+}
+
+// Whether it is how a call ends when its patience has.
+inline bool GaveUp(const absl::Status& status) {
+  return absl::IsDeadlineExceeded(status) || absl::IsCancelled(status);
 }
 
 }  // namespace shunter::client::internal

@@ -21,14 +21,14 @@ constexpr size_t kMaxStreams = 64;
 
 }  // namespace
 
-absl::StatusOr<std::string> DirectCalls::DeviceOf(int cuda_device) {
+absl::StatusOr<std::string> DirectCalls::DeviceOf(int cuda_device, const Patience& patience) {
   std::unique_lock lock(mutex_);
   if (const auto found = devices_.find(cuda_device); found != devices_.end()) return found->second;
   lock.unlock();
   ASSIGN_OR_RETURN(const std::string uuid, cuda::UuidOf(cuda_device));
   ASSIGN_OR_RETURN(
       const v1::ListDevicesResponse list,
-      connection_.channel().Unary(&Stub::AsyncListDevices, v1::ListDevicesRequest(), {}));
+      connection_.channel().Unary(&Stub::AsyncListDevices, v1::ListDevicesRequest(), patience));
   for (const v1::Device& device : list.devices()) {
     if (device.target() != "cuda" || device.uuid() != uuid) continue;
     lock.lock();
@@ -50,12 +50,12 @@ std::shared_ptr<DirectCalls::StreamState> DirectCalls::StateOf(uint64_t stream) 
 }
 
 absl::StatusOr<std::shared_ptr<DirectCalls::Block>> DirectCalls::CreateDeviceBlock(
-    const std::string& device, uint64_t size) {
+    const std::string& device, uint64_t size, const Patience& patience) {
   size = std::bit_ceil(std::max(size, kSmallestBlock));
   const std::shared_ptr<Transport> ring = connection_.TransportTo(device);
-  ASSIGN_OR_RETURN(const uint64_t handle, connection_.CreateBuffer(device, size, {}));
+  ASSIGN_OR_RETURN(const uint64_t handle, connection_.CreateBuffer(device, size, patience));
   auto block = std::make_shared<Block>(connection_, ring, handle, size);
-  ASSIGN_OR_RETURN(const Mapped mapped, MapBuffer(connection_, handle));
+  ASSIGN_OR_RETURN(const Mapped mapped, MapBuffer(connection_, handle, patience));
   block->memory = mapped.memory;
   return block;
 }
@@ -63,23 +63,24 @@ absl::StatusOr<std::shared_ptr<DirectCalls::Block>> DirectCalls::CreateDeviceBlo
 absl::StatusOr<Submission> DirectCalls::InvokeOn(const std::shared_ptr<Connection>& connection,
                                                  const CudaStream& given,
                                                  const Invocation& invocation,
-                                                 std::span<const std::span<std::byte>> outputs) {
+                                                 std::span<const std::span<std::byte>> outputs,
+                                                 const Patience& patience) {
   ASSIGN_OR_RETURN(LocalLink* const link, connection_.RequireLocal());
-  ASSIGN_OR_RETURN(const std::string device, DeviceOf(given.device));
+  ASSIGN_OR_RETURN(const std::string device, DeviceOf(given.device, patience));
   if (!invocation.device.empty() && invocation.device != device) {
     return absl::InvalidArgumentError(absl::StrCat(
         "the tensors are on ", device, ", but the call is for ", Quote(invocation.device)));
   }
-  ASSIGN_OR_RETURN(const auto resolution, Resolve(invocation, device, {}));
+  ASSIGN_OR_RETURN(const auto resolution, Resolve(invocation, device, patience));
   ASSIGN_OR_RETURN(Placement placement, Place(invocation, *resolution, outputs, given.device));
-  ASSIGN_OR_RETURN(const std::shared_ptr<Transport> ring, link->RingTo(device));
+  ASSIGN_OR_RETURN(const std::shared_ptr<Transport> ring, link->RingTo(device, patience));
   ASSIGN_OR_RETURN(const auto stream, cuda::Stream::Enter(given));
   ASSIGN_OR_RETURN(const uint64_t id, stream->Id());
 
   const std::shared_ptr<StreamState> state = StateOf(id);
   const std::lock_guard lock(state->mutex);
   if (!state->block || state->block->ring != ring || state->block->size < placement.block_size) {
-    ASSIGN_OR_RETURN(state->block, CreateDeviceBlock(device, placement.block_size));
+    ASSIGN_OR_RETURN(state->block, CreateDeviceBlock(device, placement.block_size, patience));
   }
   std::byte* const staged = state->block->memory.get();
   for (const auto& [from, offset] : placement.copies_in) {
@@ -92,19 +93,24 @@ absl::StatusOr<Submission> DirectCalls::InvokeOn(const std::shared_ptr<Connectio
     std::shared_ptr<Block> block;
     decltype(Placement::in_place) in_place;
     std::string record;
+    std::shared_ptr<void> deferral;
   };
+  std::vector<uint64_t> uses = {Deferrals::kModules};
+  for (const auto& buffer : placement.in_place) uses.push_back(buffer->handle);
   const auto outcome = std::make_shared<Outcome>();
-  const auto deferred =
-      std::make_shared<Deferred>(connection, state->block, placement.in_place,
-                                 placement.Encode(invocation, state->block->handle));
+  const auto deferred = std::make_shared<Deferred>(
+      connection, state->block, placement.in_place,
+      placement.Encode(invocation, state->block->handle), connection_.deferrals().Add(uses));
   RETURN_IF_ERROR(stream->Then([deferred, outcome](const absl::Status& reached) {
     if (reached.ok()) return deferred->block->ring->Submit(outcome, deferred->record);
     deferred->block->ring->Refuse(*outcome, reached);
   }));
   ASSIGN_OR_RETURN(const std::function<void()> let_go, stream->Hold());
-  ring->Then(*outcome, [this, let_go, outcome] {
-    let_go();
+  // The caller may drop everything but the outputs. Closing then would leave those unwritten.
+  ring->Then(*outcome, [this, let_go, outcome, kept = connection]() mutable {
     if (!outcome->status.ok()) ForgetResolutions();
+    let_go();
+    cuda::DropElsewhere(std::move(kept));
   });
   for (const auto& [to, offset] : placement.copies_out) {
     RETURN_IF_ERROR(stream->Copy(to.data(), staged + offset, to.size()));

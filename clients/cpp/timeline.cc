@@ -1,3 +1,5 @@
+#include <thread>
+
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "clients/cpp/connection.h"
@@ -13,13 +15,14 @@ using internal::RequestFor;
 using internal::Stub;
 using internal::TimelineView;
 
-absl::StatusOr<TimelineView::Slot> SlotOf(internal::Resource& timeline) {
+absl::StatusOr<TimelineView::Slot> SlotOf(internal::Resource& timeline, const Patience& patience) {
   ASSIGN_OR_RETURN(internal::LocalLink* const link, timeline.connection->RequireLocal());
-  const std::lock_guard lock(timeline.mutex);
+  ASSIGN_OR_RETURN(const internal::TimedLock lock,
+                   internal::LockPatiently(timeline.mutex, patience));
   // For a released one, this gives the daemon's own error.
-  if (timeline.released) return link->timelines().Mirror(timeline.handle);
+  if (timeline.released) return link->timelines().Mirror(timeline.handle, patience);
   if (!timeline.slot) {
-    ASSIGN_OR_RETURN(timeline.slot, link->timelines().Mirror(timeline.handle));
+    ASSIGN_OR_RETURN(timeline.slot, link->timelines().Mirror(timeline.handle, patience));
   }
   return timeline.slot;
 }
@@ -27,7 +30,9 @@ absl::StatusOr<TimelineView::Slot> SlotOf(internal::Resource& timeline) {
 absl::StatusOr<uint64_t> WaitFor(internal::Resource& timeline, uint64_t value,
                                  const Patience& patience) {
   internal::Connection& connection = *timeline.connection;
-  const auto slot = connection.local() != nullptr ? SlotOf(timeline) : absl::CancelledError();
+  const auto slot =
+      connection.local() != nullptr ? SlotOf(timeline, patience) : absl::UnimplementedError("");
+  if (internal::GaveUp(slot.status())) return slot.status();
   if (slot.ok()) {
     ASSIGN_OR_RETURN(const std::optional<uint64_t> reached,
                      connection.local()->timelines().Wait(*slot, value, patience));
@@ -70,16 +75,26 @@ absl::StatusOr<uint64_t> Timeline::Wait(uint64_t value, const Patience& patience
   return WithContext(reached.status(), absl::StrCat("waiting for timeline value ", value));
 }
 
-absl::StatusOr<Notice> Timeline::Notify(uint64_t value) const {
-  ASSIGN_OR_RETURN(const TimelineView::Slot slot, SlotOf(resource()));
+absl::StatusOr<Notice> Timeline::Notify(uint64_t value, const Patience& patience) const {
+  RETURN_IF_ERROR(internal::CheckNotForked());
   ASSIGN_OR_RETURN(const auto event, internal::Event::Create());
+  if (resource().connection->local() == nullptr) {
+    std::thread([timeline = internal::Access::Of(*this), value, wanted = std::weak_ptr(event),
+                 set = internal::Event::Setter(event)] {
+      WaitFor(*timeline, value, {.interrupted = [&] { return wanted.expired(); }}).IgnoreError();
+      set();
+    }).detach();
+    return internal::Access::Make<Notice>(event);
+  }
+  ASSIGN_OR_RETURN(const TimelineView::Slot slot, SlotOf(resource(), patience));
   resource().connection->local()->timelines().Then(slot, value, event,
                                                    internal::Event::Setter(event));
   return internal::Access::Make<Notice>(event);
 }
 
-absl::Status Timeline::WaitOn(const CudaStream& stream, uint64_t value) const {
-  ASSIGN_OR_RETURN(const TimelineView::Slot slot, SlotOf(resource()));
+absl::Status Timeline::WaitOn(const CudaStream& stream, uint64_t value,
+                              const Patience& patience) const {
+  ASSIGN_OR_RETURN(const TimelineView::Slot slot, SlotOf(resource(), patience));
   ASSIGN_OR_RETURN(const auto entered, internal::cuda::Stream::Enter(stream));
   ASSIGN_OR_RETURN(auto let_go, entered->Hold());
   const auto wanted = std::make_shared<internal::Callback>(std::move(let_go));
@@ -87,18 +102,21 @@ absl::Status Timeline::WaitOn(const CudaStream& stream, uint64_t value) const {
   return absl::OkStatus();
 }
 
-absl::Status Timeline::SignalFrom(const CudaStream& stream, uint64_t value) const {
-  RETURN_IF_ERROR(SlotOf(resource()).status());
+absl::Status Timeline::SignalFrom(const CudaStream& stream, uint64_t value,
+                                  const Patience& patience) const {
+  RETURN_IF_ERROR(SlotOf(resource(), patience).status());
   if (!resource().may_signal)
     return absl::PermissionDeniedError("the timeline was granted for waiting only");
   ASSIGN_OR_RETURN(const auto entered, internal::cuda::Stream::Enter(stream));
-  return entered->Then(
-      [timeline = internal::Access::Of(*this), value](const absl::Status& reached) {
-        internal::LocalSocket& socket = timeline->connection->local()->socket();
-        // So that its release cannot overtake the signal.
-        timeline->settling = true;
-        socket.Settle(timeline->handle, value, reached);
-      });
+  auto deferral = resource().connection->deferrals().Add({resource().handle});
+  return entered->Then([timeline = internal::Access::Of(*this), value,
+                        deferral = std::move(deferral)](const absl::Status& reached) mutable {
+    internal::LocalSocket& socket = timeline->connection->local()->socket();
+    // So that its release cannot overtake the signal.
+    timeline->settling = true;
+    socket.Settle(timeline->handle, value, reached);
+    deferral.reset();
+  });
 }
 
 }  // namespace shunter::client

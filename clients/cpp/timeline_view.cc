@@ -5,7 +5,8 @@
 
 namespace shunter::client::internal {
 
-absl::StatusOr<TimelineView::Slot> TimelineView::Mirror(uint64_t timeline) {
+absl::StatusOr<TimelineView::Slot> TimelineView::Mirror(uint64_t timeline,
+                                                        const Patience& patience) {
   std::unique_lock lock(slots_mutex_);
   if (free_slots_.empty()) free_slots_.push_back(slots_used_++);
   auto number = std::make_shared<uint32_t>(free_slots_.back());
@@ -18,7 +19,7 @@ absl::StatusOr<TimelineView::Slot> TimelineView::Mirror(uint64_t timeline) {
   local::v1::Request request;
   request.mutable_mirror_timeline()->set_timeline(timeline);
   request.mutable_mirror_timeline()->set_slot(*slot);
-  RETURN_IF_ERROR(socket_.Call(request).status());
+  RETURN_IF_ERROR(socket_.Call(request, patience).status());
   return slot;
 }
 

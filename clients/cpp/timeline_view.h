@@ -22,7 +22,7 @@ class TimelineView {
   TimelineView(LocalSocket& socket, Mapping page) : socket_(socket), mapping_(std::move(page)) {}
   ~TimelineView() { Close(); }
 
-  absl::StatusOr<Slot> Mirror(uint64_t timeline);
+  absl::StatusOr<Slot> Mirror(uint64_t timeline, const Patience& patience);
 
   // The timeline's value once that is at least `value`. Nothing if it never will be, or if the view
   // has closed.

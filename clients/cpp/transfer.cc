@@ -29,7 +29,8 @@ std::optional<absl::Status> DirectCalls::Transfer(const Resource& buffer, uint64
   if (connection_.local() == nullptr || host.empty() || buffer.released) return std::nullopt;
   std::vector<std::unique_ptr<Block>> blocks(CountSlices(host.size()));
   for (std::unique_ptr<Block>& block : blocks) {
-    auto taken = TakeBlock(buffer.device, 2 * std::min(host.size(), kPieceBytes));
+    auto taken = TakeBlock(buffer.device, 2 * std::min(host.size(), kPieceBytes), patience);
+    if (GaveUp(taken.status())) return taken.status();
     if (!taken.ok()) return std::nullopt;
     block = *std::move(taken);
   }

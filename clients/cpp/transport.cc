@@ -94,6 +94,11 @@ bool Transport::Idle() {
   return unfinished_.empty();
 }
 
+bool Transport::Full() {
+  const Lock lock(mutex_);
+  return in_flight_ == kMaxInFlight;
+}
+
 void Transport::Complete(uint64_t id, absl::Status status) {
   const auto entry = unfinished_.extract(id);
   if (entry.empty()) return;

@@ -56,6 +56,8 @@ class Transport {
   absl::Status WaitOrCancel(Outcome& outcome, const Patience& patience);
   // Whether every submission has ended.
   bool Idle();
+  // Whether a submission would have to wait for room.
+  bool Full();
   bool ended() const { return ended_.load(); }
 
   // Fails every submission, now and later.

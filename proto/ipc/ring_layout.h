@@ -63,7 +63,9 @@ struct Ring {
 
 // Why a worker serves a client's rings no longer: it has died, the session has ended, or the client
 // has broken these rules. The front writes it once, and then wakes the reader of `from_worker`.
-// Submissions with no completion in the ring by then have failed with this status.
+// Submissions with no completion in the ring by then have failed with this status. A worker that
+// has died may never have told the front of them, so the client must fail their signals, with
+// SettleTimeline.
 struct Closure {
   // A gRPC status code, stored last. 0 while the rings are open.
   std::atomic<uint32_t> code;
@@ -92,8 +94,11 @@ inline constexpr int kWorkerRingsFd = 4;
 // Each step but kCancel gets one completion. By then the submission's signals can be seen through
 // every interface. The worker stops reading from a client that leaves its completions unread.
 //
-// An unknown kind, a record too short for its header, a payload that does not parse, or an id that
-// is still in use closes the rings with INVALID_ARGUMENT.
+// An unknown kind, a record too short for its header, a payload that does not parse, a submission
+// of over 192 KiB, or an id that is still in use closes the rings with INVALID_ARGUMENT.
+
+// Of messages and groups within a payload.
+inline constexpr int kMaxPayloadDepth = 16;
 
 enum class StepKind : uint32_t {
   // No payload.

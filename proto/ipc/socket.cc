@@ -29,6 +29,11 @@ struct Message {
   msghdr header = {};
 };
 
+int Milliseconds(Duration timeout) {
+  return static_cast<int>(
+      std::max<int64_t>(std::chrono::ceil<std::chrono::milliseconds>(timeout).count(), 0));
+}
+
 bool Poll(int socket, int16_t events, int milliseconds) {
   pollfd entry = {socket, events, 0};
   return TEMP_FAILURE_RETRY(poll(&entry, 1, milliseconds)) > 0;
@@ -93,8 +98,7 @@ absl::Status SendPacket(int socket, std::string_view bytes, std::span<const int>
 }
 
 absl::StatusOr<Packet> ReceivePacket(int socket, Duration timeout) {
-  const auto milliseconds = std::chrono::ceil<std::chrono::milliseconds>(timeout).count();
-  if (!Poll(socket, POLLIN, static_cast<int>(milliseconds))) {
+  if (!Poll(socket, POLLIN, Milliseconds(timeout))) {
     return absl::DeadlineExceededError("no answer in time");
   }
   std::array<char, 65536> bytes;
@@ -107,6 +111,9 @@ absl::StatusOr<Packet> ReceivePacket(int socket, Duration timeout) {
       int fd = -1;
       std::memcpy(&fd, CMSG_DATA(control) + offset, sizeof(fd));
       packet.fds.emplace_back(fd);
+      // Closing a socket that lingers would block.
+      const linger none = {};
+      setsockopt(fd, SOL_SOCKET, SO_LINGER, &none, sizeof(none));
     }
   }
   if (size <= 0) return absl::UnavailableError("the other side has closed");
@@ -114,7 +121,12 @@ absl::StatusOr<Packet> ReceivePacket(int socket, Duration timeout) {
   return packet;
 }
 
-absl::Status SendFds(int socket, std::span<const int> fds) { return SendPacket(socket, "f", fds); }
+absl::Status SendFds(int socket, std::span<const int> fds, Duration timeout) {
+  const absl::Status status = SendPacket(socket, "f", fds);
+  if (!absl::IsResourceExhausted(status) || !Poll(socket, POLLOUT, Milliseconds(timeout)))
+    return status;
+  return SendPacket(socket, "f", fds);
+}
 
 absl::StatusOr<std::vector<UniqueFd>> ReceiveFds(int socket, size_t count) {
   ASSIGN_OR_RETURN(Packet packet, ReceivePacket(socket, {}));

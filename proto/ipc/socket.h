@@ -34,8 +34,8 @@ absl::Status SendPacket(int socket, std::string_view bytes, std::span<const int>
 // UNAVAILABLE if the other side has closed; DEADLINE_EXCEEDED after `timeout`.
 absl::StatusOr<Packet> ReceivePacket(int socket, Duration timeout);
 
-// A packet of only fds. Neither blocks.
-absl::Status SendFds(int socket, std::span<const int> fds);
+// A packet of only fds. Sending waits up to `timeout` for room, and receiving does not wait.
+absl::Status SendFds(int socket, std::span<const int> fds, Duration timeout = {});
 absl::StatusOr<std::vector<UniqueFd>> ReceiveFds(int socket, size_t count);
 
 // Returns when the other side has closed or shut down its end.

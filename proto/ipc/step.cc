@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
+#include "google/protobuf/io/coded_stream.h"
 
 namespace shunter::ipc {
 namespace {
@@ -74,10 +75,13 @@ absl::StatusOr<v1::Submission> Step::ToSubmission() const {
   if (header.kind == StepKind::kCall) work = submission.mutable_call();
   if (header.kind == StepKind::kCopy) work = submission.mutable_copy();
   if (header.kind == StepKind::kFill) work = submission.mutable_fill();
-  if (work != nullptr && !work->ParseFromArray(payload.data(), static_cast<int>(payload.size()))) {
-    return absl::InvalidArgumentError("a record's payload is not a valid " + work->GetTypeName());
-  }
-  return submission;
+  if (work == nullptr) return submission;
+  google::protobuf::io::CodedInputStream input(reinterpret_cast<const uint8_t*>(payload.data()),
+                                               static_cast<int>(payload.size()));
+  // Well under Protobuf's own limit, so that it still parses once other messages enclose it.
+  input.SetRecursionLimit(kMaxPayloadDepth);
+  if (work->ParseFromCodedStream(&input) && input.ConsumedEntireMessage()) return submission;
+  return absl::InvalidArgumentError("a record's payload is not a valid " + work->GetTypeName());
 }
 
 }  // namespace shunter::ipc

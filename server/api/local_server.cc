@@ -128,9 +128,7 @@ class LocalServer::Peer : public std::enable_shared_from_this<Peer> {
     const uint64_t value = settle.point().value();
     const absl::Status failure = ipc::FromMessage(settle.failure());
     if (failure.ok()) {
-      if (const absl::Status status = (*timeline)->Signal(value); !status.ok()) {
-        (*timeline)->Fail(status);
-      }
+      (*timeline)->Reach(value, nullptr);
     } else if (!(*timeline)->Outcome(value)) {
       // Other sessions may be shown the text.
       (*timeline)->Fail({failure.code(), Printable(std::string(failure.message()))});

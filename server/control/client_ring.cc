@@ -55,8 +55,13 @@ void ClientRing::Take(internal::Report& report) {
 }
 
 void ClientRing::Take(const internal::Report::Signal& signal) {
+  if (signal.kind() == internal::Report::Signal::REACHED) {
+    const auto timeline = session_->FindTimeline(signal.timeline());
+    if (timeline.ok()) (*timeline)->Reach(signal.value(), ring_.worker.get());
+    return;
+  }
   auto found = owed_.find(signal.timeline());
-  if (!signal.has_outcome()) {
+  if (signal.kind() == internal::Report::Signal::EXPECTED) {
     if (found == owed_.end()) {
       // A client that releases a timeline without a fence gives up its say in it.
       auto timeline = session_->FindTimeline(signal.timeline(), Session::Right::kSignal);

@@ -105,7 +105,7 @@ class Session : public std::enable_shared_from_this<Session> {
     std::shared_ptr<Worker> worker;
     uint64_t request = 0;
     std::shared_ptr<StoredModule> module;
-    std::vector<std::shared_ptr<SharedTimeline>> waits;
+    std::vector<std::pair<std::shared_ptr<SharedTimeline>, uint64_t>> waits;
     std::vector<std::pair<std::shared_ptr<SharedTimeline>, uint64_t>> signals;
     Done done;
   };

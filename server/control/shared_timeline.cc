@@ -53,6 +53,11 @@ void SharedTimeline::Settle(uint64_t value, const absl::Status& result, const Wo
   if (abandoned) FailIfAbandoned();
 }
 
+void SharedTimeline::Reach(uint64_t value, const Worker* applied_by) {
+  Lock lock(mutex_);
+  if (!timeline_.Outcome(value)) Publish(lock, timeline_.Advance(value), applied_by);
+}
+
 absl::Status SharedTimeline::Signal(uint64_t value) {
   Lock lock(mutex_);
   RETURN_IF_ERROR(timeline_.failure());

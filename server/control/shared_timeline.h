@@ -40,6 +40,9 @@ class SharedTimeline {
   // For a signal that a worker has checked.
   void Expect();
   void Settle(uint64_t value, const absl::Status& result, const Worker* applied_by);
+  // As Signal, but does nothing if it has failed or is there already. That work has waited for a
+  // value and got it can come to light before the signal does.
+  void Reach(uint64_t value, const Worker* applied_by);
 
   // From the host.
   absl::Status Signal(uint64_t value);

@@ -166,7 +166,7 @@ absl::Status Session::CheckWaits(v1::Submission& submission, Pending& pending) {
     RETURN_IF_ERROR(timeline->Outcome(wait.value()).value_or(absl::OkStatus()));
     timeline->ShareWith(pending.worker);
     wait.set_timeline(timeline->handle());
-    pending.waits.push_back(std::move(timeline));
+    pending.waits.emplace_back(std::move(timeline), wait.value());
   }
   return absl::OkStatus();
 }
@@ -206,6 +206,9 @@ void Session::Finish(uint64_t number, const absl::Status& status, bool by_worker
   std::unique_lock lock(mutex_);
   const Pending pending = std::move(pending_.extract(number).mapped());
   lock.unlock();
+  for (const auto& [timeline, value] : pending.waits) {
+    if (status.ok()) timeline->Reach(value, pending.worker.get());
+  }
   for (const auto& [timeline, value] : pending.signals) {
     timeline->Settle(value, status, by_worker ? pending.worker.get() : nullptr);
   }

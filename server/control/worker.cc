@@ -44,7 +44,9 @@ absl::Status Worker::Call(const internal::Request& request, Done done, std::span
   const std::lock_guard lock(mutex_);
   RETURN_IF_ERROR(closed_);
   if (!fds.empty()) {
-    RETURN_IF_ERROR(WithContext(ipc::SendFds(socket_.get(), fds), device_ + "'s worker"));
+    // The worker takes them as they come, and never waits for the front.
+    RETURN_IF_ERROR(WithContext(ipc::SendFds(socket_.get(), fds, std::chrono::seconds(1)),
+                                device_ + "'s worker"));
   }
   callbacks_[request.id()] = {std::move(done), std::move(inspect)};
   SendLocked(record);

@@ -25,6 +25,8 @@ struct Buffer {
   local::v1::Memory description;
   // For new memory, until the front has it.
   UniqueFd fd;
+  // See Executor::census_.
+  std::shared_ptr<void> census;
 };
 
 }  // namespace shunter::worker

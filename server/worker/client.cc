@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "absl/container/flat_hash_set.h"
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "proto/ipc/status_message.h"
@@ -11,12 +12,15 @@ namespace shunter::worker {
 namespace {
 
 using ipc::StepKind;
+using Reported = internal::Report::Signal;
 using std::chrono::milliseconds;
 
 // Steps taken before other clients, and the device, get a turn.
 constexpr int kStepsPerTurn = 4;
 // How stale the front's metrics may get.
 constexpr Duration kReportInterval = milliseconds(50);
+// The most that a reported signal takes, besides its text.
+constexpr size_t kSignalBytes = 40;
 constexpr Duration kRetrySending = milliseconds(5);
 
 }  // namespace
@@ -73,8 +77,8 @@ bool Client::TrySubmit(const ipc::Step& step, Time now) {
   const uint64_t id = submission.id = executor_.NewId();
   submission.queue = header.queue;
   if (header.queue != 0) submission.priority = queue->second.priority;
-  Running running = {.step_id = header.id, .signals = step.signals};
-  ReportSignals(running, nullptr);
+  Running running = {.step_id = header.id, .waits = step.waits, .signals = step.signals};
+  Report(running.signals, Reported::EXPECTED);
   Track(id, std::move(running));
   executor_.Submit(std::move(submission), std::move(work), this);
   return true;
@@ -200,25 +204,26 @@ void Client::Finished(uint64_t id, const absl::Status& status) {
     ++finished_by_code_[std::min<size_t>(status.raw_code(), finished_by_code_.size() - 1)];
   }
   hooks_.stir();
-  ReportSignals(running, &status);
+  // A wait may have been met by another client's signal, of which the front has yet to hear.
+  const bool overtakes = status.ok() && !running.waits.empty() && held_by_all_ > held_.size();
+  if (overtakes) Report(running.waits, Reported::REACHED);
+  Report(running.signals, Reported::SETTLED, status);
   // Work that Stop has cancelled gets the reason for stopping.
   const bool stopped = !cause_.ok() && absl::IsCancelled(status);
-  Complete(running.step_id, stopped ? cause_ : status, running.adopted || !running.signals.empty());
+  Complete(running.step_id, stopped ? cause_ : status,
+           running.adopted || overtakes || !running.signals.empty());
 }
 
-void Client::ReportSignals(const Running& running, const absl::Status* outcome) {
-  for (const auto& [timeline, value] : running.signals) {
-    internal::Report::Signal& signal = unreported_.emplace_back();
-    signal.set_timeline(timeline);
-    signal.set_value(value);
-    if (outcome != nullptr) ipc::ToMessage(*outcome, *signal.mutable_outcome());
-  }
+void Client::Report(const ipc::Step::Points& points, Reported::Kind kind,
+                    const absl::Status& outcome) {
+  for (const ipc::StepPoint& point : points) unreported_.push_back({point, kind, outcome});
 }
 
 void Client::Complete(uint64_t step_id, const absl::Status& status, bool after_report) {
   if (after_report) report_due_ = true;
   if (!after_report && held_.empty()) return Send(step_id, status);
   held_.push_back({step_id, status, after_report ? ++events_ : 0});
+  ++held_by_all_;
 }
 
 void Client::Send(uint64_t step_id, const absl::Status& status) {
@@ -234,6 +239,7 @@ void Client::Send(uint64_t step_id, const absl::Status& status) {
 Time Client::Flush(Time now) {
   for (; !held_.empty() && held_.front().events <= events_answered_; held_.pop_front()) {
     Send(held_.front().step_id, held_.front().status);
+    --held_by_all_;
   }
   if (std::exchange(news_, false) && news_deadline_ == kNever) {
     news_deadline_ = now + kReportInterval;
@@ -248,9 +254,19 @@ Time Client::Flush(Time now) {
 void Client::SendReport() {
   internal::Report report;
   size_t bytes = 0;
+  absl::flat_hash_set<uint64_t> failed;
   for (; !unreported_.empty() && bytes < ipc::kMaxRecordBytes / 8; unreported_.pop_front()) {
-    bytes += unreported_.front().ByteSizeLong() + 4;
-    *report.add_signals() = std::move(unreported_.front());
+    const auto& [point, kind, outcome] = unreported_.front();
+    Reported& signal = *report.add_signals();
+    signal.set_timeline(point.timeline);
+    signal.set_value(point.value);
+    signal.set_kind(kind);
+    if (!outcome.ok()) {
+      // Only a timeline's first cause is kept, so the others need no text.
+      const bool first = failed.insert(point.timeline).second;
+      ipc::ToMessage(first ? outcome : absl::Status(outcome.code(), ""), *signal.mutable_outcome());
+    }
+    bytes += kSignalBytes + signal.outcome().message().size();
   }
   report_due_ = !unreported_.empty();
   if (!report_due_) {

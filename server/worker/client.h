@@ -29,8 +29,12 @@ class Client final : public Executor::Listener {
     std::function<void()> stir;
   };
 
-  Client(Executor& executor, ipc::Channel channel, Hooks hooks)
-      : executor_(executor), channel_(std::move(channel)), hooks_(std::move(hooks)) {}
+  // `held_by_all` counts the completions that wait for the front, over all of a worker's clients.
+  Client(Executor& executor, ipc::Channel channel, size_t& held_by_all, Hooks hooks)
+      : executor_(executor),
+        channel_(std::move(channel)),
+        held_by_all_(held_by_all),
+        hooks_(std::move(hooks)) {}
 
   ipc::Channel& channel() { return channel_; }
 
@@ -56,8 +60,6 @@ class Client final : public Executor::Listener {
   // Cancels its unissued work, and reads no more. The first cause is kept.
   void Stop(const absl::Status& cause);
   const absl::Status& cause() const { return cause_; }
-  // It has completions that wait for the front's answer.
-  bool holds_completions() const { return !held_.empty(); }
   // It has stopped, and nothing more will come of it.
   bool done() const { return !cause_.ok() && running_.empty() && !report_due_ && !reporting_; }
 
@@ -77,7 +79,15 @@ class Client final : public Executor::Listener {
     uint64_t number = 0;
     // The front sent it, and sees to its signals.
     bool adopted = false;
+    ipc::Step::Points waits;
     ipc::Step::Points signals;
+  };
+
+  // A Report::Signal, in little memory: a failure's text is shared.
+  struct Signal {
+    ipc::StepPoint point;
+    internal::Report::Signal::Kind kind;
+    absl::Status outcome;
   };
 
   struct Completion {
@@ -100,7 +110,8 @@ class Client final : public Executor::Listener {
   std::shared_ptr<Work> TranslateWork(const ipc::Step& step) const;
   absl::Status Ask(const ipc::Step& step);
   void Track(uint64_t id, Running running);
-  void ReportSignals(const Running& running, const absl::Status* outcome);
+  void Report(const ipc::Step::Points& points, internal::Report::Signal::Kind kind,
+              const absl::Status& outcome = {});
   // With `after_report`, only once the front has taken in all that has happened.
   void Complete(uint64_t step_id, const absl::Status& status, bool after_report);
   void Send(uint64_t step_id, const absl::Status& status);
@@ -108,6 +119,7 @@ class Client final : public Executor::Listener {
 
   Executor& executor_;
   ipc::Channel channel_;
+  size_t& held_by_all_;
   Hooks hooks_;
   std::string record_;
   absl::Status cause_;
@@ -128,7 +140,7 @@ class Client final : public Executor::Listener {
 
   // Only its question and refusal.
   internal::Report question_;
-  std::deque<internal::Report::Signal> unreported_;
+  std::deque<Signal> unreported_;
   std::array<uint64_t, 17> finished_by_code_ = {};
   // An event is a completion that waits for the front.
   uint64_t events_ = 0;

@@ -56,8 +56,7 @@ absl::Status Endpoint::Run() {
     }
     // The work that a loss has failed is answered first, with its cause.
     if (absl::Status health = device_.health(); !health.ok()) {
-      const auto owed = [](const auto& entry) { return entry.second.client.holds_completions(); };
-      const bool owing = executor_.device_busy() || std::ranges::any_of(clients_, owed);
+      const bool owing = executor_.device_busy() || held_completions_ > 0;
       if (!owing || now > active + kLinger) return health;
       front_.Flush();
       front_.Sleep(now, now + kNap);
@@ -92,6 +91,7 @@ absl::StatusOr<bool> Endpoint::Turn(Time now) {
   if (std::exchange(evictions_, executor_.evictions()) != evictions_) {
     for (auto& [key, attached] : clients_) attached.client.ForgetModules();
   }
+  SendRepliesWithFds();
   FlushClients(now);
   return worked;
 }
@@ -155,7 +155,8 @@ absl::Status Endpoint::Attach(uint64_t key) {
     front_.Send(reply.SerializeAsString());
   };
   clients_.try_emplace(key, key,
-                       Client(executor_, std::move(channel), {report, [this, key] { Touch(key); }}),
+                       Client(executor_, std::move(channel), held_completions_,
+                              {report, [this, key] { Touch(key); }}),
                        std::move(fds[1]));
   Touch(key);
   return absl::OkStatus();
@@ -197,24 +198,36 @@ bool Endpoint::Park(Attached& attached, Time alarm) {
   return true;
 }
 
-void Endpoint::Reply(uint64_t id, const absl::Status& status, const Buffer* buffer) {
+void Endpoint::Reply(uint64_t id, const absl::Status& status, Buffer* buffer) {
   internal::Reply reply;
   reply.set_id(id);
   if (!status.ok()) ipc::ToMessage(status, *reply.mutable_status());
   if (buffer != nullptr) {
     *reply.mutable_memory() = buffer->description;
-    const std::array fds = {buffer->fd.get()};
-    const absl::Status sent = buffer->fd.valid() ? ipc::SendFds(socket_, fds) : absl::OkStatus();
-    reply.set_has_fd(buffer->fd.valid() && sent.ok());
-    if (!sent.ok()) ipc::ToMessage(sent, *reply.mutable_status());
+    reply.set_has_fd(buffer->fd.valid());
   }
-  front_.Send(reply.SerializeAsString());
+  if (reply.has_fd()) {
+    with_fds_.emplace_back(std::move(reply), std::move(buffer->fd));
+  } else {
+    front_.Send(reply.SerializeAsString());
+  }
+}
+
+void Endpoint::SendRepliesWithFds() {
+  for (; !with_fds_.empty(); with_fds_.pop_front()) {
+    auto& [reply, fd] = with_fds_.front();
+    const absl::Status sent = ipc::SendFds(socket_, std::array{fd.get()});
+    if (absl::IsResourceExhausted(sent)) return;
+    reply.set_has_fd(sent.ok());
+    if (!sent.ok()) ipc::ToMessage(sent, *reply.mutable_status());
+    front_.Send(reply.SerializeAsString());
+  }
 }
 
 void Endpoint::Rest(Time now, Time active) {
   const bool wakes = device_.info().capabilities.wakes;
   const bool polling = executor_.device_busy() && !wakes;
-  const bool flushed = front_.Flush();
+  const bool flushed = front_.Flush() && with_fds_.empty();
   if (!busy_.empty() || (polling && now < active + kSpinOnDevice)) {
     if (!wakes && now < active + kKeepCore) {
       Pause();

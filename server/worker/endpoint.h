@@ -1,6 +1,7 @@
 // A worker's end of its rings, and the scheduler thread's loop.
 #pragma once
 
+#include <deque>
 #include <map>
 #include <memory>
 #include <set>
@@ -52,7 +53,9 @@ class Endpoint {
   void FlushClients(Time now);
   // Returns false if the client has become busy again.
   bool Park(Attached& attached, Time alarm);
-  void Reply(uint64_t id, const absl::Status& status, const Buffer* buffer = nullptr);
+  void Reply(uint64_t id, const absl::Status& status, Buffer* buffer = nullptr);
+  // As many as the socket has room for.
+  void SendRepliesWithFds();
   void Rest(Time now, Time active);
 
   hal::Device& device_;
@@ -65,6 +68,9 @@ class Endpoint {
   bool streaming_ = false;
   Time last_request_;
 
+  std::deque<std::pair<internal::Reply, UniqueFd>> with_fds_;
+
+  size_t held_completions_ = 0;
   std::map<uint64_t, Attached> clients_;
   std::vector<Attached*> busy_;
   // Clients that are not busy, and when they must be looked at.

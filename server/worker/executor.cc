@@ -113,14 +113,18 @@ void Executor::CreateBuffer(uint64_t id, const internal::CreateBuffer& create) {
       Background::Kind::kMemory,
       [this, fd, create]() -> Result {
         RETURN_IF_ERROR(fd->status());
+        if (census_.use_count() > (create.staging() ? kMaxBuffersWithStaging : kMaxBuffers)) {
+          return absl::ResourceExhaustedError(
+              absl::StrCat("the device has its limit of ", kMaxBuffers,
+                           " buffers, counting released ones that work still uses"));
+        }
         ASSIGN_OR_RETURN(auto buffer, Buffer::Create(device_, create, (*fd)->get()));
+        buffer->census = census_;
         return background_.Share(std::move(buffer));
       },
       [this, id, handle = create.handle()](const Result& buffer) {
         hooks_.reply(id, buffer.status(), buffer.ok() ? buffer->get() : nullptr);
-        if (!buffer.ok()) return;
-        (*buffer)->fd = {};
-        buffers_[handle] = *buffer;
+        if (buffer.ok()) buffers_[handle] = *buffer;
       });
 }
 

@@ -41,9 +41,14 @@ Time DeadlineAfter(Time now, uint64_t timeout_microseconds);
 // that thread.
 class Executor : private scheduler::Scheduler::Owner {
  public:
+  // Each buffer is a mapping, of which Linux allows 65,530 by default, and the worker needs some of
+  // its own. Staging gets more room, so that transfers still work.
+  static constexpr long kMaxBuffers = 32768;
+  static constexpr long kMaxBuffersWithStaging = 49152;
+
   struct Hooks {
-    // With the buffer, if the request has made one.
-    std::function<void(uint64_t id, const absl::Status& status, const Buffer* buffer)> reply;
+    // With the buffer, if the request has made one. It takes the buffer's fd.
+    std::function<void(uint64_t id, const absl::Status& status, Buffer* buffer)> reply;
     // The fd that the request being handled carries.
     std::function<absl::StatusOr<UniqueFd>()> take_fd;
     // Called from other threads when Step has something to do.
@@ -105,6 +110,8 @@ class Executor : private scheduler::Scheduler::Owner {
 
   hal::Device& device_;
   const Hooks hooks_;
+  // Every buffer holds a copy, so that its use count counts them.
+  const std::shared_ptr<void> census_ = std::make_shared<bool>();
   // Outlives all that it has shared.
   Background background_;
   ProgramCache programs_;

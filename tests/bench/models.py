@@ -79,12 +79,12 @@ class Served:
 class OnStream:
     """A module in the daemon, called with a PyTorch tensor on this process's CUDA stream."""
 
-    def __init__(self, model, given):
-        self._model, self._input = model, given.cuda()
+    def __init__(self, client, model, given):
+        self._client, self._model, self._input = client, model, given.cuda()
         self.seconds(30, singly=True)
 
     def result(self):
-        self._model.synchronize()
+        self._client.synchronize()
         return self._output
 
     def seconds(self, calls, singly):
@@ -164,7 +164,7 @@ def run(folder, stack):
         served = {
             "one input buffer": serve(case),
             f"{ROTATED_BUFFERS} input buffers in turn": serve(case, buffers=ROTATED_BUFFERS),
-            "model(cuda_tensor)": OnStream(modules[case[0], KINDS[0]], make_input(*case)),
+            "model(cuda_tensor)": OnStream(client, modules[case[0], KINDS[0]], make_input(*case)),
         }
         single.append(measure(case, baselines[case], outputs[case], served, singly=True))
     return {f"{n}_batch{b}_time_vs_torch_compile": pipelined[n, b][0] for n, b in cases} | {

@@ -1,11 +1,13 @@
 """What a client on the daemon's machine can do with shared memory."""
 
+import asyncio
 import fcntl
 import gc
 import mmap
 import os
 import select
 import shutil
+import signal
 import socket
 import subprocess
 import sys
@@ -150,9 +152,88 @@ def test_a_long_pipeline_waits_for_room(shared_daemon, monkeypatch, transport):
         queue.barrier(wait=[(gate, 1)])
         for value in range(1, 70_001):
             last = queue.barrier(signal=[(count, value)])
+        # These are not behind the pipeline.
+        np.testing.assert_array_equal(client.upload("cpu:0", X).numpy(), X)
         gate.signal(1)
         last.wait(120)
         assert count.value == 70_000
+
+
+def test_outputs_follow_the_order_of_a_module_that_is_loaded_again(client, tmp_path):
+    for names in ("ab", "ba"):
+        outputs = "".join(f'outputs {{ name: "{n}" type: U8 shape: "1" }}' for n in names)
+        fills = "".join(f'commands {{ fill {{ to {{ buffer: "{n}" }} }} }}' for n in names)
+        manifest = f"""name: "pair" entry_points {{ name: "forward" {outputs}
+          programs {{ targets: "cpu" {fills} }} }}"""
+        assert "".join(client.load(pack(tmp_path, manifest), name="pair")()) == names
+    client.unload("pair")
+
+
+def test_a_tensor_is_copied_when_asked_and_when_numpy_lacks_its_type(client):
+    tensor = client.upload("cpu:0", X)
+    np.from_dlpack(tensor, copy=True)[:] = 0
+    np.testing.assert_array_equal(tensor.numpy(), X)
+    halves = np.uint16([1, 2]).view(shunter.bfloat16)
+    again = client.upload("cpu:0", client.upload("cpu:0", halves))
+    assert again.numpy().tobytes() == halves.tobytes()
+
+
+def test_a_transfer_that_is_cut_into_slices_keeps_every_byte(client):
+    data = np.frombuffer(np.random.default_rng(3).bytes(70_000_001), np.uint8)
+    buffer = client.buffer("cpu:0", data.size + 5)
+    buffer.write(data, 5)
+    assert np.array_equal(buffer.read(5), data)
+
+
+@pytest.mark.parametrize("transport", ["grpc", ""])
+def test_many_tasks_await_a_timeline(shared_daemon, sample_module, monkeypatch, transport):
+    monkeypatch.setenv("SHUNTER_TRANSPORT", transport)
+
+    async def run(client):
+        timeline = client.timeline()
+        waiters = [asyncio.create_task(timeline.wait_async(1 + n % 2)) for n in range(60)]
+        await asyncio.sleep(0)
+        np.testing.assert_array_equal(await client.load(sample_module).call_async(X), 2 * X)
+        assert not any(waiter.done() for waiter in waiters)
+        timeline.signal(1)
+        timeline.fail("no more")
+        results = await asyncio.gather(*waiters, return_exceptions=True)
+        assert results[::2] == [1] * 30
+        assert all("no more" in error.message for error in results[1::2])
+
+    with shunter.connect(shared_daemon.address) as client:
+        asyncio.run(run(client))
+
+
+@pytest.mark.parametrize("stopped", ["worker", "front"])
+def test_timeouts_hold_while_the_daemon_is_stopped(own_daemon, sample_module, stopped):
+    with shunter.connect(own_daemon.address) as client:
+        model, timeline = client.load(sample_module, device="cpu:0"), client.timeline()
+        pid = own_daemon.pid if stopped == "front" else client.devices()[-1].worker_pid
+        os.kill(pid, signal.SIGSTOP)
+        try:
+            for wait in (lambda: model.using(timeout=0.1)(X), lambda: timeline.wait(1, 0.1)):
+                with fails("DEADLINE_EXCEEDED"):
+                    wait()
+        finally:
+            os.kill(pid, signal.SIGCONT)
+        timeline.signal(1)
+        assert timeline.wait(1, 60) == 1
+        np.testing.assert_array_equal(model(X), 2 * X)
+
+
+def test_a_forked_child_does_not_hide_its_parents_death(client, shared_daemon):
+    script = """
+import os, sys, shunter
+held = shunter.connect(sys.argv[1]).accept_timeline(sys.argv[2])
+if os.fork() == 0:
+    sys.stdin.read()
+os._exit(0)"""
+    timeline = client.timeline()
+    arguments = shared_daemon.address, timeline.grant(may_signal=True)
+    command = [sys.executable, "-W", "ignore", "-c", script, *arguments]
+    with subprocess.Popen(command, stdin=subprocess.PIPE), fails("CANCELLED", "has ended"):
+        timeline.wait(1, 25)
 
 
 def test_a_remote_client_is_told_what_needs_a_local_one(shared_daemon, monkeypatch):

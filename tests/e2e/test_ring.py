@@ -72,6 +72,8 @@ def test_the_specification_is_enough_to_write_a_client(raw):
         (step(0, 2), "unknown kind 0"),
         (step(99, 2), "unknown kind 99"),
         (step(CALL, 2, b"\xff" * 9), "not a valid shunter.v1.Call"),
+        # As deep as Protobuf allows, and so too deep to pass on inside another message.
+        (step(FILL, 2, b"\x7b" * 99 + b"\x7c" * 99), "not a valid shunter.v1.Fill"),
         (step(BARRIER, 1), "id 1 is already in use"),
         (step(BARRIER, 2, waits=[(2**64 - 1, 2**64 - 1)] * 16000), "over the limit"),
     ],
@@ -171,6 +173,31 @@ def test_a_client_that_never_reads_its_completions_is_not_read_from(raw, bystand
     # One ring of completions, and one of steps.
     assert sent < raw_ring.RING_BYTES // 20 + raw_ring.RING_BYTES // 36 + 100
     assert sorted(raw.receive()[0] for _ in range(sent)) == list(range(sent))
+
+
+def test_a_completion_never_overtakes_the_signal_that_it_waited_for(raw, shared_daemon):
+    with RawClient(shared_daemon.address) as other:
+        other.attach()
+        timeline = raw.create("Timeline")
+        token = raw.wire.call("Grant", session=raw.session, handle=timeline).token
+        seen = other.wire.call("Accept", session=other.session, token=token, kind="TIMELINE").handle
+        other.request(mirror_timeline={"timeline": seen, "slot": 0})
+        page = mmap.mmap(other.page_fd, 0, prot=mmap.PROT_READ)
+        for value in range(1, 200):
+            other.send(step(BARRIER, value, waits=[(seen, value)]))
+            raw.send(step(BARRIER, value, signals=[(timeline, value)]))
+            while not other.has_completion():
+                os.sched_yield()
+            assert struct.unpack_from("<Q", page, 64) == (value,)
+            assert other.receive() == raw.receive() == (value, 0, "")
+
+
+def test_settling_a_value_that_has_been_passed_changes_nothing(raw):
+    timeline = raw.create("Timeline")
+    for value in (5, 3, 6):
+        settle = {"point": {"timeline": timeline, "value": value}}
+        raw.socket.send(raw.encode("shunter.local.v1.Request", settle_timeline=settle))
+    assert raw.wire.call("WaitTimeline", session=raw.session, timeline=timeline, value=6).value == 6
 
 
 def test_shared_pages_cannot_be_resized_and_timelines_cannot_be_written(raw):

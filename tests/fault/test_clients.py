@@ -177,3 +177,31 @@ def test_an_idle_daemon_sleeps(own_daemon, sample_module):
         assert never.value == 0
         assert woken < 300
         assert used < 0.3
+
+
+def test_a_failure_with_many_signals_takes_little_memory(own_daemon):
+    with shunter.connect(own_daemon.address) as client:
+        queue, gate, timeline = client.queue("cpu:0"), client.timeline(), client.timeline()
+        points = [(timeline, value) for value in range(1, 257)]
+        for _ in range(500):
+            last = queue.barrier(wait=[(gate, 1)], signal=points)
+        client.timeline().release()  # Returns once the worker has them all.
+        gate.fail("x" * 1900)
+        with fails("ABORTED"):
+            last.wait(120)
+        status = Path(f"/proc/{client.devices()[-1].worker_pid}/status").read_text()
+        # A copy of the reason for each signal would take 240 MiB.
+        assert int(status.split("VmHWM:")[1].split()[0]) < 120 << 10
+
+
+def test_released_buffers_that_work_still_uses_count_toward_the_limit(own_daemon):
+    with shunter.connect(own_daemon.address) as client:
+        queue, gate = client.queue("cpu:0"), client.timeline()
+        kept = client.upload("cpu:0", X)
+        with fails("RESOURCE_EXHAUSTED", "limit of 32768 buffers"):
+            for _ in range(32768):
+                last = queue.fill(client.buffer("cpu:0", 1, host=True), 0, wait=[(gate, 1)])
+        np.testing.assert_array_equal(kept.numpy(), X)
+        gate.signal(1)
+        last.wait(120)
+        assert client.buffer("cpu:0", 1).size == 1

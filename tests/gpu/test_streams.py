@@ -1,10 +1,13 @@
 """A client's own CUDA streams and arrays meet the daemon's."""
 
+import asyncio
+import gc
 import os
 import shutil
 import signal
 import subprocess
 import sys
+import threading
 
 import numpy as np
 import pytest
@@ -60,7 +63,7 @@ def behind_a_gate(client, stream, chain):
 
 def test_kernel_model_kernel_all_return_while_a_gate_is_shut(client, increment, stream):
     behind_a_gate(client, stream, lambda x, _: 10 * increment(2 * x))
-    increment.synchronize()
+    client.synchronize()
 
 
 def test_the_same_with_the_daemons_tensors_and_a_timeline(client, increment, stream):
@@ -85,7 +88,7 @@ def test_the_same_with_the_daemons_tensors_and_a_timeline(client, increment, str
     behind_a_gate(client, stream, chain)
 
 
-def test_many_calls_on_two_streams_keep_their_order(increment):
+def test_many_calls_on_two_streams_keep_their_order(client, increment):
     streams = [torch.cuda.default_stream(), torch.cuda.Stream()]
     values = [torch.full([size], 0.0, device="cuda") for size in (7, 1 << 20)]
     torch.cuda.synchronize()
@@ -94,7 +97,7 @@ def test_many_calls_on_two_streams_keep_their_order(increment):
             with torch.cuda.stream(stream):
                 values[index] = increment(values[index]) + 1
     torch.cuda.synchronize()
-    increment.synchronize()
+    client.synchronize()
     assert [value.unique().tolist() for value in values] == [[60], [60]]
 
 
@@ -132,13 +135,61 @@ def test_jax_arrays_go_in_and_come_out(client, increment, monkeypatch):
     np.testing.assert_array_equal(jax.dlpack.from_dlpack(client.upload("cuda:0", X)), X)
 
 
-def test_a_failed_call_lets_the_stream_go_and_is_raised_later(increment, stream):
+def test_a_failed_call_lets_the_stream_go_and_is_raised_later(client, increment, stream):
     # Its input lies outside the buffer, which shows only when it is planned.
     increment.using(entry="overreach")(torch.zeros(5, dtype=torch.uint8, device="cuda"))
     stream.synchronize()
     with fails("INVALID_ARGUMENT", "peek"):
-        increment.synchronize()
+        client.synchronize()
     assert increment(torch.zeros(1, device="cuda")).item() == 1
+
+
+def keep_busy():
+    """Holds up the current stream for about 0.2 s."""
+    torch.cuda._sleep(400_000_000)
+
+
+def test_an_awaited_call_is_on_the_callers_stream_and_raises_its_own_error(increment, stream):
+    x = torch.zeros(1000, device="cuda")
+    increment(x.add_(1))
+    keep_busy()
+    assert asyncio.run(increment.call_async(x.add_(1))).unique().tolist() == [3]
+    with fails("INVALID_ARGUMENT", "peek"):
+        bad = torch.zeros(5, dtype=torch.uint8, device="cuda")
+        asyncio.run(increment.using(entry="overreach").call_async(bad))
+
+
+@pytest.mark.parametrize("ending", ["exit", "drop", "unload", "release"])
+def test_nothing_overtakes_a_call_that_its_stream_has_yet_to_reach(
+    ending, shared_daemon, general, stream
+):
+    client = shunter.connect(shared_daemon.address)
+    model, tensor = client.load(general).using(entry="increment"), client.upload("cuda:0", X)
+    x = torch.from_dlpack(tensor) if ending == "release" else torch.tensor(X, device="cuda")
+    model(torch.zeros_like(x))
+    keep_busy()
+    y = model(x)
+    if ending == "exit":
+        client.__exit__(None, None, None)
+    elif ending == "unload":
+        model.unload()
+    elif ending == "release":
+        tensor.buffer.release()
+    del client, model, tensor
+    gc.collect()
+    np.testing.assert_array_equal(y.cpu(), X + 1)
+
+
+def test_a_release_waits_for_a_streams_signal_and_for_nothing_else(client, shared_daemon, stream):
+    gate, timeline = client.timeline(), client.timeline()
+    with shunter.connect(shared_daemon.address) as other:
+        seen = other.accept_timeline(timeline.grant())
+        gate.wait_on(stream, 1)
+        timeline.signal_from(stream, 1)
+        client.timeline().release()
+        threading.Timer(0.2, gate.signal, [1]).start()
+        timeline.release()
+        assert seen.wait(1, 120) == 1
 
 
 @pytest.mark.parametrize("cause", ["fail", "close", "worker", "daemon"])

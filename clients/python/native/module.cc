@@ -46,12 +46,6 @@ auto Await(Timeout timeout, Method method, const Self& self, const Arguments&...
                   [&](const Patience& patience) { return (self.*method)(arguments..., patience); });
 }
 
-// As Await, for a method that takes no Patience.
-template <typename Method, typename Self, typename... Arguments>
-auto Released(Method method, const Self& self, const Arguments&... arguments) {
-  return Blocking({}, [&](const Patience&) { return (self.*method)(arguments...); });
-}
-
 auto Connect(const std::string& address, Timeout timeout) {
   return Blocking(timeout,
                   [&](const Patience& patience) { return Client::Connect(address, patience); });
@@ -101,24 +95,26 @@ client::Invocation InvocationOf(const Target& target,
 }
 
 auto Resolve(const Client& client, client::CudaStream stream, const Target& target,
-             const std::vector<client::TensorView>& inputs) {
-  return Released(&Client::Resolve, client, stream, InvocationOf(target, inputs));
+             const std::vector<client::TensorView>& inputs, Timeout timeout) {
+  return Await(timeout, &Client::Resolve, client, stream, InvocationOf(target, inputs));
 }
 
 auto InvokeOn(const Client& client, client::CudaStream stream, const Target& target,
               const std::vector<client::TensorView>& inputs,
-              const std::vector<std::span<std::byte>>& outputs) {
-  return Released(&Client::InvokeOn, client, stream, InvocationOf(target, inputs), outputs);
+              const std::vector<std::span<std::byte>>& outputs, Timeout timeout) {
+  return Await(timeout, &Client::InvokeOn, client, stream, InvocationOf(target, inputs), outputs);
 }
 
-bool IsLocal(const Client& client) { return Released(&Client::local, client); }
+bool IsLocal(const Client& client) {
+  return Blocking({}, [&](const Patience&) { return client.local(); });
+}
 
 auto CreateHostBuffer(const Client& client, const std::string& device, uint64_t size) {
-  return Released(&Client::CreateHostBuffer, client, device, size);
+  return Await({}, &Client::CreateHostBuffer, client, device, size);
 }
 
 auto ImportBuffer(const Client& client, const std::string& device, int fd, uint64_t size) {
-  return Released(&Client::ImportBuffer, client, device, fd, size);
+  return Await({}, &Client::ImportBuffer, client, device, fd, size);
 }
 
 auto AcceptBuffer(const Client& client, const std::string& token) {
@@ -131,9 +127,9 @@ auto AcceptTimeline(const Client& client, const std::string& token) {
 
 Object DescribeBuffer(const Buffer& buffer) { return Tuple(buffer.device(), buffer.size()); }
 
-auto Map(const Buffer& buffer) { return Released(&Buffer::Map, buffer); }
+auto Map(const Buffer& buffer) { return Await({}, &Buffer::Map, buffer); }
 
-auto Export(const Buffer& buffer) { return Released(&Buffer::Export, buffer); }
+auto Export(const Buffer& buffer) { return Await({}, &Buffer::Export, buffer); }
 
 auto GrantBuffer(const Buffer& buffer) { return Await({}, &Buffer::Grant, buffer); }
 
@@ -149,15 +145,15 @@ auto GrantTimeline(const Timeline& timeline, bool may_signal) {
 }
 
 auto NotifyTimeline(const Timeline& timeline, uint64_t value) {
-  return Released(&Timeline::Notify, timeline, value);
+  return Await({}, &Timeline::Notify, timeline, value);
 }
 
 auto SignalFrom(const Timeline& timeline, client::CudaStream stream, uint64_t value) {
-  return Released(&Timeline::SignalFrom, timeline, stream, value);
+  return Await({}, &Timeline::SignalFrom, timeline, stream, value);
 }
 
 auto WaitOn(const Timeline& timeline, client::CudaStream stream, uint64_t value) {
-  return Released(&Timeline::WaitOn, timeline, stream, value);
+  return Await({}, &Timeline::WaitOn, timeline, stream, value);
 }
 
 auto NotifySubmission(const Submission& submission) { return submission.Notify(); }

@@ -74,7 +74,10 @@ def dense(value: Any) -> NDArray[Any]:
         if value.dtype == torch.bfloat16:  # NumPy has no such type for PyTorch to convert to.
             return dense(value.view(torch.int16)).view(bfloat16)
     if not hasattr(value, "__array__") and hasattr(value, "__dlpack__"):
-        value = np.from_dlpack(value)
+        # NumPy takes no bfloat16 through DLPack, so such a daemon's tensor is copied.
+        dtype = getattr(value, "dtype", None)
+        copied = isinstance(dtype, np.dtype) and dtype == bfloat16
+        value = value.numpy() if copied else np.from_dlpack(value)
     array = np.asarray(value, order="C")
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
 

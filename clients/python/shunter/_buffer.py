@@ -12,6 +12,8 @@ from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from shunter import _arrays, _native
 
+_HOST = (1, 0)
+
 
 class ExportedMemory(NamedTuple):
     """`size` bytes to map from `fd`: a memfd, or if there is a `gpu_uuid`, a CUDA allocation."""
@@ -96,7 +98,7 @@ class Tensor:
 
     def __dlpack_device__(self) -> tuple[int, int]:
         gpu = _native.map(self.buffer._handle)[1]
-        return (1, 0) if gpu < 0 else (2, gpu)
+        return _HOST if gpu < 0 else (2, gpu)
 
     def __dlpack__(
         self,
@@ -107,8 +109,12 @@ class Tensor:
         copy: bool | None = None,
     ) -> Any:
         """`stream` is not made to wait for submissions: see `Timeline.wait_on`."""
-        if copy or (dl_device is not None and tuple(dl_device) != self.__dlpack_device__()):
-            raise BufferError("a tensor is shared only in place; numpy() makes a copy")
+        device = self.__dlpack_device__()
+        wanted = device if dl_device is None else tuple(dl_device)
+        if wanted == _HOST and (copy or (copy is None and device != _HOST)):
+            return self.numpy().__dlpack__(max_version=max_version)
+        if copy or wanted != device:
+            raise BufferError("a tensor is shared in place, or copied to the host")
         if min(self.shape, default=0) < 0 or not 0 <= self.offset <= self.buffer.size - self.nbytes:
             raise BufferError(f"{self!r} at offset {self.offset} is not within {self.buffer!r}")
         versioned = max_version is not None and max_version[0] >= 1

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from shunter import _arrays, _native
 from shunter._buffer import Buffer, Tensor
+from shunter._gpu_calls import GpuCalls
 from shunter._model import Model, ModuleInfo, module_info
 from shunter._queue import Queue, Timeline
 
@@ -38,12 +39,22 @@ class Daemon:
 
     def __init__(self, client: _native.Client) -> None:
         self._client = client
+        self._gpu_calls = GpuCalls(client)
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, raised: object, *details: object) -> None:
+        try:
+            # The outputs of those calls have been returned, and closing would leave them unwritten.
+            if raised is None:
+                self.synchronize()
+        finally:
+            self.close()
+
+    def synchronize(self) -> None:
+        """Waits for the calls that were put on CUDA streams, and raises the first that failed."""
+        self._gpu_calls.synchronize()
 
     def close(self) -> None:
         """Cancels calls in progress and unissued work, and releases all that this client owns."""
@@ -73,11 +84,12 @@ class Daemon:
         info = module_info(
             _native.load_module(self._client, os.fsencode(path), name or "", device or "")
         )
-        return Model(self._client, name or info.id, info, device or "")
+        return Model(self._client, self._gpu_calls, name or info.id, info, device or "")
 
     def model(self, name: str) -> Model:
         """A module that is already loaded, by its name or id."""
-        return Model(self._client, name, module_info(_native.get_module(self._client, name)), "")
+        info = module_info(_native.get_module(self._client, name))
+        return Model(self._client, self._gpu_calls, name, info, "")
 
     def modules(self) -> list[ModuleInfo]:
         return [module_info(fields) for fields in _native.list_modules(self._client)]

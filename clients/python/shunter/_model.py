@@ -10,9 +10,9 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from shunter import _arrays, _gpu_arrays, _native
+from shunter import _arrays, _gpu_arrays, _native, _waiting
 from shunter._error import Error, StatusCode
-from shunter._gpu_calls import GpuCalls
+from shunter._gpu_calls import GpuCalls, Target
 
 _Value = TypeVar("_Value")
 
@@ -74,10 +74,28 @@ def module_info(fields: _native.Module) -> ModuleInfo:
     return ModuleInfo(*fields[:5], signatures, fields[6])
 
 
+def _gpu_of(inputs: Mapping[str, Any]) -> int | None:
+    gpus = {_gpu_arrays.gpu_of(value) for value in inputs.values()}
+    if len(gpus) > 1:
+        raise ValueError("the inputs must all be on the host, or all on one GPU")
+    return gpus.pop() if gpus else None
+
+
+def _unwrap(outputs: dict[str, Any]) -> Any:
+    return next(iter(outputs.values())) if len(outputs) == 1 else outputs
+
+
 class Model:
     """A module in the daemon, from `Daemon.load` or `Daemon.model`, and a way of calling it."""
 
-    def __init__(self, client: _native.Client, reference: str, info: ModuleInfo, device: str):
+    def __init__(
+        self,
+        client: _native.Client,
+        gpu_calls: GpuCalls,
+        reference: str,
+        info: ModuleInfo,
+        device: str,
+    ):
         self.info = info
         self._client = client
         self._reference = reference
@@ -85,7 +103,7 @@ class Model:
         self._entry = info.entry_points[0].name if len(info.entry_points) == 1 else "forward"
         self._device = device
         self._timeout: float | None = None
-        self._gpu_calls = GpuCalls(client)
+        self._gpu_calls = gpu_calls
 
     @property
     def signature(self) -> Signature:
@@ -114,42 +132,38 @@ class Model:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         """Takes inputs by position or name. Returns the one output, or a dict of several."""
-        inputs = self._name(args, self.signature.inputs, "inputs") if args else {}
-        if repeated := inputs.keys() & kwargs.keys():
-            raise TypeError(f"{sorted(repeated)} given both by position and by name")
-        outputs = self.invoke(inputs | kwargs)
-        return next(iter(outputs.values())) if len(outputs) == 1 else outputs
+        return _unwrap(self.invoke(self._gather(args, kwargs)))
 
     async def call_async(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Calls it on one of asyncio's threads. Cancelling the task leaves the call running."""
-        return await asyncio.to_thread(self, *args, **kwargs)
-
-    def synchronize(self) -> None:
-        """Waits for the calls that were put on CUDA streams, and raises the first that failed."""
-        self._gpu_calls.synchronize()
+        """Returns once the call has ended. Cancelling the task leaves the call running."""
+        inputs = self._gather(args, kwargs)
+        gpu = _gpu_of(inputs)
+        if gpu is None or not any(map(_gpu_arrays.library_of, inputs.values())):
+            return _unwrap(await asyncio.to_thread(self.invoke, inputs))
+        # Not on another thread, which would have another current stream.
+        outputs, submission, _alive = self._gpu_calls.start(
+            self._target, gpu, inputs, self._timeout
+        )
+        await _waiting.until(_native.notify_submission(submission))
+        _native.wait_submission(submission, None)
+        return _unwrap(outputs)
 
     def invoke(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Returns every output by name, in the signature's order.
 
         Arrays on the host give NumPy arrays. Those on a GPU give their own kind, and for PyTorch
         and CuPy the call is put on the current stream and returns at once. If it then fails, a
-        later call or `synchronize` raises its error.
+        later such call or `Daemon.synchronize` raises its error.
         """
-        gpus = {_gpu_arrays.gpu_of(value) for value in inputs.values()}
-        if len(gpus) > 1:
-            raise ValueError("the inputs must all be on the host, or all on one GPU")
-        if gpus and (gpu := gpus.pop()) is not None:
-            target = self._reference, self._entry, self._device
-            return self._gpu_calls.invoke(target, gpu, inputs, self._timeout)
+        if (gpu := _gpu_of(inputs)) is not None:
+            return self._gpu_calls.invoke(self._target, gpu, inputs, self._timeout)
         tensors = []
         for name, value in inputs.items():
             array = _arrays.dense(value)
             tensors.append(
                 (name, _arrays.type_number(array.dtype), array.shape, _arrays.raw(array))
             )
-        outputs = _native.invoke(
-            self._client, self._reference, self._entry, self._device, tensors, self._timeout
-        )
+        outputs = _native.invoke(self._client, *self._target, tensors, self._timeout)
         return {
             name: np.ndarray(shape, _arrays.dtype_of(number), data)
             for name, number, shape, data in outputs
@@ -158,6 +172,16 @@ class Model:
     def unload(self) -> None:
         """Drops the name that it was loaded or found by, or else this client's hold on it."""
         _native.unload_module(self._client, self._reference)
+
+    @property
+    def _target(self) -> Target:
+        return self._reference, self._entry, self._device
+
+    def _gather(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
+        inputs = self._name(args, self.signature.inputs, "inputs") if args else {}
+        if repeated := inputs.keys() & kwargs.keys():
+            raise TypeError(f"{sorted(repeated)} given both by position and by name")
+        return inputs | kwargs
 
     def _name(
         self, values: Sequence[_Value], parameters: Sequence[Parameter], kind: str

@@ -86,7 +86,12 @@ def wait_submission(submission: Submission, timeout: float | None, /) -> None: .
 def cancel(submission: Submission, /) -> None: ...
 def is_local(client: Client, /) -> bool: ...
 def resolve(
-    client: Client, stream: Stream, target: tuple[str, str, str], inputs: DeviceInputs, /
+    client: Client,
+    stream: Stream,
+    target: tuple[str, str, str],
+    inputs: DeviceInputs,
+    timeout: float | None,
+    /,
 ) -> tuple[str, Outputs]: ...
 def invoke_on(
     client: Client,
@@ -94,6 +99,7 @@ def invoke_on(
     target: tuple[str, str, str],
     inputs: DeviceInputs,
     outputs: Sequence[Span],
+    timeout: float | None,
     /,
 ) -> Submission: ...
 def create_host_buffer(client: Client, device: str, size: int, /) -> Buffer: ...

@@ -3,16 +3,12 @@
 from __future__ import annotations
 
 import asyncio
-import time
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
 from shunter import _gpu_arrays, _native, _waiting
 from shunter._buffer import Buffer, Tensor
-from shunter._error import Error, StatusCode
 from shunter._model import Model
-
-_SLICE = 0.5
 
 
 class Notice:
@@ -53,23 +49,10 @@ class Timeline:
 
     async def wait_async(self, value: int) -> int:
         """As `wait`, for asyncio."""
+        await _waiting.until(_native.notify_timeline(self._handle, value))
         if _native.is_local(self._client):
-            await _waiting.until(_native.notify_timeline(self._handle, value))
             return self.wait(value)
-        # A thread cannot be cancelled, so each waits only briefly.
-        while (reached := await asyncio.to_thread(self._try_wait, value)) is None:
-            pass
-        return reached
-
-    def _try_wait(self, value: int) -> int | None:
-        start = time.monotonic()
-        try:
-            return self.wait(value, _SLICE)
-        except Error as error:
-            # A timeline can fail with this code too, but that answer comes at once.
-            if error.code == StatusCode.DEADLINE_EXCEEDED and time.monotonic() - start >= _SLICE:
-                return None
-            raise
+        return await asyncio.to_thread(self.wait, value)
 
     def notify(self, value: int) -> Notice:
         """What select, poll and event loops see as readable once `wait(value)` would return."""

@@ -1,5 +1,7 @@
 #include "tests/support/fake/device.h"
 
+#include <sys/eventfd.h>
+
 #include <algorithm>
 
 #include "base/status.h"
@@ -75,7 +77,8 @@ absl::StatusOr<std::unique_ptr<hal::Memory>> Device::Allocate(uint64_t size) {
 
 absl::StatusOr<hal::SharedMemory> Device::AllocateShared(uint64_t size) {
   ASSIGN_OR_RETURN(auto memory, Allocate(size));
-  return hal::SharedMemory{std::move(memory)};
+  return hal::SharedMemory{std::move(memory), hal::FdKind::kHost,
+                           UniqueFd(eventfd(0, EFD_CLOEXEC))};
 }
 
 absl::StatusOr<std::unique_ptr<hal::Memory>> Device::ImportHost(std::span<std::byte> bytes) {

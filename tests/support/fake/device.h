@@ -20,7 +20,7 @@ class Device : public hal::Device {
 
   const hal::DeviceInfo& info() const override { return info_; }
   absl::StatusOr<std::unique_ptr<hal::Memory>> Allocate(uint64_t size) override;
-  // With no fd.
+  // Its fd only stands in for one.
   absl::StatusOr<hal::SharedMemory> AllocateShared(uint64_t size) override;
   absl::StatusOr<std::unique_ptr<hal::Memory>> ImportHost(std::span<std::byte> bytes) override;
   absl::StatusOr<std::unique_ptr<hal::Memory>> LoadWeight(

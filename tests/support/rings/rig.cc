@@ -59,9 +59,12 @@ void RingsRig::Await(const std::string& text, std::span<const int> fds) {
   if (!fds.empty()) {
     EXPECT_OK(ipc::SendFds(sockets_.first.get(), fds));
   }
-  const uint64_t id = Request(text);
-  ASSERT_TRUE(RunUntil([&] { return replies_.contains(id); }));
-  EXPECT_OK(replies_[id]);
+  EXPECT_OK(AwaitReply(Request(text)));
+}
+
+absl::Status RingsRig::AwaitReply(uint64_t id) {
+  if (RunUntil([&] { return replies_.contains(id); })) return replies_[id];
+  return absl::DeadlineExceededError("there was no reply");
 }
 
 void RingsRig::Turn(Duration elapsed) {
@@ -75,6 +78,9 @@ void RingsRig::Answer() {
   while (front_.Receive(record).value()) {
     internal::Reply reply;
     ASSERT_TRUE(reply.ParseFromString(record));
+    if (reply.has_fd()) {
+      EXPECT_OK(ipc::ReceiveFds(sockets_.first.get(), 1));
+    }
     if (reply.has_report()) {
       Answer(reply.id(), reply.report());
     } else if (const auto peer = peers_.find(reply.id()); peer != peers_.end()) {

@@ -32,6 +32,7 @@ class RingsRig {
   Peer& Attach(uint64_t client);
   // From the front, in text form.
   uint64_t Request(const std::string& text);
+  absl::Status AwaitReply(uint64_t id);
 
   // One turn of the worker, `elapsed` after the last, and then the front's answers.
   void Turn(Duration elapsed = {});

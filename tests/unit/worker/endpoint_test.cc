@@ -21,5 +21,16 @@ TEST(Endpoint, LostDeviceFailsWorkWithItsCauseBeforeTheWorkerStops) {
   EXPECT_TRUE(Fails(completion, absl::StatusCode::kInternal, "a kernel failed"));
 }
 
+TEST(Endpoint, RepliesWaitForRoomForTheirFds) {
+  RingsRig rig(fake::kPlain);
+  std::vector<uint64_t> ids;
+  for (int handle = 1; handle <= 600; ++handle) {
+    ids.push_back(rig.Request("create_buffer { size: 1 handle: " + std::to_string(handle) + " }"));
+  }
+  // The front reads nothing until every buffer has been made.
+  while (rig.device().bytes_in_use < ids.size()) ASSERT_OK(rig.endpoint().Turn(Clock::now()));
+  for (const uint64_t id : ids) EXPECT_OK(rig.AwaitReply(id));
+}
+
 }  // namespace
 }  // namespace shunter::test

@@ -59,7 +59,8 @@ class Notice {
 // blocking. Work already submitted keeps what it uses.
 class Handle {
  public:
-  // Releases it now, for every copy. Later uses fail with NOT_FOUND.
+  // Releases it now, for every copy. Later uses fail with NOT_FOUND. It waits for any CUDA stream
+  // that has yet to reach a call or signal that uses it.
   absl::Status Release(const Patience& patience = {}) const;
 
  protected:
@@ -82,9 +83,9 @@ class Buffer : public Handle {
                     const Patience& patience = {}) const;
 
   // Local. The buffer's own memory, which stays mapped while any copy of this object lives.
-  absl::StatusOr<MappedMemory> Map() const;
+  absl::StatusOr<MappedMemory> Map(const Patience& patience = {}) const;
   // Local. The caller owns the fd, which keeps the memory alive and cannot be revoked.
-  absl::StatusOr<ExportedMemory> Export() const;
+  absl::StatusOr<ExportedMemory> Export(const Patience& patience = {}) const;
   // A token for one call of AcceptBuffer, good while this handle is.
   absl::StatusOr<std::string> Grant(const Patience& patience = {}) const;
 
@@ -102,14 +103,16 @@ class Timeline : public Handle {
   absl::Status Fail(const std::string& reason, const Patience& patience = {}) const;
   // Returns the timeline's value once that is at least `value`, so waiting for 0 reads it.
   absl::StatusOr<uint64_t> Wait(uint64_t value, const Patience& patience = {}) const;
-  // Local.
-  absl::StatusOr<Notice> Notify(uint64_t value) const;
+  // For a remote client, each takes a thread until it is readable or dropped.
+  absl::StatusOr<Notice> Notify(uint64_t value, const Patience& patience = {}) const;
 
   // Local. Both return at once. The first signals once the stream's earlier work is over. The
   // second holds up its later work until Wait would return, so also if the timeline fails; call
   // Wait to tell which.
-  absl::Status SignalFrom(const CudaStream& stream, uint64_t value) const;
-  absl::Status WaitOn(const CudaStream& stream, uint64_t value) const;
+  absl::Status SignalFrom(const CudaStream& stream, uint64_t value,
+                          const Patience& patience = {}) const;
+  absl::Status WaitOn(const CudaStream& stream, uint64_t value,
+                      const Patience& patience = {}) const;
 
   // A token for one call of AcceptTimeline, good while this handle is. The timeline fails if a
   // client that may signal it closes or dies while it holds it.
@@ -244,11 +247,13 @@ class Client {
   absl::StatusOr<ModuleInfo> GetModule(const std::string& module,
                                        const Patience& patience = {}) const;
   absl::StatusOr<std::vector<ModuleInfo>> ListModules(const Patience& patience = {}) const;
-  // Drops a name, or this client's hold on an id. Work already submitted still runs.
+  // Drops a name, or this client's hold on an id. Work already submitted still runs, so this, like
+  // a load with a name, waits for CUDA streams to reach their calls.
   absl::Status UnloadModule(const std::string& module, const Patience& patience = {}) const;
 
-  // Runs an entry point and returns its outputs in the signature's order. Inputs and outputs may
-  // each total 1 GiB; larger tensors go in buffers.
+  // Runs an entry point and returns its outputs in the signature's order; if another client has
+  // replaced the module, go by their names. Inputs and outputs may each total 1 GiB; larger tensors
+  // go in buffers.
   absl::StatusOr<std::vector<Tensor>> Invoke(const Invocation& invocation,
                                              const Patience& patience = {}) const;
 
@@ -257,19 +262,23 @@ class Client {
   // Submission tells whether it succeeded. `outputs` are as Resolve lists them. Tensors in mapped
   // buffers are used in place, and the rest are copied on the device.
   absl::StatusOr<Submission> InvokeOn(const CudaStream& stream, const Invocation& invocation,
-                                      std::span<const std::span<std::byte>> outputs) const;
+                                      std::span<const std::span<std::byte>> outputs,
+                                      const Patience& patience = {}) const;
   // The inputs' data is not looked at.
-  absl::StatusOr<Resolution> Resolve(const CudaStream& stream, const Invocation& invocation) const;
+  absl::StatusOr<Resolution> Resolve(const CudaStream& stream, const Invocation& invocation,
+                                     const Patience& patience = {}) const;
 
   // New buffers hold zeros.
   absl::StatusOr<Buffer> CreateBuffer(const std::string& device, uint64_t size,
                                       const Patience& patience = {}) const;
   // Local. Host memory that the device can reach. For a GPU it is pinned, and so is the fastest
   // source and destination for a Copy.
-  absl::StatusOr<Buffer> CreateHostBuffer(const std::string& device, uint64_t size) const;
+  absl::StatusOr<Buffer> CreateHostBuffer(const std::string& device, uint64_t size,
+                                          const Patience& patience = {}) const;
   // Local. `fd` is a memfd sealed with F_SEAL_SHRINK, or a CUDA allocation on that device exported
   // as a POSIX fd. The caller keeps it.
-  absl::StatusOr<Buffer> ImportBuffer(const std::string& device, int fd, uint64_t size) const;
+  absl::StatusOr<Buffer> ImportBuffer(const std::string& device, int fd, uint64_t size,
+                                      const Patience& patience = {}) const;
   absl::StatusOr<Buffer> AcceptBuffer(const std::string& token,
                                       const Patience& patience = {}) const;
   absl::StatusOr<Timeline> AcceptTimeline(const std::string& token,
