@@ -198,9 +198,11 @@ absl::Status Connection::FlushStream(const Patience& patience) {
 
 void Connection::Close() {
   if (Forked()) return;
-  // The end of the session must not overtake a signal from a stream.
-  if (LocalLink* link = local())
+  if (LocalLink* link = local()) {
+    // The end of the session must not overtake a signal from a stream.
     link->socket().AwaitSettles({std::chrono::seconds(1)}).IgnoreError();
+    link->EndSubmissions(ClosedError());
+  }
   channel_.Close();
   const std::lock_guard lock(mutex_);
   if (LocalLink* link = local()) link->Close(ClosedError());

@@ -93,9 +93,14 @@ void LocalLink::FailSignals(const ipc::Step::Points& signals, const absl::Status
   socket_.AwaitSettles({}).IgnoreError();
 }
 
-void LocalLink::Close(const absl::Status& cause) {
-  socket_.Close(cause);
+void LocalLink::EndSubmissions(const absl::Status& cause) {
+  socket_.Refuse(cause);
   for (const auto& ring : rings()) ring->Close(socket_.health());
+}
+
+void LocalLink::Close(const absl::Status& cause) {
+  EndSubmissions(cause);
+  socket_.Close(cause);
   timelines_->Close();
 }
 

@@ -36,7 +36,9 @@ class LocalLink {
   // Fails timelines short of these points, and waits for that to take effect.
   void FailSignals(const ipc::Step::Points& signals, const absl::Status& cause);
 
-  // Ends every wait and every submission.
+  // Without telling the daemon, whose own cancellations would race with `cause`.
+  void EndSubmissions(const absl::Status& cause);
+  // Also ends every wait, and the session.
   void Close(const absl::Status& cause);
 
  private:

@@ -13,6 +13,7 @@ namespace shunter::client::internal {
 absl::StatusOr<LocalSocket::Answer> LocalSocket::Call(const local::v1::Request& request,
                                                       const Patience& patience,
                                                       std::span<const int> fds) {
+  RETURN_IF_ERROR(health());
   ASSIGN_OR_RETURN(const TimedLock lock, LockPatiently(calling_, patience));
   if (reply_due_) {
     ASSIGN_OR_RETURN(Answer late, Receive(patience));
@@ -84,9 +85,13 @@ absl::Status LocalSocket::AwaitSettles(const Patience& patience) {
   return absl::OkStatus();
 }
 
-void LocalSocket::Close(const absl::Status& cause) {
+void LocalSocket::Refuse(const absl::Status& cause) {
   const std::lock_guard lock(mutex_);
   closed_.Update(cause);
+}
+
+void LocalSocket::Close(const absl::Status& cause) {
+  Refuse(cause);
   shutdown(socket_.get(), SHUT_RDWR);
 }
 

@@ -37,7 +37,9 @@ class LocalSocket {
   // Waits until every Settle so far has.
   absl::Status AwaitSettles(const Patience& patience);
 
-  // Fails calls, now and later, and ends the session.
+  // Fails later calls.
+  void Refuse(const absl::Status& cause);
+  // Also fails those in progress, and ends the session.
   void Close(const absl::Status& cause);
   absl::Status health() const;
 
