@@ -21,6 +21,35 @@ absl::StatusOr<Mapping> Mapping::Shared(int fd, uint64_t size, Access access) {
   return Map(fd, size, access == Access::kRead ? PROT_READ : PROT_READ | PROT_WRITE, MAP_SHARED);
 }
 
+absl::StatusOr<Mapping> Mapping::SharedInHugePages(int fd, uint64_t size) {
+  constexpr uint64_t kHugePage = 2 << 20;
+  // MADV_COLLAPSE, from Linux 6.1. Unlike MADV_HUGEPAGE, it works on a memfd by default.
+  constexpr int kCollapse = 25;
+  if (size < kHugePage) return Shared(fd, size, Access::kReadWrite);
+
+  // Only an aligned mapping can have them, so it is cut out of a larger one.
+  const uint64_t page = sysconf(_SC_PAGESIZE);
+  const uint64_t length = (size + page - 1) / page * page;
+  ASSIGN_OR_RETURN(Mapping room,
+                   Map(-1, length + kHugePage, PROT_NONE, MAP_PRIVATE | MAP_ANONYMOUS));
+  const uint64_t skipped = -reinterpret_cast<uintptr_t>(room.bytes_.data()) % kHugePage;
+  std::byte* const start = room.bytes_.data() + skipped;
+  if (mmap(start, size, PROT_READ | PROT_WRITE, MAP_SHARED | MAP_FIXED, fd, 0) == MAP_FAILED) {
+    const int error = errno;
+    return SystemError("cannot map " + FormatBytes(size), error);
+  }
+  if (skipped > 0) munmap(room.bytes_.data(), skipped);
+  munmap(start + length, kHugePage - skipped);
+  room.bytes_ = {start, size};
+
+  // The kernel collapses only a range that has a page already.
+  for (uint64_t offset = 0; offset < size; offset += kHugePage) {
+    madvise(start + offset, page, MADV_POPULATE_READ);
+  }
+  madvise(start, size / kHugePage * kHugePage, kCollapse);
+  return room;
+}
+
 absl::StatusOr<Mapping> Mapping::Anonymous(uint64_t size) {
   return Map(-1, size, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS);
 }

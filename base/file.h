@@ -38,6 +38,9 @@ class Mapping {
   enum class Access { kRead, kReadWrite };
 
   static absl::StatusOr<Mapping> Shared(int fd, uint64_t size, Access access);
+  // As Shared, for reading and writing, in huge pages where the kernel can make them. A device
+  // reaches those faster. It commits the memory.
+  static absl::StatusOr<Mapping> SharedInHugePages(int fd, uint64_t size);
   // Private pages that start as zeros.
   static absl::StatusOr<Mapping> Anonymous(uint64_t size);
 

@@ -80,6 +80,7 @@
   X(cuStreamSynchronize)                         \
   X(cuStreamUpdateCaptureDependencies)           \
   X(cuStreamWaitEvent)                           \
+  X(cuStreamWaitValue32)                         \
   X(cuStreamWriteValue32)                        \
   X(cuTensorMapEncodeIm2col)                     \
   X(cuTensorMapEncodeTiled)

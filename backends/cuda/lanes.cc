@@ -47,17 +47,17 @@ hal::Ticket Lanes::Issue(uint32_t lane, std::span<const hal::Ticket> waits,
   for (const hal::Ticket& wait : waits) {
     const Lane& other = lanes_[wait.lane];
     if (wait.lane == lane || wait.sequence <= other.retired) continue;
-    job.waits.push_back(other.events[wait.sequence - other.retired - 1].get());
+    job.waits.push_back({wait, other.events[wait.sequence - other.retired - 1].get()});
   }
   const bool relayed = ShouldRelay(!chosen.events.empty() || !job.waits.empty());
-  job.event = chosen.events.emplace_back(TakeEvent()).get();
-  job.ticket = {lane, chosen.retired + chosen.events.size()};
+  job.end.event = chosen.events.emplace_back(relayed ? nullptr : TakeEvent()).get();
+  job.end.ticket = {lane, chosen.retired + chosen.events.size()};
   if (relayed) {
     relay_->Post(job);
   } else {
     Start(job);
   }
-  return job.ticket;
+  return job.end.ticket;
 }
 
 Event Lanes::TakeEvent() {
@@ -89,15 +89,26 @@ void Lanes::Start(const Job& job) {
 
 absl::Status Lanes::Launch(const Job& job) {
   RETURN_IF_ERROR(context_.health());
-  for (CUevent wait : job.waits) RETURN_IF_ERROR(CUDA_CALL(cuStreamWaitEvent, job.stream, wait, 0));
+  // Either way the work waited for has been launched, so no stream is left parked.
+  for (const auto& [ticket, event] : job.waits) {
+    RETURN_IF_ERROR(event != nullptr
+                        ? CUDA_CALL(cuStreamWaitEvent, job.stream, event, 0)
+                        : CUDA_CALL(cuStreamWaitValue32, job.stream, ProgressOf(ticket.lane),
+                                    static_cast<uint32_t>(ticket.sequence),
+                                    CU_STREAM_WAIT_VALUE_GEQ));
+  }
+  const auto& [ticket, event] = job.end;
   for (const hal::Operation& operation : job.operations) {
-    RETURN_IF_ERROR(launcher_(operation, job.ticket.lane, job.stream));
+    RETURN_IF_ERROR(launcher_(operation, ticket.lane, job.stream));
   }
   // From here on the ticket may be returned, and its operations destroyed.
-  RETURN_IF_ERROR(CUDA_CALL(cuStreamWriteValue32, job.stream,
-                            pinned_page_->address() + job.ticket.lane * sizeof(Progress),
-                            static_cast<uint32_t>(job.ticket.sequence), 0));
-  return CUDA_CALL(cuEventRecord, job.event, job.stream);
+  RETURN_IF_ERROR(CUDA_CALL(cuStreamWriteValue32, job.stream, ProgressOf(ticket.lane),
+                            static_cast<uint32_t>(ticket.sequence), 0));
+  return event != nullptr ? CUDA_CALL(cuEventRecord, event, job.stream) : absl::OkStatus();
+}
+
+CUdeviceptr Lanes::ProgressOf(uint32_t lane) const {
+  return pinned_page_->address() + lane * sizeof(Progress);
 }
 
 void Lanes::Lose(const absl::Status& cause) {
@@ -113,7 +124,7 @@ void Lanes::Poll(std::vector<hal::Completion>& completions) {
     while (!lane.events.empty() && FirstHasEnded(index)) {
       completions.push_back({{index, ++lane.retired}, context_.health()});
       // Kept even after a loss, since a relayed job may still name it.
-      spare_events_.push_back(std::move(lane.events.front()));
+      if (lane.events.front()) spare_events_.push_back(std::move(lane.events.front()));
       lane.events.pop_front();
     }
   }
@@ -134,7 +145,7 @@ void Lanes::LookForFault() {
   next_look_ = now + kFaultInterval;
   for (const Lane& lane : lanes_) {
     if (lane.events.empty()) continue;
-    const CUresult result = Cu().cuEventQuery(lane.events.front().get());
+    const CUresult result = Cu().cuStreamQuery(lane.stream.get());
     if (result == CUDA_SUCCESS || result == CUDA_ERROR_NOT_READY) continue;
     return context_.Lose(DriverStatus(result, "a kernel failed"));
   }

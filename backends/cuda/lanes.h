@@ -24,7 +24,7 @@ namespace shunter::cuda {
 // on. Belongs to the scheduler thread.
 //
 // A launch takes as long as scheduling it does. So while small work comes thick and fast, a second
-// thread makes the launches.
+// thread makes the launches. It saves the events too, and another lane then waits on the number.
 class Lanes {
  public:
   // Puts one operation on a lane's stream. Calls do not overlap, but may come from either thread.
@@ -49,16 +49,21 @@ class Lanes {
     Stream stream;
     // The sequence number of the last ticket that Poll returned.
     uint64_t retired = 0;
-    // One for each later ticket; null if the device was lost first.
+    // One for each later ticket; null if it was relayed, or the device was lost first.
     std::deque<Event> events;
   };
 
-  struct Job {
+  // The end of a ticket, which may have no event.
+  struct Mark {
     hal::Ticket ticket;
-    CUstream stream = nullptr;
-    absl::InlinedVector<CUevent, 2> waits;
-    std::span<const hal::Operation> operations;
     CUevent event = nullptr;
+  };
+
+  struct Job {
+    Mark end;
+    CUstream stream = nullptr;
+    std::span<const hal::Operation> operations;
+    absl::InlinedVector<Mark, 1> waits;
   };
 
   // Written by the card: the low bits of the last ticket that has ended.
@@ -73,6 +78,7 @@ class Lanes {
   bool ShouldRelay(bool lane_is_busy);
   void Start(const Job& job);
   absl::Status Launch(const Job& job);
+  CUdeviceptr ProgressOf(uint32_t lane) const;
   void Lose(const absl::Status& cause);
   bool FirstHasEnded(uint32_t index) const;
   void LookForFault();

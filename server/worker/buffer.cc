@@ -1,8 +1,26 @@
 #include "server/worker/buffer.h"
 
+#include <unistd.h>
+
+#include "absl/strings/str_cat.h"
 #include "base/status.h"
 
 namespace shunter::worker {
+namespace {
+
+absl::StatusOr<Mapping> MapForDevice(const hal::Device& device, int fd, uint64_t size) {
+  if (device.info().capabilities.shares_host_memory) {
+    return Mapping::Shared(fd, size, Mapping::Access::kReadWrite);
+  }
+  // The device will pin every page, though the memfd may have none yet.
+  const uint64_t limit = sysconf(_SC_PHYS_PAGES) / 2 * sysconf(_SC_PAGESIZE);
+  if (size <= limit) return Mapping::SharedInHugePages(fd, size);
+  return absl::ResourceExhaustedError(absl::StrCat("cannot pin ", FormatBytes(size),
+                                                   "; the limit is half the host's memory, ",
+                                                   FormatBytes(limit)));
+}
+
+}  // namespace
 
 absl::StatusOr<std::unique_ptr<Buffer>> Buffer::Create(hal::Device& device,
                                                        const internal::CreateBuffer& request,
@@ -13,8 +31,7 @@ absl::StatusOr<std::unique_ptr<Buffer>> Buffer::Create(hal::Device& device,
   buffer->description.set_kind(request.imported());
   buffer->description.set_size(request.size());
   if (request.imported() == Memory::HOST) {
-    ASSIGN_OR_RETURN(buffer->mapping,
-                     Mapping::Shared(fd, request.size(), Mapping::Access::kReadWrite));
+    ASSIGN_OR_RETURN(buffer->mapping, MapForDevice(device, fd, request.size()));
     ASSIGN_OR_RETURN(buffer->memory, device.ImportHost(buffer->mapping.bytes()));
     buffer->staging = request.staging();
     if (buffer->staging && !device.info().capabilities.shares_host_memory) {

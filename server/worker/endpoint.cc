@@ -27,7 +27,7 @@ constexpr Duration kNap = microseconds(200);
 // always does, since the work itself needs the cores.
 constexpr Duration kKeepCore = microseconds(30);
 // How long a worker that has lost its device waits for its failed work to be answered.
-constexpr Duration kLinger = microseconds(200'000);
+constexpr Duration kLinger = std::chrono::seconds(1);
 // Requests handled before the device is looked at again.
 constexpr int kRequestsPerTurn = 64;
 
@@ -47,6 +47,7 @@ Endpoint::Endpoint(hal::Device& device, ipc::Channel& front, int socket)
 
 absl::Status Endpoint::Run() {
   Time active = Clock::now();
+  Time give_up = kNever;
   while (true) {
     const Time now = Clock::now();
     ASSIGN_OR_RETURN(const bool worked, Turn(now));
@@ -57,7 +58,8 @@ absl::Status Endpoint::Run() {
     // The work that a loss has failed is answered first, with its cause.
     if (absl::Status health = device_.health(); !health.ok()) {
       const bool owing = executor_.device_busy() || held_completions_ > 0;
-      if (!owing || now > active + kLinger) return health;
+      give_up = std::min(give_up, now + kLinger);
+      if (!owing || now > give_up) return health;
       front_.Flush();
       front_.Sleep(now, now + kNap);
       continue;

@@ -126,8 +126,7 @@ def test_cupy_arrays_go_in_and_come_out(client, increment):
     np.testing.assert_array_equal(tensor.numpy(), 2 * X)
 
 
-def test_jax_arrays_go_in_and_come_out(client, increment, monkeypatch):
-    monkeypatch.setenv("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
+def test_jax_arrays_go_in_and_come_out(client, increment):
     jax = pytest.importorskip("jax", reason="JAX is not installed")
     result = increment(jax.numpy.asarray(X) * 2)
     assert isinstance(result, jax.Array) and result.device == jax.devices()[0]

@@ -1,6 +1,7 @@
 #include <algorithm>
 #include <atomic>
 
+#include "base/file.h"
 #include "base/relay.h"
 #include "base/task_runner.h"
 #include "base/timeline.h"
@@ -42,6 +43,19 @@ TEST(Text, FromOutsideStaysOnOneShortLine) {
   EXPECT_EQ(once, R"(say "hi"\x0a\x1b\xff)");
   EXPECT_EQ(Printable(once), once);
   EXPECT_LT(Printable(std::string(100'000, '\n')).size(), 2020);
+}
+
+TEST(Mapping, HugePagesKeepTheContentsAndStayShared) {
+  for (const uint64_t size : {1, 2 << 20, (5 << 20) + 1}) {
+    const UniqueFd memory = CreateSharedMemory("test", size).value();
+    const Mapping plain = Mapping::Shared(memory.get(), size, Mapping::Access::kReadWrite).value();
+    plain.bytes().front() = std::byte{7};
+    ASSERT_OK_AND_ASSIGN(const Mapping huge, Mapping::SharedInHugePages(memory.get(), size));
+    ASSERT_EQ(huge.bytes().size(), size);
+    EXPECT_EQ(huge.bytes().front(), std::byte{7});
+    huge.bytes().back() = std::byte{9};
+    EXPECT_EQ(plain.bytes().back(), std::byte{9});
+  }
 }
 
 TEST(TaskRunner, FinishesWhatItsTasksPostBeforeItIsDestroyed) {
