@@ -11,8 +11,9 @@
 namespace shunter::control {
 namespace {
 
-// About what waking two more threads would add to the call.
-constexpr Duration kPatience = std::chrono::microseconds(150);
+// More than a trivial call takes even when it has to wake two more threads. Otherwise a module that
+// once missed this limit would never be found quick again.
+constexpr Duration kPatience = std::chrono::microseconds(300);
 
 constexpr uint64_t kLargestQuickCopy = 1 << 20;
 
