@@ -92,7 +92,7 @@ void Worker::Close(absl::Status cause) {
   lock.unlock();
   channel_.Wake();
   std::ranges::sort(unanswered, {}, &std::pair<uint64_t, Done>::first);
-  for (const auto& [id, done] : unanswered) done(closed_);
+  for (const auto& [id, done] : unanswered) done(last_words_.ok() ? closed_ : last_words_);
 }
 
 void Worker::Watch(const std::function<void()>& send, const std::atomic<bool>& finished,
@@ -136,6 +136,7 @@ void Worker::DeliverReplies() {
 void Worker::Deliver(internal::Reply& reply) {
   UniqueFd fd;
   absl::Status status = ipc::FromMessage(reply.status());
+  if (reply.id() == 0) last_words_ = status;
   if (reply.has_fd()) {
     absl::StatusOr<std::vector<UniqueFd>> fds = ipc::ReceiveFds(socket_.get(), 1);
     status.Update(fds.status());

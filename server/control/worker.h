@@ -50,7 +50,7 @@ class Worker {
   // Delivers replies until Close, on the thread that calls it.
   void Read();
 
-  // Fails all unanswered and later calls with `cause`.
+  // Fails all later calls with `cause`, and unanswered ones too unless the worker gave its own.
   void Close(absl::Status cause);
 
   // Calls `send`, then delivers replies on this thread until `finished` or for `patience`. For a
@@ -84,6 +84,7 @@ class Worker {
   std::mutex delivery_mutex_;
   std::string record_;
   bool corrupt_ = false;
+  absl::Status last_words_;
 };
 
 }  // namespace shunter::control

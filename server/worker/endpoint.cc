@@ -26,8 +26,9 @@ constexpr Duration kNap = microseconds(200);
 // A GPU's worker keeps its core for this long before it offers it to other threads. A CPU's worker
 // always does, since the work itself needs the cores.
 constexpr Duration kKeepCore = microseconds(30);
-// How long a worker that has lost its device waits for its failed work to be answered.
-constexpr Duration kLinger = std::chrono::seconds(1);
+// How long a worker that has lost its device waits for its failed work to be answered. It is a count
+// and not a deadline, since a driver can block for seconds over a fault.
+constexpr int kMostNapsAfterLoss = 5000;
 // Requests handled before the device is looked at again.
 constexpr int kRequestsPerTurn = 64;
 
@@ -47,7 +48,7 @@ Endpoint::Endpoint(hal::Device& device, ipc::Channel& front, int socket)
 
 absl::Status Endpoint::Run() {
   Time active = Clock::now();
-  Time give_up = kNever;
+  int naps = 0;
   while (true) {
     const Time now = Clock::now();
     ASSIGN_OR_RETURN(const bool worked, Turn(now));
@@ -58,10 +59,12 @@ absl::Status Endpoint::Run() {
     // The work that a loss has failed is answered first, with its cause.
     if (absl::Status health = device_.health(); !health.ok()) {
       const bool owing = executor_.device_busy() || held_completions_ > 0;
-      give_up = std::min(give_up, now + kLinger);
-      if (!owing || now > give_up) return health;
+      if (!owing || ++naps > kMostNapsAfterLoss) {
+        Reply(0, health);
+        return health;
+      }
       front_.Flush();
-      front_.Sleep(now, now + kNap);
+      front_.Sleep(now, Clock::now() + kNap);
       continue;
     }
     Rest(now, active);

@@ -19,6 +19,8 @@ TEST(Endpoint, LostDeviceFailsWorkWithItsCauseBeforeTheWorkerStops) {
   EXPECT_TRUE(Fails(stopped.get(), absl::StatusCode::kInternal));
   const absl::Status completion = TakeCompletion(channel).value_or(absl::OkStatus());
   EXPECT_TRUE(Fails(completion, absl::StatusCode::kInternal, "a kernel failed"));
+  rig.Answer();
+  EXPECT_TRUE(Fails(rig.AwaitReply(0), absl::StatusCode::kInternal, "a kernel failed"));
 }
 
 TEST(Endpoint, RepliesWaitForRoomForTheirFds) {
