@@ -27,7 +27,8 @@ const Traits& TraitsOf(DataType type) {
                                                          {"f16", 2},
                                                          {"bf16", 2},
                                                          {"f32", 4},
-                                                         {"f64", 8}});
+                                                         {"f64", 8},
+{"string", 0}});
   const auto index = static_cast<size_t>(type);
   return kTraits[index < kTraits.size() ? index : 0];
 }

@@ -25,12 +25,14 @@ enum class DataType : int32_t {
   kBf16,
   kF32,
   kF64,
+  // For ONNX models only. See string_tensor.h.
+  kString,
 };
 
 inline constexpr size_t kMaxRank = 8;
 using Shape = absl::InlinedVector<int64_t, 5>;
 
-// Zero for anything that is not a type.
+// Zero for strings, and for anything that is not a type.
 uint32_t SizeOf(DataType type);
 
 // "f32"; "unknown" for anything that is not a type.
