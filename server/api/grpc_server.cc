@@ -9,6 +9,7 @@
 
 #include "base/log/log.h"
 #include "base/status.h"
+#include "server/api/kserve/grpc_service.h"
 #include "server/api/native_service.h"
 #include "server/control/limits.h"
 
@@ -43,8 +44,11 @@ void Configure(grpc::ServerBuilder& builder, std::chrono::milliseconds lease) {
 
 }  // namespace
 
-GrpcServer::GrpcServer(control::Daemon& daemon, const std::string& local_socket)
-    : daemon_(daemon), native_(MakeNativeService(daemon, local_socket)) {}
+GrpcServer::GrpcServer(control::Daemon& daemon, kserve::Endpoint& endpoint,
+                       const std::string& local_socket)
+    : daemon_(daemon),
+      native_(MakeNativeService(daemon, local_socket)),
+      kserve_(kserve::MakeGrpcService(endpoint)) {}
 
 GrpcServer::~GrpcServer() {
   daemon_.supervisor().ListenForReadiness(nullptr);
@@ -60,6 +64,7 @@ absl::Status GrpcServer::Start(Address& address, const std::filesystem::path& so
   grpc::ServerBuilder builder;
   Configure(builder, lease);
   builder.RegisterService(native_.get());
+  builder.RegisterService(kserve_.get());
   const std::string where = address.ToString();
   builder.AddListeningPort(where, grpc::InsecureServerCredentials(), &address.port);
   if (!socket.empty()) {
@@ -73,6 +78,7 @@ absl::Status GrpcServer::Start(Address& address, const std::filesystem::path& so
   daemon_.supervisor().ListenForReadiness([health = server_->GetHealthCheckService()](bool ready) {
     health->SetServingStatus("", ready);
     health->SetServingStatus("shunter.v1.Shunter", ready);
+    health->SetServingStatus("inference.GRPCInferenceService", ready);
   });
   return absl::OkStatus();
 }

@@ -14,10 +14,14 @@ class Service;
 
 namespace shunter::api {
 
-// Serves the native API, health and reflection until it is destroyed.
+namespace kserve {
+class Endpoint;
+}
+
+// Serves the native API, KServe's, health and reflection until it is destroyed.
 class GrpcServer {
  public:
-  GrpcServer(control::Daemon& daemon, const std::string& local_socket);
+  GrpcServer(control::Daemon& daemon, kserve::Endpoint& endpoint, const std::string& local_socket);
   // Cancels the calls that are left, so stop the daemon first.
   ~GrpcServer();
 
@@ -28,6 +32,7 @@ class GrpcServer {
  private:
   control::Daemon& daemon_;
   std::unique_ptr<grpc::Service> native_;
+  std::unique_ptr<grpc::Service> kserve_;
   std::unique_ptr<grpc::Server> server_;
 };
 

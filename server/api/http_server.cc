@@ -1,52 +1,163 @@
 #include "server/api/http_server.h"
 
-#include <httplib.h>
+#include <netdb.h>
+#include <netinet/in.h>
+#include <netinet/tcp.h>
+#include <sys/socket.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <system_error>
+
+#include "absl/strings/str_cat.h"
+#include "base/status.h"
+#include "server/api/kserve/rest_routes.h"
 
 namespace shunter::api {
+namespace {
 
-HttpServer::HttpServer(control::Daemon& daemon) : server_(std::make_unique<httplib::Server>()) {
-  using httplib::Request;
-  using httplib::Response;
-  server_->Get("/healthz", [](const Request&, Response& response) {
-    response.set_content("ok\n", "text/plain");
-  });
-  server_->Get("/readyz", [&daemon](const Request&, Response& response) {
-    const bool ready = daemon.supervisor().ready();
-    response.status = ready ? 200 : 503;
-    response.set_content(ready ? "ready\n" : "not ready\n", "text/plain");
-  });
-  server_->Get("/metrics", [&daemon](const Request&, Response& response) {
-    response.set_content(daemon.RenderMetrics(), "text/plain; version=0.0.4; charset=utf-8");
-  });
-  server_->set_payload_max_length(4096);
-  // Each open connection holds one of a few threads, so none is kept open.
-  server_->set_keep_alive_max_count(1);
-  server_->set_keep_alive_timeout(2);
-  // The library's default would let two daemons share the port.
-  server_->set_socket_options([](int socket) {
-    const int yes = 1;
-    setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &yes, sizeof(yes));
-  });
+using kserve::HttpRequest;
+using kserve::HttpResponse;
+
+HttpResponse Route(control::Daemon& daemon, kserve::Endpoint& endpoint,
+                   const HttpRequest& request) {
+  if (request.method == "GET") {
+    if (request.path == "/healthz") return {200, "text/plain", {"ok\n"}};
+    if (request.path == "/readyz") {
+      const bool ready = daemon.supervisor().ready();
+      return {ready ? 200 : 503, "text/plain", {ready ? "ready\n" : "not ready\n"}};
+    }
+    if (request.path == "/metrics") {
+      return {200, "text/plain; version=0.0.4; charset=utf-8", {daemon.RenderMetrics()}};
+    }
+  }
+  return kserve::AnswerRest(endpoint, request);
 }
 
+void Enable(int socket, int level, int option) {
+  const int yes = 1;
+  setsockopt(socket, level, option, &yes, sizeof(yes));
+}
+
+absl::StatusOr<UniqueFd> Listen(Address& address) {
+  const std::string action = "cannot serve HTTP on " + address.ToString();
+  const addrinfo hints = {.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
+  addrinfo* found = nullptr;
+  if (const int error =
+          getaddrinfo(address.host.c_str(), std::to_string(address.port).c_str(), &hints, &found)) {
+    return absl::UnavailableError(action + ": " + gai_strerror(error));
+  }
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> owner(found, freeaddrinfo);
+  int error = 0;
+  for (const addrinfo* next = found; next != nullptr; next = next->ai_next) {
+    UniqueFd listener(socket(next->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
+    if (listener.valid()) Enable(listener.get(), SOL_SOCKET, SO_REUSEADDR);
+    // The port is in the same place for both families.
+    sockaddr_in6 bound = {};
+    socklen_t size = sizeof(bound);
+    if (listener.valid() && bind(listener.get(), next->ai_addr, next->ai_addrlen) == 0 &&
+        listen(listener.get(), SOMAXCONN) == 0 &&
+        getsockname(listener.get(), reinterpret_cast<sockaddr*>(&bound), &size) == 0) {
+      address.port = ntohs(bound.sin6_port);
+      return listener;
+    }
+    error = errno;
+  }
+  return SystemError(action, error);
+}
+
+void TurnAway(int socket) {
+  const std::string body =
+      HttpResponse::Error(503, absl::StrCat("the limit of ", kserve::kMaxHttpConnections,
+                                            " connections is reached, and all of them are busy"))
+          .parts.front();
+  const std::string response = absl::StrCat(
+      "HTTP/1.1 503 Service Unavailable\r\nConnection: close\r\n"
+      "Content-Type: application/json\r\nContent-Length: ",
+      body.size(), "\r\n\r\n", body);
+  send(socket, response.data(), response.size(), MSG_NOSIGNAL);
+}
+
+}  // namespace
+
+HttpServer::HttpServer(control::Daemon& daemon, kserve::Endpoint& endpoint)
+    : routes_{kserve::RestBodyLimit, [&daemon, &endpoint](const HttpRequest& request) {
+                return Route(daemon, endpoint, request);
+              }} {}
+
 HttpServer::~HttpServer() {
-  if (!thread_.joinable()) return;
-  server_->stop();
-  thread_.join();
+  if (!acceptor_.joinable()) return;
+  std::unique_lock lock(mutex_);
+  stopping_ = true;
+  lock.unlock();
+  shutdown(listener_.get(), SHUT_RDWR);
+  acceptor_.join();
+
+  lock.lock();
+  const auto all_ended = [this] { return open_.empty(); };
+  for (Connection& connection : open_) connection.socket->StopReading();
+  // Time for the answers already given to reach their clients.
+  changed_.wait_for(lock, std::chrono::milliseconds(250), all_ended);
+  for (Connection& connection : open_) connection.socket->StopWriting();
+  changed_.wait(lock, all_ended);
+  lock.unlock();
+  for (Connection& connection : ended_) connection.thread.join();
 }
 
 absl::Status HttpServer::Start(Address& address) {
-  const std::string where = address.ToString();
-  if (address.port == 0) {
-    address.port = server_->bind_to_any_port(address.host);
-  } else if (!server_->bind_to_port(address.host, address.port)) {
-    address.port = -1;
-  }
-  if (address.port < 0) return absl::UnavailableError("cannot serve HTTP on " + where);
-  thread_ = std::thread([this] { server_->listen_after_bind(); });
-  // stop() does nothing to a server that has not begun to run.
-  while (!server_->is_running()) std::this_thread::yield();
+  ASSIGN_OR_RETURN(listener_, Listen(address));
+  acceptor_ = std::thread([this] { Accept(); });
   return absl::OkStatus();
+}
+
+void HttpServer::Accept() {
+  while (true) {
+    UniqueFd socket(accept4(listener_.get(), nullptr, nullptr, SOCK_CLOEXEC | SOCK_NONBLOCK));
+    std::unique_lock lock(mutex_);
+    if (stopping_) return;
+    if (socket.valid()) {
+      Admit(std::move(socket));
+    } else {
+      // Most likely there are no fds left, and trying again at once would spin.
+      changed_.wait_for(lock, std::chrono::milliseconds(10));
+    }
+  }
+}
+
+void HttpServer::Admit(UniqueFd socket) {
+  if (open_.size() >= kserve::kMaxHttpConnections && !EndIdlest()) return TurnAway(socket.get());
+  Enable(socket.get(), IPPROTO_TCP, TCP_NODELAY);
+  const auto connection = open_.emplace(open_.end());
+  connection->socket = std::make_unique<kserve::HttpSocket>(std::move(socket));
+  try {
+    connection->thread = std::thread([this, connection] { Serve(connection); });
+  } catch (const std::system_error& error) {
+    log::Warning(std::string("cannot start a thread for an HTTP connection: ") + error.what());
+    open_.erase(connection);
+  }
+}
+
+bool HttpServer::EndIdlest() {
+  while (true) {
+    kserve::HttpSocket& idlest = *std::ranges::min_element(open_, {}, [](const Connection& each) {
+                                    return each.socket->idle_since();
+                                  })->socket;
+    if (idlest.idle_since() == kNever) return false;
+    if (idlest.EndIfIdle()) return true;
+  }
+}
+
+void HttpServer::Serve(Connections::iterator connection) {
+  kserve::ServeHttp(*connection->socket, routes_, bodies_);
+  Connections earlier;
+  {
+    const std::lock_guard lock(mutex_);
+    connection->socket.reset();
+    earlier.swap(ended_);
+    ended_.splice(ended_.end(), open_, connection);
+    changed_.notify_all();
+  }
+  for (Connection& other : earlier) other.thread.join();
 }
 
 }  // namespace shunter::api

@@ -7,12 +7,16 @@
 #include <cstdlib>
 #include <iostream>
 #include <map>
+#include <optional>
 
+#include "absl/cleanup/cleanup.h"
 #include "base/log/log.h"
 #include "base/status.h"
 #include "server/api/grpc_server.h"
 #include "server/api/http_server.h"
+#include "server/api/kserve/endpoint.h"
 #include "server/api/local_server.h"
+#include "server/serving/models.h"
 
 namespace shunter::api {
 namespace {
@@ -22,6 +26,10 @@ struct Flags {
   std::string http = "127.0.0.1:8000";
   std::string socket;
   std::string state_directory;
+  std::vector<std::string> model_repositories;
+  std::string model_control_mode = "poll";
+  std::vector<std::string> initial_models;
+  bool allow_system_shared_memory = false;
   int lease_seconds = 60;
   bool insecure = false;
   std::vector<std::string> devices = {"cpu", "cuda"};
@@ -38,18 +46,41 @@ const std::map<std::string, log::Level>& LogLevels() {
   return kLevels;
 }
 
+const std::map<std::string, serving::RepositoryOptions::Mode>& ControlModes() {
+  using Mode = serving::RepositoryOptions::Mode;
+  static const std::map<std::string, Mode> kModes = {
+      {"poll", Mode::kPoll}, {"none", Mode::kNone}, {"explicit", Mode::kExplicit}};
+  return kModes;
+}
+
 void Declare(CLI::App& app, Flags& flags) {
   app.set_version_flag("--version", SHUNTER_VERSION);
   app.option_defaults()->always_capture_default();
   app.add_option("--listen", flags.listen, "Where to serve gRPC; port 0 picks one")
       ->type_name("HOST:PORT");
-  app.add_option("--http", flags.http, "Where to serve /metrics, /healthz and /readyz")
+  app.add_option("--http", flags.http,
+                 "Where to serve KServe's REST API, /metrics, /healthz and /readyz")
       ->type_name("HOST:PORT");
   app.add_option("--socket", flags.socket, "Serve on this Unix socket too, and on PATH.local")
       ->type_name("PATH");
   app.add_option("--state-dir", flags.state_directory,
                  "Where modules are kept (default: $XDG_STATE_HOME/shunter)")
       ->type_name("DIR");
+  app.add_option("--model-repository", flags.model_repositories,
+                 "Serve the models in this folder, laid out as for Triton; may be repeated")
+      ->type_name("DIR")
+      ->default_str("");
+  app.add_option("--model-control-mode", flags.model_control_mode,
+                 "Load models as the repository changes (poll), only at the start (none), or when "
+                 "asked (explicit)")
+      ->check(CLI::IsMember(ControlModes()));
+  app.add_option("--load-model", flags.initial_models,
+                 "In explicit mode, a model to start with, or * for all; may be repeated")
+      ->type_name("NAME")
+      ->default_str("");
+  app.add_flag("--allow-system-shared-memory", flags.allow_system_shared_memory,
+               "Let KServe clients have the daemon read and write any shared memory object that "
+               "this user can");
   app.add_option("--devices", flags.devices, "The kinds of device to look for")
       ->delimiter(',')
       ->check(CLI::IsMember({"cpu", "cuda", "vulkan"}));
@@ -87,6 +118,31 @@ absl::StatusOr<Address> ParseAddress(const char* flag, const std::string& text, 
   return *address;
 }
 
+absl::StatusOr<serving::RepositoryOptions> ReadRepositoryOptions(const Flags& flags) {
+  const serving::RepositoryOptions options = {
+      .directories = {flags.model_repositories.begin(), flags.model_repositories.end()},
+      .mode = ControlModes().at(flags.model_control_mode),
+      .initial = flags.initial_models};
+  if (options.initial.empty()) return options;
+  if (options.mode != serving::RepositoryOptions::Mode::kExplicit) {
+    return absl::InvalidArgumentError("--load-model needs --model-control-mode explicit, not " +
+                                      flags.model_control_mode);
+  }
+  if (options.directories.empty()) {
+    return absl::InvalidArgumentError("--load-model needs a --model-repository");
+  }
+  return options;
+}
+
+// False if one of the signals comes first.
+bool AwaitModels(const serving::Models& models, const sigset_t& stop_signals) {
+  const timespec interval = {.tv_nsec = 5'000'000};
+  while (!models.started()) {
+    if (sigtimedwait(&stop_signals, nullptr, &interval) > 0) return false;
+  }
+  return true;
+}
+
 // Each module and each connection takes an fd.
 void RaiseFileLimit() {
   rlimit files = {};
@@ -107,6 +163,7 @@ absl::Status Run(const Flags& flags) {
   ASSIGN_OR_RETURN(options.state_directory, FindStateDirectory(flags));
   ASSIGN_OR_RETURN(Address grpc_address, ParseAddress("--listen", flags.listen, flags.insecure));
   ASSIGN_OR_RETURN(Address http_address, ParseAddress("--http", flags.http, flags.insecure));
+  ASSIGN_OR_RETURN(serving::RepositoryOptions repository, ReadRepositoryOptions(flags));
 
   // Blocked before any thread starts, so that only sigwait sees them.
   sigset_t stop_signals;
@@ -128,22 +185,33 @@ absl::Status Run(const Flags& flags) {
     socket = std::filesystem::absolute(flags.socket);
     RETURN_IF_ERROR(WithContext(CheckSocketPath(socket), "--socket"));
   }
-  HttpServer http(*daemon);
-  RETURN_IF_ERROR(http.Start(http_address));
+  serving::Models models(*daemon);
+  kserve::Endpoint endpoint(*daemon, models,
+                            {.allow_system_shared_memory = flags.allow_system_shared_memory,
+                             .log_level = options.log_level});
+  HttpServer http(*daemon, endpoint);
   LocalServer local(*daemon);
+  std::optional<GrpcServer> grpc;
+  // However this returns, the work ends before the servers that wait for it are destroyed.
+  const absl::Cleanup stop = [&] {
+    models.Stop();
+    daemon->Stop();
+  };
+  RETURN_IF_ERROR(models.Start(std::move(repository)));
+  RETURN_IF_ERROR(http.Start(http_address));
   RETURN_IF_ERROR(local.Start(socket));
-  GrpcServer grpc(*daemon, local.name());
-  RETURN_IF_ERROR(grpc.Start(grpc_address, socket, std::chrono::seconds(flags.lease_seconds)));
+  grpc.emplace(*daemon, endpoint, local.name());
+  RETURN_IF_ERROR(grpc->Start(grpc_address, socket, std::chrono::seconds(flags.lease_seconds)));
 
   const std::string addresses =
       "grpc=" + grpc_address.ToString() + " http=" + http_address.ToString();
   log::Info("serving " + addresses);
-  std::cout << "shunterd ready " << addresses << '\n' << std::flush;
-
-  int received = 0;
-  sigwait(&stop_signals, &received);
+  if (AwaitModels(models, stop_signals)) {
+    std::cout << "shunterd ready " << addresses << '\n' << std::flush;
+    int received = 0;
+    sigwait(&stop_signals, &received);
+  }
   log::Info("stopping");
-  daemon->Stop();
   return absl::OkStatus();
 }
 

@@ -1,4 +1,4 @@
-// What the native API's gRPC reactors have in common.
+// What the gRPC reactors have in common.
 #pragma once
 
 #include <grpcpp/support/server_callback.h>
@@ -79,7 +79,7 @@ class UnaryReactor : public Reactor<grpc::ServerUnaryReactor> {
   }
 };
 
-// The streaming calls.
+// The native API's streaming calls.
 grpc::ServerWriteReactor<v1::SessionEvent>* OpenSession(CallRecord call,
                                                         const v1::OpenSessionRequest& request,
                                                         const std::string& local_socket);
