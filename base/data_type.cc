@@ -37,6 +37,12 @@ const Traits& TraitsOf(DataType type) {
 
 uint32_t SizeOf(DataType type) { return TraitsOf(type).size; }
 
+uint64_t CountElements(std::span<const int64_t> shape) {
+  uint64_t count = 1;
+  for (const int64_t extent : shape) count *= extent;
+  return count;
+}
+
 const char* NameOf(DataType type) { return TraitsOf(type).name; }
 
 std::string FormatTensorType(DataType type, std::span<const int64_t> shape) {

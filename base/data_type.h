@@ -30,10 +30,14 @@ enum class DataType : int32_t {
 };
 
 inline constexpr size_t kMaxRank = 8;
+inline constexpr int kMaxOnnxRank = 32;
 using Shape = absl::InlinedVector<int64_t, 5>;
 
 // Zero for strings, and for anything that is not a type.
 uint32_t SizeOf(DataType type);
+
+// Of a shape whose size has been checked.
+uint64_t CountElements(std::span<const int64_t> shape);
 
 // "f32"; "unknown" for anything that is not a type.
 const char* NameOf(DataType type);

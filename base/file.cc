@@ -105,6 +105,17 @@ absl::Status WriteAll(int fd, std::span<const std::byte> bytes) {
   return absl::OkStatus();
 }
 
+absl::Status ReadAt(int fd, uint64_t offset, std::span<std::byte> bytes) {
+  while (!bytes.empty()) {
+    const ssize_t size = TEMP_FAILURE_RETRY(pread(fd, bytes.data(), bytes.size(), static_cast<off_t>(offset)));
+    if (size < 0) return SystemError("cannot read", errno);
+    if (size == 0) return absl::OutOfRangeError("the file ends early");
+    offset += size;
+    bytes = bytes.subspan(size);
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path, uint64_t max_size) {
   ASSIGN_OR_RETURN(const UniqueFd fd, OpenFile(path, O_RDONLY));
   std::string contents;

@@ -70,6 +70,9 @@ absl::StatusOr<uint64_t> FileSize(int fd);
 
 absl::Status WriteAll(int fd, std::span<const std::byte> bytes);
 
+// Fails if the file ends first. Ignores the file position.
+absl::Status ReadAt(int fd, uint64_t offset, std::span<std::byte> bytes);
+
 // Fails if the file holds more than `max_size` bytes.
 absl::StatusOr<std::string> ReadFile(const std::filesystem::path& path, uint64_t max_size);
 

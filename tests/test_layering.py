@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 ROOT = Path(__file__).parent.parent
-GRPC = ("grpc/", "grpcpp/", "shunter/v1/shunter.grpc.pb.h")
+GRPC = ("grpc/", "grpcpp/", "shunter/v1/shunter.grpc.pb.h", "inference/grpc_service.grpc.pb.h")
+KSERVE = ("inference/model_config.pb.h", "inference/grpc_service.pb.h")
 MESSAGES = ("google/protobuf/", "shunter/v1/types.pb.h", "shunter/v1/shunter.pb.h")
 RING = ("proto/ipc/", "shunter/local/", *MESSAGES)
 WORKER = ("shunter/internal/", *RING)
@@ -16,18 +17,23 @@ ALLOWED = {
     "kernels/": (),
     "proto/ipc/": ("base/", *RING),
     "backends/hal/": ("base/",),
-    "backends/cpu/": ("base/", "backends/hal/", "kernels/abi.h", "kernels/cpu/"),
+    "backends/onnx/": ("base/", "backends/hal/"),
+    "backends/cpu/": ("base/", "backends/hal/", "backends/onnx/", "kernels/abi.h", "kernels/cpu/"),
     "backends/cuda/": ("base/", "backends/hal/", "kernels/cuda/"),
     "server/module/": ("base/", "backends/hal/", "shunter/module/", *MESSAGES),
     "server/scheduler/": ("base/", "backends/hal/"),
     "server/worker/": ("base/", "backends/hal/", "server/module/", "server/scheduler/", *WORKER),
     "server/control/": ("base/", "backends/hal/memory.h", "server/module/", *WORKER),
-    "server/api/": ("base/", "server/control/", *RING, *GRPC),
+    "server/serving/": ("base/", "server/control/", "server/module/", *KSERVE, *WORKER),
+    "server/api/": ("base/", "server/control/", "server/serving/", *KSERVE, *RING, *GRPC),
     "clients/": ("base/", "shunter/client.h", "shunter/types.h", "shunter/abi.h", *RING, *GRPC),
 }
-EXCEPTIONS = {"server/worker/main.cc": ("backends/cpu/backend.h", "backends/cuda/backend.h")}
+EXCEPTIONS = {
+    "server/worker/main.cc": ("backends/cpu/backend.h", "backends/cuda/backend.h"),
+    "server/module/onnx_import.cc": ("shunter/internal/onnx.pb.h",),
+}
 TOPS = ("base", "kernels", "proto", "backends", "server", "clients")
-GOVERNED = (*(f"{top}/" for top in TOPS), "tests/", "shunter/", "google/protobuf/", *GRPC)
+GOVERNED = (*(f"{top}/" for top in TOPS), "tests/", "shunter/", "google/protobuf/", *GRPC, *KSERVE)
 
 
 def forbidden(name, text):

@@ -2,12 +2,14 @@
 
 #include <algorithm>
 #include <deque>
+#include <mutex>
 
 #include "absl/strings/str_cat.h"
 #include "backends/cpu/allocator.h"
 #include "backends/cpu/executable.h"
 #include "backends/cpu/kernel_loader.h"
 #include "backends/cpu/lane.h"
+#include "backends/cpu/model.h"
 #include "backends/cpu/node.h"
 #include "backends/cpu/system_limits.h"
 #include "backends/cpu/thread_pool.h"
@@ -76,6 +78,16 @@ class Device final : public hal::Device {
     return loader_.Load(source);
   }
 
+  absl::StatusOr<std::unique_ptr<hal::Model>> LoadModel(const hal::ModelSource& source) override {
+    std::unique_lock lock(runtime_mutex_);
+    if (!runtime_) {
+      ASSIGN_OR_RETURN(runtime_, onnx::Runtime::Open(pool_.width()));
+    }
+    lock.unlock();
+    ASSIGN_OR_RETURN(auto session, onnx::Session::Create(*runtime_, source, &AddressOf));
+    return std::make_unique<Model>(std::move(session));
+  }
+
   absl::StatusOr<std::unique_ptr<hal::Executable>> Prepare(
       hal::Plan plan, const hal::Resources& resources) override {
     if (plan.scratch_size > allocator_.capacity()) {
@@ -105,6 +117,9 @@ class Device final : public hal::Device {
   Allocator allocator_;
   KernelLoader loader_{level_};
   ThreadPool pool_;
+  std::mutex runtime_mutex_;
+  // Opened for the first ONNX model.
+  std::unique_ptr<onnx::Runtime> runtime_;
   std::deque<Lane> lanes_;
 };
 

@@ -6,6 +6,7 @@
 
 #include "backends/cpu/bulk.h"
 #include "backends/cpu/executable.h"
+#include "backends/cpu/model.h"
 #include "base/status.h"
 
 namespace shunter::cpu {
@@ -64,6 +65,8 @@ bool Lane::IsQuick(std::span<const hal::Operation> operations) const {
       ++runs;
     } else if (const auto* transfer = std::get_if<hal::Transfer>(&operation)) {
       bytes += transfer->to.size;
+    } else if (const auto* infer = std::get_if<hal::Infer>(&operation)) {
+      if (!static_cast<const Model&>(*infer->model).quick(*infer)) return false;
     } else {
       bytes += std::get<hal::Clear>(operation).to.size;
     }
@@ -113,6 +116,8 @@ absl::Status Lane::Execute(std::span<const hal::Operation> operations) {
     } else if (const auto* transfer = std::get_if<hal::Transfer>(&operation)) {
       CopyBytes(shared_.pool, AddressOf(transfer->from), AddressOf(transfer->to),
                 transfer->to.size);
+    } else if (const auto* infer = std::get_if<hal::Infer>(&operation)) {
+      static_cast<Model&>(*infer->model).Run(*infer);
     } else {
       const auto& clear = std::get<hal::Clear>(operation);
       FillBytes(shared_.pool, clear.byte, AddressOf(clear.to), clear.to.size);

@@ -55,6 +55,9 @@ class Device final : public hal::Device {
   absl::Status Launch(const hal::Run& run, uint32_t lane, CUstream stream);
   absl::Status Launch(const hal::Transfer& transfer, uint32_t lane, CUstream stream);
   absl::Status Launch(const hal::Clear& clear, uint32_t lane, CUstream stream);
+  static absl::Status Launch(const hal::Infer& /*infer*/, uint32_t /*lane*/, CUstream /*stream*/) {
+    return absl::InternalError("a device that has loaded no ONNX model was given one to run");
+  }
 
   std::unique_ptr<Context> context_;
   Settings settings_;

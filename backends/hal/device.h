@@ -14,13 +14,14 @@
 #include "absl/status/statusor.h"
 #include "backends/hal/kernel.h"
 #include "backends/hal/memory.h"
+#include "backends/hal/model.h"
 #include "backends/hal/plan.h"
 
 namespace shunter::hal {
 
 struct Capabilities {
   // Lanes are hardware queues. Lanes 0 to compute_lanes - 1 take any operation; lane compute_lanes
-  // is the copy lane, which takes no Run.
+  // is the copy lane, which takes no Run or Infer.
   uint32_t compute_lanes = 1;
   // Issued work can fail only by losing the whole device, so work may be issued behind unfinished
   // work that it depends on. If false, Issue is never given waits, and a failure spoils nothing
@@ -89,7 +90,7 @@ struct Clear {
 };
 
 // Any span may be empty.
-using Operation = std::variant<Run, Transfer, Clear>;
+using Operation = std::variant<Run, Transfer, Clear, Infer>;
 
 // One Issue call: the `sequence`th on its lane, from 1.
 struct Ticket {
@@ -135,6 +136,11 @@ class Device {
 
   // Loads the best form that this device can run. FAILED_PRECONDITION if there is none.
   virtual absl::StatusOr<std::unique_ptr<Kernel>> LoadKernel(const KernelSource& source) = 0;
+
+  // A device that refuses this is never given an Infer.
+  virtual absl::StatusOr<std::unique_ptr<Model>> LoadModel(const ModelSource& /*source*/) {
+    return absl::FailedPreconditionError("this device runs no ONNX models");
+  }
 
   // Chooses algorithms, and refuses commands that the device cannot run.
   virtual absl::StatusOr<std::unique_ptr<Executable>> Prepare(Plan plan,

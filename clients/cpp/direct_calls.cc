@@ -141,11 +141,14 @@ absl::StatusOr<std::shared_ptr<const Resolution>> DirectCalls::Resolve(const Inv
   lock.unlock();
   ASSIGN_OR_RETURN(v1::InvokeRequest request, Describe(invocation));
   request.set_device(device);
-  ASSIGN_OR_RETURN(v1::InvokeResponse response,
-                   connection_.channel().Unary(&Stub::AsyncResolve, request, patience));
+  auto response = connection_.channel().Unary(&Stub::AsyncResolve, request, patience);
+  // Sizes that only a call can tell. Such a call goes through gRPC, so a stale "no" is harmless.
+  const bool unsized = absl::IsFailedPrecondition(response.status()) && !device.starts_with("cuda");
+  if (!response.ok() && !unsized) return response.status();
   lock.lock();
   if (resolutions_.size() >= kMaxResolutions) resolutions_.clear();
-  return resolutions_[key] = std::make_shared<Resolution>(response.device(), TakeOutputs(response));
+  if (unsized) return resolutions_[key] = response.status();
+  return resolutions_[key] = std::make_shared<Resolution>(response->device(), TakeOutputs(*response));
 }
 
 void DirectCalls::ForgetResolutions() {

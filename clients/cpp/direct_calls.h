@@ -111,7 +111,7 @@ class DirectCalls {
   Connection& connection_;
   std::mutex mutex_;
   std::map<const std::byte*, std::weak_ptr<Resource>> mapped_;
-  absl::flat_hash_map<std::string, std::shared_ptr<const Resolution>> resolutions_;
+  absl::flat_hash_map<std::string, absl::StatusOr<std::shared_ptr<const Resolution>>> resolutions_;
   std::map<int, std::string> devices_;
   // The most recently used last.
   std::deque<std::unique_ptr<Block>> idle_;

@@ -6,6 +6,7 @@
 #include "base/log/log.h"
 #include "base/status.h"
 #include "server/control/limits.h"
+#include "server/module/onnx_import.h"
 
 namespace shunter::control {
 
@@ -33,10 +34,50 @@ absl::Status Catalog::Recover() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::shared_ptr<StoredModule>> Catalog::Verify(UniqueFd file) {
+absl::StatusOr<std::shared_ptr<StoredModule>> Catalog::Verify(UniqueFd file, module::Module::Checksum checksum) {
   ASSIGN_OR_RETURN(auto module,
-                   module::Module::Open(file.get(), module::Module::Checksum::kVerify));
+                   module::Module::Open(file.get(), checksum));
   return std::make_shared<StoredModule>(++last_key_, std::move(module), std::move(file));
+}
+
+absl::StatusOr<std::shared_ptr<StoredModule>> Catalog::CreateTransient(
+    absl::FunctionRef<absl::Status(int fd)> write, module::Module::Checksum checksum) {
+  ASSIGN_OR_RETURN(const std::unique_ptr<Upload> upload, BeginUpload());
+  RETURN_IF_ERROR(write(upload->fd()));
+  ASSIGN_OR_RETURN(UniqueFd file, OpenFile(upload->path(), O_RDONLY));
+  return Verify(std::move(file), checksum);
+}
+
+void Catalog::Serve(const std::string& name, std::shared_ptr<StoredModule> module) {
+  std::unique_lock lock(mutex_);
+  const auto old = served_.extract(name);
+  const bool changed = (old ? old.mapped().module : nullptr) != module;
+  if (module) served_[name] = {std::move(module), {name}};
+  const bool hides = !old && changed && names_.contains(name);
+  lock.unlock();
+  if (hides) log::Warning("the repository's " + Quote(name) + " hides a stored module of that name");
+  if (changed) AdvanceGeneration();
+}
+
+absl::Status Catalog::RefuseIfServed(const std::string& name) const {
+  const std::lock_guard lock(mutex_);
+  if (!served_.contains(name)) return absl::OkStatus();
+  return absl::FailedPreconditionError(Quote(name) + " is a model of the model repository; change it there");
+}
+
+absl::StatusOr<std::shared_ptr<Upload>> Catalog::AsModule(std::shared_ptr<Upload> upload, const std::string& name) const {
+  ASSIGN_OR_RETURN(const uint64_t size, FileSize(upload->fd()));
+  ASSIGN_OR_RETURN(const Mapping file, Mapping::Shared(upload->fd(), size, Mapping::Access::kRead));
+  if (!module::LooksLikeOnnx(file.bytes())) return upload;
+  ASSIGN_OR_RETURN(const std::shared_ptr<Upload> wrapped, BeginUpload());
+  const auto refuse = [](const std::filesystem::path&) {
+    return absl::InvalidArgumentError("an upload is one file; run `shunter pack` on the model, or use a model repository");
+  };
+  std::vector<std::string> notes;
+  RETURN_IF_ERROR(module::ImportOnnx({name, file.bytes(), refuse}, wrapped->fd(), notes).status());
+  for (const std::string& note : notes) log::Warning("an uploaded ONNX model's " + note);
+  upload->Discard();
+  return wrapped;
 }
 
 void Catalog::Load(std::shared_ptr<Upload> upload, Options options, Loaded loaded) {
@@ -49,8 +90,10 @@ void Catalog::Load(std::shared_ptr<Upload> upload, Options options, Loaded loade
       });
 }
 
-absl::Status Catalog::VerifyAndPlace(const std::shared_ptr<Upload>& upload, const Options& options,
+absl::Status Catalog::VerifyAndPlace(const std::shared_ptr<Upload>& given, const Options& options,
                                      const Loaded& loaded) {
+  RETURN_IF_ERROR(RefuseIfServed(options.name));
+  ASSIGN_OR_RETURN(const std::shared_ptr<Upload> upload, AsModule(given, options.name));
   ASSIGN_OR_RETURN(UniqueFd file, OpenFile(upload->path(), O_RDONLY));
   ASSIGN_OR_RETURN(std::shared_ptr<StoredModule> module, Verify(std::move(file)));
   if (auto known = Find(module->file().id()); known.ok()) module = *std::move(known);
@@ -109,7 +152,10 @@ void Catalog::RemoveName(std::string name, Done done) {
 }
 
 absl::Status Catalog::Unname(const std::string& name) {
-  if (!names_.contains(name)) return absl::NotFoundError("no module is named " + Quote(name));
+  if (!names_.contains(name)) {
+    RETURN_IF_ERROR(RefuseIfServed(name));
+    return absl::NotFoundError("no module is named " + Quote(name));
+  }
   RETURN_IF_ERROR(store_.RemoveName(name));
   std::unique_lock lock(mutex_);
   const std::string id = DetachLocked(name);
@@ -155,6 +201,7 @@ void Catalog::AdvanceGeneration() {
 }
 
 absl::StatusOr<const Catalog::Entry*> Catalog::FindLocked(std::string_view reference) const {
+  if (const auto served = served_.find(reference); served != served_.end()) return &served->second;
   if (const auto name = names_.find(reference); name != names_.end()) {
     RETURN_IF_ERROR(name->second.status());
     reference = *name->second;
@@ -188,7 +235,9 @@ std::vector<v1::Module> Catalog::List() const {
   const std::lock_guard lock(mutex_);
   std::vector<v1::Module> list;
   list.reserve(entries_.size());
-  for (const auto& [id, entry] : entries_) list.push_back(DescribeEntry(entry));
+  for (const auto* entries : {&entries_, &served_}) {
+    for (const auto& [key, entry] : *entries) list.push_back(DescribeEntry(entry));
+  }
   return list;
 }
 

@@ -10,6 +10,7 @@
 #include <string_view>
 #include <vector>
 
+#include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "base/task_runner.h"
 #include "server/control/store.h"
@@ -47,6 +48,12 @@ class Catalog {
   // changes nothing. `loaded` is called on another thread.
   void Load(std::shared_ptr<Upload> upload, Options options, Loaded loaded);
 
+  // A module outside the store, from a file that `write` fills and that goes when the module does.
+  absl::StatusOr<std::shared_ptr<StoredModule>> CreateTransient(
+      absl::FunctionRef<absl::Status(int fd)> write, module::Module::Checksum checksum);
+  // Gives such a module a name, which hides any stored one's. Null takes the name away.
+  void Serve(const std::string& name, std::shared_ptr<StoredModule> module);
+
   void RemoveName(std::string name, Done done);
   void DropHolds(std::string id, size_t count, Done done = nullptr);
 
@@ -65,13 +72,16 @@ class Catalog {
     size_t holds = 0;
   };
 
-  absl::StatusOr<std::shared_ptr<StoredModule>> Verify(UniqueFd file);
-  absl::Status VerifyAndPlace(const std::shared_ptr<Upload>& upload, const Options& options,
+  absl::StatusOr<std::shared_ptr<StoredModule>> Verify(UniqueFd file, module::Module::Checksum checksum = module::Module::Checksum::kVerify);
+  // The upload itself, or a new one that wraps it if it is an ONNX model.
+  absl::StatusOr<std::shared_ptr<Upload>> AsModule(std::shared_ptr<Upload> upload, const std::string& name) const;
+  absl::Status RefuseIfServed(const std::string& name) const;
+  absl::Status VerifyAndPlace(const std::shared_ptr<Upload>& given, const Options& options,
                               const Loaded& loaded);
   absl::StatusOr<const Entry*> FindLocked(std::string_view reference) const;
   static v1::Module DescribeEntry(const Entry& entry);
 
-  // These run on `disk_`, the only thread that changes the store or the maps.
+  // These run on `disk_`, the only thread that changes the store, `entries_` or `names_`.
   absl::StatusOr<v1::Module> Commit(Upload& upload, std::shared_ptr<StoredModule> module,
                                     const Options& options);
   absl::Status Unname(const std::string& name);
@@ -86,6 +96,8 @@ class Catalog {
 
   mutable std::mutex mutex_;
   std::map<std::string, Entry, std::less<>> entries_;
+  // By name.
+  std::map<std::string, Entry, std::less<>> served_;
   // A name's id, or what is wrong with its module.
   std::map<std::string, absl::StatusOr<std::string>, std::less<>> names_;
 

@@ -5,6 +5,7 @@
 #include "absl/strings/str_cat.h"
 #include "backends/hal/memory.h"
 #include "base/status.h"
+#include "base/string_tensor.h"
 #include "proto/ipc/submission.h"
 #include "server/control/limits.h"
 
@@ -25,6 +26,22 @@ void Bind(const module::TensorLayout& tensor, uint64_t buffer, uint64_t offset,
 }
 
 }  // namespace
+
+Invocation::Invocation(Services services, const v1::InvokeRequest& request, v1::InvokeResponse& response)
+    : services_(services), call_{request.entry_point(), request.device()}, response_(response) {
+  if (ipc::kHasOwnUnknownField(request) ||
+      std::any_of(request.inputs().begin(), request.inputs().end(), ipc::kHasOwnUnknownField)) {
+    refusal_ = absl::UnimplementedError("the request has a field that this daemon does not know");
+  }
+  call_.inputs.reserve(request.inputs_size());
+  for (const v1::Tensor& input : request.inputs()) {
+    call_.inputs.push_back({input.name(), static_cast<DataType>(input.type()),
+                            Shape(input.shape().begin(), input.shape().end()), input.data()});
+  }
+  auto module = services.catalog.Find(request.module());
+  refusal_.Update(module.status());
+  if (module.ok()) module_ = *std::move(module);
+}
 
 std::optional<absl::Status> Invocation::Start() {
   const absl::StatusOr<uint64_t> size = Plan();
@@ -52,77 +69,103 @@ void Invocation::RunCopy(uint64_t bytes, std::function<void()> copy) {
 }
 
 absl::Status Invocation::Resolve() {
-  RETURN_IF_ERROR(Match().status());
+  RETURN_IF_ERROR(Match());
+  const auto unsized = [](const module::TensorLayout& tensor) {
+    return tensor.open || tensor.type == DataType::kString;
+  };
+  for (const auto* tensors : {&layout_.inputs, &layout_.outputs}) {
+    const auto found = std::ranges::find_if(*tensors, unsized);
+    if (found == tensors->end()) continue;
+    return absl::FailedPreconditionError(absl::StrCat(
+        entry_point_->label(), ": the size of ", Quote(found->name), " is not known before a call"));
+  }
   ReadOutputs(nullptr);
   return absl::OkStatus();
 }
 
-absl::StatusOr<const module::EntryPoint*> Invocation::Match() {
-  if (ipc::kHasOwnUnknownField(request_) ||
-      std::any_of(request_.inputs().begin(), request_.inputs().end(), ipc::kHasOwnUnknownField)) {
-    return absl::UnimplementedError("the request has a field that this daemon does not know");
-  }
-  ASSIGN_OR_RETURN(module_, services_.catalog.Find(request_.module()));
-  ASSIGN_OR_RETURN(const module::EntryPoint* entry_point,
-                   module_->file().FindEntryPoint(request_.entry_point()));
+absl::Status Invocation::Match() {
+  RETURN_IF_ERROR(refusal_);
+  ASSIGN_OR_RETURN(entry_point_, module_->file().FindEntryPoint(call_.entry_point));
   absl::InlinedVector<module::GivenTensor, 8> given;
-  for (const v1::Tensor& input : request_.inputs()) {
-    given.push_back({input.name(), static_cast<DataType>(input.type()),
-                     std::span(input.shape().data(), input.shape().size())});
+  for (const Input& input : call_.inputs) given.push_back({input.name, input.type, input.shape});
+  ASSIGN_OR_RETURN(layout_, entry_point_->Resolve(given));
+  for (const std::string_view name : call_.outputs) {
+    const auto found = std::ranges::find(layout_.outputs, name, &module::TensorLayout::name);
+    if (found == layout_.outputs.end()) {
+      return absl::InvalidArgumentError(entry_point_->label() + " has no output " + Quote(name));
+    }
+    wanted_.push_back(found - layout_.outputs.begin());
   }
-  ASSIGN_OR_RETURN(layout_, entry_point->Resolve(given));
+  for (uint32_t index = 0; index < layout_.outputs.size(); ++index) {
+    if (call_.outputs.empty()) wanted_.push_back(index);
+    if (!entry_point_->onnx() || std::ranges::count(wanted_, index) > 0) bound_.push_back(index);
+  }
   ASSIGN_OR_RETURN(const Device* device,
-                   services_.supervisor.Choose(request_.device(), module_->file()));
+                   services_.supervisor.Choose(
+                       call_.device.empty() ? module_->NextDevice() : call_.device, module_->file()));
   ASSIGN_OR_RETURN(link_, device->link());
-  return entry_point;
+  return absl::OkStatus();
 }
 
 absl::StatusOr<uint64_t> Invocation::Plan() {
-  ASSIGN_OR_RETURN(const module::EntryPoint* entry_point, Match());
-
+  RETURN_IF_ERROR(Match());
   uint64_t end = 0;
-  const auto place = [&](const module::TensorLayout& tensor) {
+  const auto place = [&](uint64_t size) {
     offsets_.push_back((end + hal::kAlignment - 1) / hal::kAlignment * hal::kAlignment);
-    end = offsets_.back() + tensor.size;
+    end = offsets_.back() + size;
   };
   for (size_t i = 0; i < layout_.inputs.size(); ++i) {
-    const module::TensorLayout& input = layout_.inputs[i];
-    const size_t size = request_.inputs(static_cast<int>(layout_.given[i])).data().size();
-    if (size != input.size) {
-      return absl::InvalidArgumentError(
-          absl::StrCat(entry_point->label(), ": input ", Quote(input.name), " has ", size,
-                       " bytes of data, but ", FormatTensorType(input.type, input.shape), " takes ",
-                       input.size));
-    }
-    place(input);
+    const std::string_view data = call_.inputs[layout_.given[i]].data;
+    RETURN_IF_ERROR(CheckData(layout_.inputs[i], data));
+    place(data.size());
   }
   const uint64_t inputs_end = end;
-  std::ranges::for_each(layout_.outputs, place);
-  if (end - inputs_end > kMaxInvokeOutputBytes) {
+  for (uint32_t index = 0; index < layout_.outputs.size(); ++index) {
+    place(std::ranges::binary_search(bound_, index) ? layout_.outputs[index].size : 0);
+  }
+  output_bytes_ = end - inputs_end;
+  if (output_bytes_ > kMaxInvokeOutputBytes) {
     return absl::ResourceExhaustedError(absl::StrCat(
-        entry_point->label(), ": the outputs take ", FormatBytes(end - inputs_end),
+        entry_point_->label(), ": the outputs take ", FormatBytes(output_bytes_),
         "; Invoke returns at most ", FormatBytes(kMaxInvokeOutputBytes), ", so use buffers"));
   }
   return end;
 }
 
+absl::Status Invocation::CheckData(const module::TensorLayout& input, std::string_view data) const {
+  const auto name = [&] { return entry_point_->label() + ": input " + Quote(input.name); };
+  if (input.type == DataType::kString) {
+    return WithContext(CheckElements(data, CountElements(input.shape)), name());
+  }
+  if (data.size() == input.size) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(name(), " has ", data.size(),
+                                                 " bytes of data, but ",
+                                                 FormatTensorType(input.type, input.shape), " takes ", input.size));
+}
+
 absl::Status Invocation::Send(const Staging::Lease& block) {
   internal::Request request;
   request.set_id(link_.worker->NewId());
-  request.mutable_submit()->set_module(module_->key());
-  v1::Call& call = *request.mutable_submit()->mutable_submission()->mutable_call();
-  call.set_entry_point(request_.entry_point());
-  const uint64_t* offset = offsets_.data();
-  for (size_t i = 0; i < layout_.inputs.size(); ++i, ++offset) {
-    const v1::Tensor& input = request_.inputs(static_cast<int>(layout_.given[i]));
-    input.data().copy(reinterpret_cast<char*>(block->data() + *offset), input.data().size());
+  internal::Submit& submit = *request.mutable_submit();
+  submit.set_module(module_->key());
+  submit.set_priority(call_.priority);
+  submit.mutable_invoke()->set_max_returned_bytes(kMaxInvokeOutputBytes - output_bytes_);
+  submit.mutable_submission()->set_timeout_microseconds(call_.timeout_microseconds);
+  v1::Call& call = *submit.mutable_submission()->mutable_call();
+  call.set_entry_point(call_.entry_point.data(), call_.entry_point.size());
+  const size_t inputs = layout_.inputs.size();
+  for (size_t i = 0; i < inputs; ++i) {
+    const Input& input = call_.inputs[layout_.given[i]];
+    input.data.copy(reinterpret_cast<char*>(block->data() + offsets_[i]), input.data.size());
+    submit.mutable_invoke()->add_input_sizes(input.data.size());
     v1::Binding& binding = *call.add_inputs();
-    Bind(layout_.inputs[i], block->handle, *offset, binding);
-    binding.set_type(input.type());
-    *binding.mutable_shape() = input.shape();
+    Bind(layout_.inputs[i], block->handle, offsets_[i], binding);
+    binding.set_type(static_cast<v1::DataType>(input.type));
+    binding.mutable_shape()->Add(input.shape.begin(), input.shape.end());
   }
-  for (const module::TensorLayout& output : layout_.outputs) {
-    Bind(output, block->handle, *offset++, *call.add_outputs());
+  for (const uint32_t index : bound_) {
+    const module::TensorLayout& output = layout_.outputs[index];
+    Bind(output, output.open ? 0 : block->handle, offsets_[inputs + index], *call.add_outputs());
   }
   RETURN_IF_ERROR(module_->PlaceOn(link_.worker));
 
@@ -130,27 +173,66 @@ absl::Status Invocation::Send(const Staging::Lease& block) {
   if (cancelled_) return absl::CancelledError("the call was cancelled");
   sent_as_ = request.id();
   return link_.worker->Call(
-      request, [self = shared_from_this(), held = block](const absl::Status& status) mutable {
-        const uint64_t size = held->size();
-        self->RunCopy(size, [self, status, lease = std::move(held)]() mutable {
-          if (status.ok()) self->ReadOutputs(lease.get());
-          // Returned before the client hears, so that its next call gets the same block.
-          lease.reset();
-          self->Finish(status);
-        });
+      request,
+      [self = shared_from_this(), held = block](const absl::Status& status) mutable {
+        if (status.ok()) return self->Conclude(std::move(held));
+        held.reset();
+        self->Finish(status);
+      },
+      {},
+      [this](internal::Reply& reply, UniqueFd fd) {
+        execution_ = std::move(*reply.mutable_execution());
+        returned_ = std::move(fd);
       });
 }
 
+void Invocation::Conclude(Staging::Lease block) {
+  uint64_t bytes = output_bytes_;
+  for (const internal::Execution::Output& output : execution_.outputs()) bytes += output.size();
+  RunCopy(bytes, [self = shared_from_this(), lease = std::move(block)]() mutable {
+    self->ReadOutputs(lease.get());
+    // Returned before the client hears, so that its next call gets the same block.
+    lease.reset();
+    self->Finish(self->ReadReturned());
+  });
+}
+
 void Invocation::ReadOutputs(const Staging::Block* block) {
-  size_t index = layout_.inputs.size();
-  for (const module::TensorLayout& output : layout_.outputs) {
+  for (const uint32_t index : wanted_) {
+    const module::TensorLayout& output = layout_.outputs[index];
     v1::Tensor& tensor = *response_.add_outputs();
     tensor.set_name(output.name.data(), output.name.size());
     tensor.set_type(static_cast<v1::DataType>(output.type));
     tensor.mutable_shape()->Add(output.shape.begin(), output.shape.end());
-    if (block != nullptr) tensor.set_data(block->data() + offsets_[index++], output.size);
+    if (block == nullptr) continue;
+    tensor.set_data(block->data() + offsets_[layout_.inputs.size() + index], output.size);
   }
   response_.set_device(link_.worker->device());
+}
+
+absl::Status Invocation::ReadReturned() {
+  const UniqueFd file = std::move(returned_);
+  const std::string& small = execution_.data();
+  const uint64_t limit = file.valid() ? kMaxInvokeOutputBytes : small.size();
+  uint64_t offset = 0;
+  for (const internal::Execution::Output& output : execution_.outputs()) {
+    // A kernel can write anywhere in its worker.
+    const auto place = output.index() < bound_.size() ? std::ranges::find(wanted_, bound_[output.index()]) : wanted_.end();
+    if (place == wanted_.end() || output.size() > limit - offset) {
+      return absl::DataLossError("the worker's reply is corrupt");
+    }
+    v1::Tensor& tensor = *response_.mutable_outputs(static_cast<int>(place - wanted_.begin()));
+    *tensor.mutable_shape() = output.shape();
+    std::string& data = *tensor.mutable_data();
+    if (file.valid()) {
+      data.resize(output.size());
+      RETURN_IF_ERROR(ReadAt(file.get(), offset, std::as_writable_bytes(std::span(data))));
+    } else {
+      data = small.substr(offset, output.size());
+    }
+    offset += output.size();
+  }
+  return absl::OkStatus();
 }
 
 void Invocation::Finish(const absl::Status& status) {

@@ -7,6 +7,7 @@
 #include <optional>
 #include <vector>
 
+#include "server/control/call.h"
 #include "server/control/session.h"
 #include "server/module/entry_point.h"
 
@@ -17,11 +18,13 @@ namespace shunter::control {
 class Invocation : public std::enable_shared_from_this<Invocation> {
  public:
   // Both messages stay valid until the outcome is known.
-  Invocation(Services services, const v1::InvokeRequest& request, v1::InvokeResponse& response)
-      : services_(services), request_(request), response_(response) {}
+  Invocation(Services services, const v1::InvokeRequest& request, v1::InvokeResponse& response);
+  Invocation(Services services, std::shared_ptr<StoredModule> module, Call call,
+             v1::InvokeResponse& response)
+      : services_(services), call_(std::move(call)), response_(response), module_(std::move(module)) {}
 
-  // Starts it, and spins for a few microseconds if its module is a quick one. Returns the outcome
-  // if it is known by then; if not, call Then.
+  // Starts it, and spins for a few microseconds if its module is a quick one, so it is not for a
+  // worker's reading thread. Returns the outcome if it is known by then; if not, call Then.
   std::optional<absl::Status> Start();
   void Then(Done done);
 
@@ -31,28 +34,43 @@ class Invocation : public std::enable_shared_from_this<Invocation> {
   // Has no effect once the device has the work.
   void Cancel();
 
+  // Once it has succeeded.
+  const internal::Execution& execution() const { return execution_; }
+
  private:
-  // Checks the request against its entry point, and chooses the device.
-  absl::StatusOr<const module::EntryPoint*> Match();
+  // Checks the call against its entry point, and chooses the device.
+  absl::Status Match();
   // Lays the tensors out, and returns the staging that they need.
   absl::StatusOr<uint64_t> Plan();
+  absl::Status CheckData(const module::TensorLayout& input, std::string_view data) const;
   absl::Status Send(const Staging::Lease& block);
+  void Conclude(Staging::Lease block);
   // With no block, it leaves their data out.
   void ReadOutputs(const Staging::Block* block);
+  // Those that have come back in the reply.
+  absl::Status ReadReturned();
   // Does now what takes little time, and the rest on a thread where it holds nobody up.
   void RunCopy(uint64_t bytes, std::function<void()> copy);
   void Finish(const absl::Status& status);
 
   const Services services_;
-  const v1::InvokeRequest& request_;
+  Call call_;
   v1::InvokeResponse& response_;
   const Time started_ = Clock::now();
+  // Why the request cannot be made into a call.
+  absl::Status refusal_;
 
   std::shared_ptr<StoredModule> module_;
+  const module::EntryPoint* entry_point_ = nullptr;
   Link link_;
   module::CallLayout layout_;
+  // Places in the signature: the outputs to return, in the call's order, and those to bind, rising.
+  absl::InlinedVector<uint32_t, 8> wanted_, bound_;
   // In the block: the inputs, then the outputs.
   absl::InlinedVector<uint64_t, 8> offsets_;
+  uint64_t output_bytes_ = 0;
+  internal::Execution execution_;
+  UniqueFd returned_;
 
   std::mutex mutex_;
   uint64_t sent_as_ = 0;

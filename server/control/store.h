@@ -38,6 +38,8 @@ class Upload {
   // Deletes the file now, unless the store has kept it.
   void Discard();
   const std::filesystem::path& path() const { return path_; }
+  // Open for reading and writing.
+  int fd() const { return file_.get(); }
 
  private:
   friend class Store;

@@ -10,6 +10,16 @@ StoredModule::~StoredModule() {
   for (const Placement& placement : placements_) Unload(*placement.worker);
 }
 
+void StoredModule::Configure(internal::Policy policy, std::map<std::string, uint32_t> instances) {
+  policy_ = std::move(policy);
+  instances_ = std::move(instances);
+}
+
+std::string_view StoredModule::NextDevice() {
+  if (instances_.empty()) return {};
+  return std::next(instances_.begin(), static_cast<ptrdiff_t>(turn_++ % instances_.size()))->first;
+}
+
 absl::Status StoredModule::PlaceOn(const std::shared_ptr<Worker>& worker, Done loaded) {
   std::unique_lock lock(mutex_);
   auto placement = std::ranges::find(placements_, worker, &Placement::worker);
@@ -18,7 +28,11 @@ absl::Status StoredModule::PlaceOn(const std::shared_ptr<Worker>& worker, Done l
                   [](const Placement& old) { return old.loaded && !old.worker->health().ok(); });
     internal::Request request;
     request.set_id(worker->NewId());
-    request.set_load_module(key_);
+    request.mutable_load_module()->set_key(key_);
+    internal::Policy& policy = *request.mutable_load_module()->mutable_policy() = policy_;
+    if (const auto count = instances_.find(worker->device()); count != instances_.end()) {
+      policy.set_instances(count->second);
+    }
     RETURN_IF_ERROR(worker->Call(
         request,
         [self = shared_from_this(), worker](const absl::Status& status) {

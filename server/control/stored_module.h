@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <string>
@@ -24,6 +25,12 @@ class StoredModule : public std::enable_shared_from_this<StoredModule> {
 
   uint64_t key() const { return key_; }
   const module::Module& file() const { return *file_; }
+
+  // For a module that nobody else has yet. `instances` names the devices that it is meant for, and
+  // has the policy's count for each.
+  void Configure(internal::Policy policy, std::map<std::string, uint32_t> instances);
+  // Each of those devices in turn. Empty if there are none.
+  std::string_view NextDevice();
 
   // Sends it to the worker unless it is already there or on its way. Submissions that name it can
   // follow at once. If this returns OK, a `loaded` that is not null is called, perhaps before it
@@ -49,6 +56,9 @@ class StoredModule : public std::enable_shared_from_this<StoredModule> {
   const uint64_t key_;
   const std::shared_ptr<const module::Module> file_;
   const UniqueFd fd_;
+  internal::Policy policy_;
+  std::map<std::string, uint32_t> instances_;
+  std::atomic<size_t> turn_ = 0;
   mutable std::mutex mutex_;
   std::vector<Placement> placements_;
 };

@@ -99,8 +99,13 @@ absl::StatusOr<Device*> Supervisor::Choose(std::string_view name,
 }
 
 bool Supervisor::ready() const {
-  return !draining_ &&
+  return !starting_ && !draining_ &&
          std::ranges::all_of(devices_, [](const auto& device) { return device->link().ok(); });
+}
+
+void Supervisor::SetStarting(bool starting) {
+  starting_ = starting;
+  ReportReadiness();
 }
 
 void Supervisor::ListenForReadiness(std::function<void(bool)> listener) {

@@ -33,8 +33,9 @@ class Supervisor {
   // Find, or for an empty name the first device that the module has code for.
   absl::StatusOr<Device*> Choose(std::string_view name, const module::Module& module) const;
 
-  // Whether every device has a worker, and Drain has not been called.
+  // Whether every device has a worker, nothing is starting, and Drain has not been called.
   bool ready() const;
+  void SetStarting(bool starting);
   // Tells `listener` of readiness now, and after each change until it is replaced.
   void ListenForReadiness(std::function<void(bool)> listener);
 
@@ -51,6 +52,7 @@ class Supervisor {
 
   std::vector<std::unique_ptr<Device>> devices_;
   std::vector<v1::ListDevicesResponse::Missing> missing_;
+  std::atomic<bool> starting_ = false;
   std::atomic<bool> draining_ = false;
   std::mutex listener_mutex_;
   std::function<void(bool)> listener_;

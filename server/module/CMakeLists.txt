@@ -1,3 +1,3 @@
-shunter_library(module shunter_base shunter_hal shunter_module_proto OpenSSL::Crypto)
+shunter_library(module shunter_base shunter_hal shunter_module_proto shunter_onnx_proto OpenSSL::Crypto)
 
 shunter_add_folders()

@@ -7,6 +7,7 @@
 #include "base/status.h"
 #include "server/module/invalid.h"
 #include "server/module/limits.h"
+#include "server/module/onnx_signature.h"
 
 namespace shunter::module {
 namespace {
@@ -35,7 +36,7 @@ uint32_t AlignmentOf(const Parameter& parameter) {
 
 absl::StatusOr<uint64_t> DenseSize(DataType type, std::span<const int64_t> shape) {
   // The other axes of an empty tensor obey the limit too, so that strides cannot overflow.
-  int64_t size = SizeOf(type);
+  int64_t size = std::max(SizeOf(type), 1U);
   bool empty = false;
   for (const int64_t extent : shape) {
     if (extent < 0) return Invalid(FormatTensorType(type, shape), " has a negative extent");
@@ -45,7 +46,7 @@ absl::StatusOr<uint64_t> DenseSize(DataType type, std::span<const int64_t> shape
                      FormatBytes(kMaxBytes));
     }
   }
-  return empty ? 0 : size;
+  return empty || type == DataType::kString ? 0 : size;
 }
 
 absl::StatusOr<EntryPoint> EntryPoint::Create(std::string_view module_name,
@@ -59,6 +60,7 @@ absl::StatusOr<EntryPoint> EntryPoint::Create(std::string_view module_name,
   const auto parse = [&](const auto& parameters, std::vector<Tensor>& tensors) -> absl::Status {
     for (const Parameter& parameter : parameters) {
       tensors.push_back({&parameter});
+      if (manifest.has_onnx()) continue;
       for (const std::string& text : parameter.shape()) {
         ASSIGN_OR_RETURN(Expression axis, Expression::Parse(text, result.dimension_names_));
         tensors.back().shape.push_back(std::move(axis));
@@ -90,6 +92,10 @@ absl::StatusOr<EntryPoint> EntryPoint::Create(std::string_view module_name,
 absl::StatusOr<CallLayout> EntryPoint::Resolve(std::span<const GivenTensor> inputs) const {
   CallLayout layout;
   RETURN_IF_ERROR(MatchInputs(inputs, layout.given));
+  if (onnx()) {
+    RETURN_IF_ERROR(ResolveOnnx(inputs, layout));
+    return layout;
+  }
   for (size_t i = 0; i < inputs_.size(); ++i) {
     const GivenTensor& given = inputs[layout.given[i]];
     if (given.type != TypeOf(*inputs_[i].manifest) ||
@@ -130,6 +136,24 @@ absl::StatusOr<CallLayout> EntryPoint::Resolve(std::span<const GivenTensor> inpu
   }
   RETURN_IF_ERROR(LayOut("output", outputs_, layout.dimensions, layout.outputs));
   return layout;
+}
+
+absl::Status EntryPoint::ResolveOnnx(std::span<const GivenTensor> inputs, CallLayout& layout) const {
+  for (size_t i = 0; i < inputs_.size(); ++i) {
+    const GivenTensor& given = inputs[layout.given[i]];
+    if (!Accepts(*inputs_[i].manifest, given)) return Mismatch(i, given, "");
+  }
+  return WithContext(LayOutOnnx(*manifest_, inputs, layout), label_);
+}
+
+std::optional<uint32_t> EntryPoint::FindRowDimension() const {
+  const auto first = [](const Tensor& tensor) {
+    return tensor.shape.empty() ? std::nullopt : tensor.shape.front().AsDimension();
+  };
+  const std::optional<uint32_t> dimension = first(outputs_.front());
+  const auto agrees = [&](const Tensor& tensor) { return first(tensor) == dimension; };
+  const bool shared = std::ranges::all_of(inputs_, agrees) && std::ranges::all_of(outputs_, agrees);
+  return shared ? dimension : std::nullopt;
 }
 
 absl::StatusOr<CallLayout> EntryPoint::LayoutAt(std::span<const int64_t> dimensions) const {
@@ -199,9 +223,10 @@ absl::Status EntryPoint::LayOut(const char* kind, const std::vector<Tensor>& ten
 
 absl::Status EntryPoint::Mismatch(size_t input, const GivenTensor& given,
                                   const std::string& detail) const {
+  const size_t limit = onnx() ? kMaxOnnxRank : kMaxRank;
   const std::string type =
-      given.shape.size() > kMaxRank
-          ? absl::StrCat("of rank ", given.shape.size(), " (the limit is ", kMaxRank, ")")
+      given.shape.size() > limit
+          ? absl::StrCat("of rank ", given.shape.size(), " (the limit is ", limit, ")")
           : FormatTensorType(given.type, given.shape);
   return Invalid(label_, ": input ", Quote(given.name), " is ", type, ", expected ",
                  FormatDeclaredType(*inputs_[input].manifest), detail);

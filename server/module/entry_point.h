@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
@@ -25,9 +26,12 @@ struct TensorLayout {
   std::string_view name;
   DataType type = DataType::kUnspecified;
   Shape shape;
-  // At most 2^48.
+  // At most 2^48. Zero for strings.
   uint64_t size = 0;
   uint32_t alignment = 1;
+  // An ONNX model's output whose size only a run can tell. It has no shape here. The shapes of its
+  // other outputs are what the model declares, which can be wrong.
+  bool open = false;
 };
 
 // An entry point's signature at one call's dimensions. All but `given` are in the manifest's order.
@@ -59,11 +63,17 @@ class EntryPoint {
 
   const std::vector<std::string>& dimension_names() const { return dimension_names_; }
 
+  bool onnx() const { return manifest_->has_onnx(); }
+
+  // The dimension that is the first axis of every input and output, if there is one.
+  std::optional<uint32_t> FindRowDimension() const;
+
   // Checks a call's inputs, in any order, against the signature and works out its outputs. Errors
   // start with label(). It runs on every call, so it parses nothing.
   absl::StatusOr<CallLayout> Resolve(std::span<const GivenTensor> inputs) const;
 
-  // The layout of a call that sets these dimensions, one for each, with its inputs in order.
+  // The layout of a call that sets these dimensions, one for each, with its inputs in order. Not for
+  // an ONNX model.
   absl::StatusOr<CallLayout> LayoutAt(std::span<const int64_t> dimensions) const;
 
   // label(), then the dimensions if there are any: "bert/forward at batch=2, tokens=128".
@@ -84,6 +94,7 @@ class EntryPoint {
   EntryPoint() = default;
 
   absl::Status MatchInputs(std::span<const GivenTensor> inputs, std::vector<uint32_t>& given) const;
+  absl::Status ResolveOnnx(std::span<const GivenTensor> inputs, CallLayout& layout) const;
   absl::Status LayOut(const char* kind, const std::vector<Tensor>& tensors, const Shape& dimensions,
                       std::vector<TensorLayout>& layouts) const;
   absl::Status Mismatch(size_t input, const GivenTensor& given, const std::string& detail) const;

@@ -58,6 +58,7 @@ absl::Status Module::IndexManifest() {
   for (const v1::EntryPoint& declared : manifest_.entry_points()) {
     ASSIGN_OR_RETURN(EntryPoint entry_point, EntryPoint::Create(manifest_.name(), declared));
     entry_points_.push_back(std::move(entry_point));
+    if (declared.has_onnx()) targets.insert("cpu");
     for (const v1::Program& program : declared.programs()) {
       targets.insert(program.targets().begin(), program.targets().end());
     }

@@ -286,6 +286,19 @@ hal::KernelSource SourceOf(const Module& module, const v1::Kernel& kernel,
   return source;
 }
 
+hal::ModelSource SourceOf(const Module& module, const EntryPoint& entry_point) {
+  const auto bytes_of = [&](const std::string& weight) {
+    const int index = static_cast<int>(*module.FindWeight(weight));
+    return module.BytesOf(module.manifest().weights(index).data());
+  };
+  const v1::Onnx& onnx = entry_point.manifest().onnx();
+  hal::ModelSource source = {entry_point.label(), bytes_of(onnx.weight())};
+  for (const v1::Onnx::ExternalData& file : onnx.external_data()) {
+    source.external_data.emplace_back(file.location(), bytes_of(file.weight()));
+  }
+  return source;
+}
+
 absl::Status AddNeeds(const Module& module, const v1::Command& command,
                       const hal::DeviceInfo& device, Needs& needs) {
   if ((command.has_convolution() && !device.capabilities.convolution) ||
@@ -321,6 +334,9 @@ absl::StatusOr<Needs> ListNeeds(const Module& module, const hal::DeviceInfo& dev
   needs.kernels.resize(module.manifest().kernels_size());
   needs.weights.resize(module.manifest().weights_size());
   for (const EntryPoint& entry_point : module.entry_points()) {
+    if (entry_point.onnx() && device.target == "cpu") {
+      needs.models.emplace_back(&entry_point, SourceOf(module, entry_point));
+    }
     for (const v1::Program& program : entry_point.manifest().programs()) {
       if (!ListsTarget(program, device.target)) continue;
       for (int i = 0; i < program.commands_size(); ++i) {

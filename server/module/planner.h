@@ -19,6 +19,7 @@ namespace shunter::module {
 struct Needs {
   std::vector<std::optional<hal::KernelSource>> kernels;
   std::vector<std::optional<std::span<const std::byte>>> weights;
+  std::vector<std::pair<const EntryPoint*, hal::ModelSource>> models;
 };
 
 // FAILED_PRECONDITION if the module has no program for the device, or uses a library call that the

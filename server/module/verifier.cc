@@ -19,6 +19,7 @@
 #include "server/module/invalid.h"
 #include "server/module/library_call.h"
 #include "server/module/limits.h"
+#include "server/module/onnx_signature.h"
 #include "server/module/operands.h"
 
 namespace shunter::module {
@@ -96,6 +97,7 @@ absl::Status CheckCount(const char* noun, int count, int least, int most) {
 
 absl::Status CheckTensorType(int type, int rank) {
   if (type == shunter::v1::DATA_TYPE_UNSPECIFIED) return Invalid("type is missing");
+  if (type == shunter::v1::STRING) return Invalid("only an ONNX model can have strings");
   if (std::cmp_greater(rank, kMaxRank))
     return Invalid("rank is ", rank, "; the limit is ", kMaxRank);
   return absl::OkStatus();
@@ -106,6 +108,7 @@ class Verifier {
   explicit Verifier(std::vector<Step>& path) : path_(path) {}
 
   absl::Status Check(const v1::Manifest& manifest) {
+    manifest_ = &manifest;
     RETURN_IF_ERROR(CheckKnownFields(manifest));
     RETURN_IF_ERROR(WithContext(CheckPublicName(manifest.name()), "module"));
     RETURN_IF_ERROR(CheckText("producer", manifest.producer()));
@@ -203,6 +206,7 @@ class Verifier {
     using Fields = v1::EntryPoint;
     RETURN_IF_ERROR(CheckPublicName(entry_point.name()));
     if (!entry_points_.insert(entry_point.name()).second) return Invalid("the name is used twice");
+    if (entry_point.has_onnx()) return VerifyOnnxEntryPoint(*manifest_, entry_point);
     entry_point_ = &entry_point;
     dimensions_.clear();
     targets_.clear();
@@ -388,6 +392,7 @@ class Verifier {
   }
 
   std::vector<Step>& path_;
+  const v1::Manifest* manifest_ = nullptr;
   absl::flat_hash_map<std::string_view, const v1::Kernel*> kernels_;
   std::set<std::string_view> entry_points_;
   // The weights, and the buffers of the entry point and program being checked.

@@ -43,8 +43,10 @@ SubmissionId Lanes::TakeOldest(uint32_t lane) {
   return id;
 }
 
-bool Lanes::busy() const {
-  return std::ranges::any_of(held_, [](const auto& work) { return !work.empty(); });
+bool Lanes::busy() const { return computing() || !held_[copy_lane_].empty(); }
+
+bool Lanes::computing() const {
+  return std::ranges::any_of(std::span(held_).first(copy_lane_), [](const auto& work) { return !work.empty(); });
 }
 
 }  // namespace shunter::scheduler

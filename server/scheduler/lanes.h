@@ -31,6 +31,8 @@ class Lanes {
   SubmissionId TakeOldest(uint32_t lane);
 
   bool busy() const;
+  // Leaves out the copy lane.
+  bool computing() const;
 
  private:
   uint32_t ChooseCompute(std::optional<uint32_t> previous,

@@ -29,9 +29,10 @@ void Scheduler::Submit(Submission submission) {
   to_examine_.push_back(id);
 }
 
-void Scheduler::Prepared(SubmissionId id, absl::Status status) {
+void Scheduler::Prepared(SubmissionId id, absl::Status status, std::shared_ptr<const Membership> membership) {
   if (Entry* entry = FindWaiting(id)) {
     entry->prepared = std::move(status);
+    entry->membership = std::move(membership);
     to_examine_.push_back(id);
   }
 }
@@ -40,11 +41,15 @@ void Scheduler::Cancel(SubmissionId id, absl::Status cause) {
   if (Entry* entry = FindWaiting(id)) End(*entry, std::move(cause), Report::kPromptly);
 }
 
-void Scheduler::Complete(const hal::Completion& completion) {
-  Entry& entry = entries_.at(lanes_.TakeOldest(completion.ticket.lane));
-  entry.state = Entry::State::kEnded;
-  entry.result = completion.status;
-  finishing_.insert(entry.submission.queue);
+void Scheduler::Complete(const hal::Completion& completion, std::span<const absl::Status> each) {
+  Entry& leader = entries_.at(lanes_.TakeOldest(completion.ticket.lane));
+  if (leader.membership) batcher_.Ended(*leader.membership->policy);
+  for (size_t i = 0; i <= leader.followers.size(); ++i) {
+    Entry& entry = i == 0 ? leader : entries_.at(leader.followers[i - 1]);
+    entry.state = Entry::State::kEnded;
+    entry.result = each.empty() ? completion.status : each[i];
+    finishing_.insert(entry.submission.queue);
+  }
   FinishEnded();
 }
 
@@ -72,7 +77,7 @@ const Timeline* Scheduler::Find(TimelineId timeline) const {
 }
 
 void Scheduler::Run(Time now) {
-  while (next_deadline() <= now) {
+  while (!deadlines_.empty() && deadlines_.begin()->first <= now) {
     Cancel(deadlines_.begin()->second,
            absl::DeadlineExceededError("the submission's timeout passed before it could start"));
   }
@@ -81,10 +86,10 @@ void Scheduler::Run(Time now) {
       Entry* entry = FindWaiting(to_examine_.front());
       to_examine_.pop_front();
       if (entry != nullptr && queues_.at(entry->submission.queue).waiting.front() == entry) {
-        Examine(*entry);
+        Examine(*entry, now);
       }
     }
-  } while (IssueOne());
+  } while (IssueOne(now));
 }
 
 Scheduler::Entry* Scheduler::FindWaiting(SubmissionId id) {
@@ -97,14 +102,15 @@ void Scheduler::Recheck(std::span<const Timeline::Waiter> ids) {
   to_examine_.insert(to_examine_.end(), ids.begin(), ids.end());
 }
 
-void Scheduler::Examine(Entry& head) {
+void Scheduler::Examine(Entry& head, Time now) {
   const Submission& submission = head.submission;
   if (head.prepared && !head.prepared->ok()) {
     End(head, *head.prepared, Report::kInQueueOrder);
     return;
   }
   const Queue& queue = queues_.at(submission.queue);
-  bool ready = head.prepared && (chains_work_ || queue.started.empty());
+  const bool chains = chains_work_ && !head.membership;
+  bool ready = head.prepared && (chains || queue.started.empty());
   bool chained = !queue.started.empty();
   const bool watching = std::exchange(head.watching, true);
   for (const Point& wait : submission.waits) {
@@ -115,7 +121,7 @@ void Scheduler::Examine(Entry& head) {
       return;
     }
     if (!watching) timeline.AddWaiter(wait.value, submission.id);
-    ready = ready && FindPromise(wait);
+    ready = ready && chains && FindPromise(wait);
     chained = true;
   }
   if (!ready) {
@@ -124,7 +130,11 @@ void Scheduler::Examine(Entry& head) {
     End(head, absl::OkStatus(), Report::kInQueueOrder);
   } else if (!head.rank) {
     head.rank = Rank(-submission.priority, ++times_ready_);
-    ReadyFor(head).emplace(*head.rank, &head);
+    if (head.membership) {
+      batcher_.Add(*head.rank, submission.id, *head.membership, now);
+    } else {
+      ReadyFor(head).emplace(*head.rank, &head);
+    }
   }
 }
 
@@ -145,7 +155,20 @@ Scheduler::Producers Scheduler::FindProducers(const Entry& head) {
   return producers;
 }
 
-bool Scheduler::IssueOne() {
+bool Scheduler::IssueOne(Time now) {
+  // Leaders compete with all other work, but only for this turn.
+  const std::vector<SubmissionId> leaders = batcher_.FindLeaders(now, !lanes_.computing());
+  absl::InlinedVector<Rank, 4> ranks;
+  for (const SubmissionId id : leaders) {
+    Entry& leader = entries_.at(id);
+    ready_[0].emplace(ranks.emplace_back(*leader.rank), &leader);
+  }
+  const bool issued = IssueFirstReady();
+  for (const Rank& rank : ranks) ready_[0].erase(rank);
+  return issued;
+}
+
+bool Scheduler::IssueFirstReady() {
   for (const std::map<Rank, Entry*>& ready : ready_) {
     for (const auto& [rank, head] : ready) {
       const std::deque<Entry*>& started = queues_.at(head->submission.queue).started;
@@ -158,7 +181,11 @@ bool Scheduler::IssueOne() {
       const std::optional<uint32_t> lane = lanes_.Choose(
           kind, previous ? std::optional(previous->ticket->lane) : std::nullopt, producers);
       if (lane) {
-        Issue(*head, *lane, std::move(producers));
+        if (head->membership) {
+          IssueWithFollowers(*head, *lane);
+        } else {
+          Issue(*head, *lane, std::move(producers));
+        }
         return true;
       }
       // A queue whose own lane is full holds back no other. There are few such: each has work
@@ -179,12 +206,30 @@ void Scheduler::Issue(Entry& head, uint32_t lane, Producers producers) {
       waits.push_back(*producer.ticket);
     }
   }
+  head.producers = std::move(producers);
+  MarkIssued(head, owner_.Issue(submission.id, lane, waits));
+  lanes_.Add(lane, submission.id);
+}
+
+void Scheduler::IssueWithFollowers(Entry& leader, uint32_t lane) {
+  const SubmissionId id = leader.submission.id;
+  const Policy& policy = *leader.membership->policy;
+  Batcher::Batch batch = batcher_.Gather(policy, policy.max_rows);
+  if (batch.members.size() > 1) batch = batcher_.Gather(policy, owner_.Admit(id, batch.rows));
+  const hal::Ticket ticket =
+      batch.members.size() > 1 ? owner_.IssueBatch(batch, lane) : owner_.Issue(id, lane, {});
+  batcher_.Started(policy);
+  leader.followers.assign(batch.members.begin() + 1, batch.members.end());
+  for (const SubmissionId member : batch.members) MarkIssued(entries_.at(member), ticket);
+  lanes_.Add(lane, id);
+}
+
+void Scheduler::MarkIssued(Entry& head, hal::Ticket ticket) {
+  const Submission& submission = head.submission;
   Withdraw(head);
   queues_.at(submission.queue).started.push_back(&head);
   head.state = Entry::State::kIssued;
-  head.producers = std::move(producers);
-  head.ticket = owner_.Issue(submission.id, lane, waits);
-  lanes_.Add(lane, submission.id);
+  head.ticket = ticket;
   if (!chains_work_) return;
   for (const Point& signal : submission.signals) {
     TimelineState& state = timelines_[signal.timeline];
@@ -210,7 +255,9 @@ void Scheduler::Withdraw(Entry& entry) {
 }
 
 void Scheduler::Unrank(Entry& entry) {
-  if (entry.rank) ReadyFor(entry).erase(*entry.rank);
+  if (!entry.rank) return;
+  ReadyFor(entry).erase(*entry.rank);
+  if (entry.membership) batcher_.Remove(*entry.rank, *entry.membership);
   entry.rank.reset();
 }
 
@@ -280,7 +327,7 @@ void Scheduler::Finish(Entry& entry) {
   entries_.erase(id);
 }
 
-std::map<Scheduler::Rank, Scheduler::Entry*>& Scheduler::ReadyFor(const Entry& entry) {
+std::map<Rank, Scheduler::Entry*>& Scheduler::ReadyFor(const Entry& entry) {
   return ready_[entry.submission.kind == WorkKind::kCopy ? 1 : 0];
 }
 

@@ -8,18 +8,21 @@
 //
 // - Waiting: only the head of a queue is looked at. It is ready once it is prepared and each wait
 //   is reached or, on a device that chains work, promised by work already issued. So the device
-//   never holds work that needs a further submission to finish.
+//   never holds work that needs a further submission to finish. A call whose module has a policy
+//   is never chained, since it would hold up its batch; when ready it goes to the batcher.
 // - Issued: it runs to its end; cancellation and deadlines no longer apply.
 // - Ended: its result is known, but is held back until the issued work ahead of it has finished.
 //   That keeps a failure from spoiling the lower timeline values which that work is about to reach.
 // - Finished: its signals are raised or failed, and the owner is told.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <deque>
 #include <list>
 #include <map>
+#include <memory>
 #include <optional>
 #include <set>
 #include <span>
@@ -32,6 +35,7 @@
 #include "backends/hal/device.h"
 #include "base/clock.h"
 #include "base/timeline.h"
+#include "server/scheduler/batcher.h"
 #include "server/scheduler/lanes.h"
 #include "server/scheduler/submission.h"
 
@@ -45,6 +49,10 @@ class Scheduler {
     virtual ~Owner() = default;
     virtual hal::Ticket Issue(SubmissionId id, uint32_t lane,
                               std::span<const hal::Ticket> waits) = 0;
+    // How many of `rows` a batch that `leader` heads can have now.
+    virtual uint32_t Admit(SubmissionId leader, uint32_t rows) = 0;
+    // Two or more calls as one piece of work, which waits for nothing.
+    virtual hal::Ticket IssueBatch(const Batcher::Batch& batch, uint32_t lane) = 0;
     // Once for every submission.
     virtual void Finish(SubmissionId id, const absl::Status& status) = 0;
   };
@@ -55,13 +63,14 @@ class Scheduler {
   void Submit(Submission submission);
 
   // Its work can now be issued or, if `status` is not OK, never can. Ignored once it has failed.
-  void Prepared(SubmissionId id, absl::Status status);
+  void Prepared(SubmissionId id, absl::Status status,
+std::shared_ptr<const Membership> membership = nullptr);
 
   // Fails a waiting submission, wherever it is in its queue. Ignored for any other.
   void Cancel(SubmissionId id, absl::Status cause);
 
-  // Issued work has ended.
-  void Complete(const hal::Completion& completion);
+  // Issued work has ended. If `each` is given, it has the status of each member of the batch.
+  void Complete(const hal::Completion& completion, std::span<const absl::Status> each = {});
 
   // News of a timeline from outside this device. Timelines exist from their first mention.
   void Advance(TimelineId timeline, uint64_t value);
@@ -76,13 +85,12 @@ class Scheduler {
   void Run(Time now);
 
   // When Run must next be called, even if nothing happens.
-  Time next_deadline() const { return deadlines_.empty() ? kNever : deadlines_.begin()->first; }
+  Time next_deadline() const {
+return std::min(batcher_.next_deadline(), deadlines_.empty() ? kNever : deadlines_.begin()->first); }
   bool device_busy() const { return lanes_.busy(); }
   size_t unfinished() const { return entries_.size(); }
 
  private:
-  // Highest priority first, then the longest ready.
-  using Rank = std::tuple<int32_t, uint64_t>;
   using Producers = absl::InlinedVector<SubmissionId, 2>;
 
   struct Entry {
@@ -97,6 +105,9 @@ class Scheduler {
     std::optional<hal::Ticket> ticket;
     // The issued work that it was chained behind.
     Producers producers;
+    std::shared_ptr<const Membership> membership;
+    // If it heads a batch, the other members.
+    std::vector<SubmissionId> followers;
     absl::Status result;
   };
 
@@ -122,11 +133,14 @@ class Scheduler {
 
   Entry* FindWaiting(SubmissionId id);
   void Recheck(std::span<const Timeline::Waiter> ids);
-  void Examine(Entry& head);
+  void Examine(Entry& head, Time now);
   std::optional<SubmissionId> FindPromise(const Point& wait);
   Producers FindProducers(const Entry& head);
-  bool IssueOne();
+  bool IssueOne(Time now);
+  bool IssueFirstReady();
   void Issue(Entry& head, uint32_t lane, Producers producers);
+  void IssueWithFollowers(Entry& leader, uint32_t lane);
+  void MarkIssued(Entry& head, hal::Ticket ticket);
   void Withdraw(Entry& entry);
   void Unrank(Entry& entry);
   void End(Entry& entry, absl::Status result, Report report);
@@ -137,6 +151,7 @@ class Scheduler {
   const bool chains_work_;
   Owner& owner_;
   Lanes lanes_;
+  Batcher batcher_;
   absl::node_hash_map<SubmissionId, Entry> entries_;
   absl::node_hash_map<QueueId, Queue> queues_;
   absl::node_hash_map<TimelineId, TimelineState> timelines_;

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <tuple>
 
 #include "absl/container/inlined_vector.h"
 #include "base/clock.h"
@@ -11,6 +12,9 @@ namespace shunter::scheduler {
 using SubmissionId = uint64_t;
 using QueueId = uint64_t;
 using TimelineId = uint64_t;
+
+// Of a ready submission: highest priority first, then the longest ready.
+using Rank = std::tuple<int32_t, uint64_t>;
 
 struct Point {
   TimelineId timeline = 0;

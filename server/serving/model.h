@@ -19,6 +19,9 @@ namespace shunter::serving {
 
 // All that it points to stays valid until it is answered.
 struct Request {
+  // Sets the model's default aside.
+  static constexpr uint64_t kNoTimeout = UINT64_MAX;
+
   std::vector<control::Input> inputs;
   // The outputs to return, in this order. None means all.
   std::vector<std::string_view> outputs;

@@ -56,13 +56,14 @@ class Models {
   inference::RepositoryIndexResponse Index();
 
   // Reads the model from the repository again, with `config` in place of its config.pbtxt if given.
-  // `done` is called on another thread, once it serves or has failed.
+  // `done` is called, perhaps on another thread, once it serves or has failed.
   void Load(std::string name, std::optional<inference::ModelConfig> config, Done done);
   // Polling leaves it unloaded until the next Load. `dependents` also unloads an ensemble's steps.
   void Unload(std::string name, bool dependents, Done done);
 
  private:
   struct Adapted {
+    uint64_t key = 0;
     std::weak_ptr<control::StoredModule> module;
     std::shared_ptr<Profile> profile;
   };

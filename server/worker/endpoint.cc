@@ -39,6 +39,7 @@ Endpoint::Endpoint(hal::Device& device, ipc::Channel& front, int socket)
       front_(front),
       socket_(socket),
       executor_(device, {.reply = std::bind_front(&Endpoint::Reply, this),
+.executed = std::bind_front(&Endpoint::ReplyToInvoke, this),
                          .take_fd = [socket]() -> absl::StatusOr<UniqueFd> {
                            ASSIGN_OR_RETURN(auto fds, ipc::ReceiveFds(socket, 1));
                            return std::move(fds[0]);
@@ -207,12 +208,20 @@ void Endpoint::Reply(uint64_t id, const absl::Status& status, Buffer* buffer) {
   internal::Reply reply;
   reply.set_id(id);
   if (!status.ok()) ipc::ToMessage(status, *reply.mutable_status());
-  if (buffer != nullptr) {
-    *reply.mutable_memory() = buffer->description;
-    reply.set_has_fd(buffer->fd.valid());
-  }
-  if (reply.has_fd()) {
-    with_fds_.emplace_back(std::move(reply), std::move(buffer->fd));
+  if (buffer != nullptr) *reply.mutable_memory() = buffer->description;
+  Send(std::move(reply), buffer != nullptr ? std::move(buffer->fd) : UniqueFd());
+}
+
+void Endpoint::ReplyToInvoke(uint64_t id, internal::Execution execution, UniqueFd outputs) {
+  internal::Reply reply;
+  reply.set_id(id);
+  *reply.mutable_execution() = std::move(execution);
+  Send(std::move(reply), std::move(outputs));
+}
+
+void Endpoint::Send(internal::Reply reply, UniqueFd fd) {
+  if (fd.valid()) {
+    with_fds_.emplace_back(std::move(reply), std::move(fd));
   } else {
     front_.Send(reply.SerializeAsString());
   }

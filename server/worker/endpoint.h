@@ -54,6 +54,8 @@ class Endpoint {
   // Returns false if the client has become busy again.
   bool Park(Attached& attached, Time alarm);
   void Reply(uint64_t id, const absl::Status& status, Buffer* buffer = nullptr);
+  void ReplyToInvoke(uint64_t id, internal::Execution execution, UniqueFd outputs);
+  void Send(internal::Reply reply, UniqueFd fd);
   // As many as the socket has room for.
   void SendRepliesWithFds();
   void Rest(Time now, Time active);

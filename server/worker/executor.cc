@@ -25,6 +25,16 @@ void SetProgram(Work& work, const std::shared_ptr<Program>& program) {
   work.ready = true;
 }
 
+void Describe(hal::ModelOutcome& outcome, internal::Execution& execution) {
+  for (const auto& [index, shape, size] : outcome.returned) {
+    internal::Execution::Output& output = *execution.add_outputs();
+    output.set_index(index);
+    output.mutable_shape()->Add(shape.begin(), shape.end());
+    output.set_size(size);
+  }
+  execution.set_data(std::move(outcome.data));
+}
+
 scheduler::WorkKind KindOf(const v1::Submission& submission) {
   if (submission.has_call()) return scheduler::WorkKind::kCompute;
   return submission.has_copy() || submission.has_fill() ? scheduler::WorkKind::kCopy
@@ -45,15 +55,18 @@ Executor::Executor(hal::Device& device, Hooks hooks)
       hooks_(std::move(hooks)),
       background_(hooks_.wake),
       programs_(device, background_),
+      buckets_(device, background_, programs_),
       scheduler_(device.info().capabilities, *this) {}
 
 void Executor::Handle(internal::Request request, Time now, Listener* listener) {
+  now_ = now;
   switch (request.kind_case()) {
     case internal::Request::kLoadModule:
       LoadModule(request.id(), request.load_module());
       break;
     case internal::Request::kUnloadModule:
       programs_.Unload(request.unload_module());
+      buckets_.Unload(request.unload_module());
       break;
     case internal::Request::kCreateBuffer:
       CreateBuffer(request.id(), request.create_buffer());
@@ -85,22 +98,23 @@ void Executor::Handle(internal::Request request, Time now, Listener* listener) {
 }
 
 bool Executor::Step(Time now) {
+  now_ = now;
   const bool delivered = background_.Deliver();
   completions_.clear();
   if (scheduler_.device_busy()) device_.Poll(completions_);
-  for (const hal::Completion& completion : completions_) scheduler_.Complete(completion);
+  for (const hal::Completion& completion : completions_) Complete(completion);
   issued_ = false;
   scheduler_.Run(now);
   return delivered || issued_ || !completions_.empty();
 }
 
-void Executor::LoadModule(uint64_t id, uint64_t key) {
+void Executor::LoadModule(uint64_t id, const internal::LoadModule& request) {
   absl::StatusOr<UniqueFd> file = hooks_.take_fd();
   if (!file.ok()) {
     hooks_.reply(id, file.status(), nullptr);
     return;
   }
-  programs_.Load(key, *std::move(file)).Then([this, id](const auto& loaded) {
+  programs_.Load(request, *std::move(file)).Then([this, id](const auto& loaded) {
     hooks_.reply(id, loaded.status(), nullptr);
   });
 }
@@ -139,6 +153,7 @@ void Executor::Submit(uint64_t id, internal::Submit& submit, Time now, Listener*
   auto work = std::make_shared<Work>();
   work->submission = std::move(*submit.mutable_submission());
   work->module = submit.module();
+  if (submit.has_invoke()) work->invoke = std::move(*submit.mutable_invoke());
   if (!submit.has_refusal()) return Submit(std::move(submission), std::move(work), listener);
   Enqueue(std::move(submission), std::move(work), listener);
   scheduler_.Prepared(id, ipc::FromMessage(submit.refusal()));
@@ -154,14 +169,14 @@ Work& Executor::Enqueue(scheduler::Submission submission, std::shared_ptr<Work> 
                         Listener* listener) {
   submission.kind = KindOf(work->submission);
   if (submission.queue == 0) submission.queue = kOwnQueue | submission.id;
-  Entry& entry = entries_[submission.id] = {std::move(work), listener};
+  Entry& entry = entries_[submission.id] = {std::move(work), listener, now_};
   scheduler_.Submit(std::move(submission));
   return *entry.work;
 }
 
 void Executor::Prepare(uint64_t id, Work& work) {
   if (work.ready) {
-    scheduler_.Prepared(id, absl::OkStatus());
+    scheduler_.Prepared(id, absl::OkStatus(), work.membership);
   } else if (!work.submission.has_call()) {
     const absl::Status status = PrepareTransfer(work);
     work.ready = status.ok();
@@ -203,7 +218,11 @@ absl::Status Executor::PrepareCall(uint64_t id, Work& work) {
   const v1::Call& call = work.submission.call();
   for (const v1::Binding& input : call.inputs()) RETURN_IF_ERROR(HoldBuffer(input.buffer(), work));
   for (const v1::Binding& output : call.outputs()) {
-    RETURN_IF_ERROR(HoldBuffer(output.buffer(), work));
+    if (work.invoke && output.buffer() == 0) {
+      work.buffers.emplace_back();
+    } else {
+      RETURN_IF_ERROR(HoldBuffer(output.buffer(), work));
+    }
   }
   Eventual<LoadedModule>* module = programs_.FindModule(work.module);
   if (module == nullptr) {
@@ -222,29 +241,102 @@ absl::Status Executor::PrepareProgram(uint64_t id, const std::shared_ptr<LoadedM
   if (found == entries_.end()) return absl::OkStatus();
   Work& work = *found->second.work;
   const v1::Call& call = work.submission.call();
-  ASSIGN_OR_RETURN(const module::EntryPoint* entry_point,
-                   module->file->FindEntryPoint(call.entry_point()));
-  ASSIGN_OR_RETURN(ValidCall valid, ValidateCall(call, *entry_point, work.buffers));
-  work.operations = std::move(valid.operations);
-  programs_.FindProgram(module, *entry_point, valid.layout, work.interest)
-      ->Then([this, id](const Eventual<Program>::Result& program) {
+  ASSIGN_OR_RETURN(work.entry_point, module->file->FindEntryPoint(call.entry_point()));
+  const module::EntryPoint& entry_point = *work.entry_point;
+  ASSIGN_OR_RETURN(work.call, ValidateCall(call, entry_point, work.buffers, work.invoke ? &*work.invoke : nullptr));
+  work.loaded = module;
+  work.operations = std::move(work.call.operations);
+  work.membership = module->batching.Join(entry_point, work.call);
+  if (entry_point.onnx()) {
+    if (!module->models.contains(&entry_point)) {
+      return absl::FailedPreconditionError(entry_point.label() + " is an ONNX model, which runs only on cpu devices");
+    }
+    work.ready = true;
+    scheduler_.Prepared(id, absl::OkStatus(), work.membership);
+    return absl::OkStatus();
+  }
+  programs_.FindProgram(module, entry_point, work.call.layout, work.interest)
+      ->Then([this, id, membership = work.membership](const Eventual<Program>::Result& program) {
         const auto waiting = entries_.find(id);
         if (waiting != entries_.end() && program.ok()) SetProgram(*waiting->second.work, *program);
-        scheduler_.Prepared(id, program.status());
+        scheduler_.Prepared(id, program.status(), membership);
       });
+  if (work.membership && !work.membership->key.empty()) buckets_.Anticipate(work);
   return absl::OkStatus();
 }
 
 hal::Ticket Executor::Issue(uint64_t id, uint32_t lane, std::span<const hal::Ticket> waits) {
   issued_ = true;
-  return device_.Issue(lane, waits, entries_.at(id).work->operations);
+  Entry& entry = entries_.at(id);
+  entry.issued = now_;
+  const Work& work = *entry.work;
+  if (work.entry_point == nullptr || !work.entry_point->onnx()) {
+    return device_.Issue(lane, waits, work.operations);
+  }
+  return Launch(std::make_unique<Batch>(std::vector<Batch::Member>{{id, &work}}, nullptr), lane, waits);
+}
+
+uint32_t Executor::Admit(uint64_t leader, uint32_t rows) {
+  const Work& work = *entries_.at(leader).work;
+  return work.entry_point->onnx() ? rows : buckets_.Admit(work, rows);
+}
+
+hal::Ticket Executor::IssueBatch(const scheduler::Batcher::Batch& calls, uint32_t lane) {
+  issued_ = true;
+  std::vector<Batch::Member> members;
+  for (const uint64_t id : calls.members) {
+    Entry& entry = entries_.at(id);
+    entry.issued = now_;
+    entry.batch_rows = calls.rows;
+    entry.joined = !members.empty();
+    members.push_back({id, entry.work.get()});
+  }
+  const Work& leader = *members.front().work;
+  auto bucket = leader.entry_point->onnx() ? nullptr : buckets_.Find(leader, calls.rows);
+  return Launch(std::make_unique<Batch>(std::move(members), std::move(bucket)), lane);
+}
+
+hal::Ticket Executor::Launch(std::unique_ptr<Batch> batch, uint32_t lane, std::span<const hal::Ticket> waits) {
+  const hal::Ticket ticket = device_.Issue(lane, waits, batch->operations());
+  batches_[{ticket.lane, ticket.sequence}] = std::move(batch);
+  return ticket;
+}
+
+void Executor::Complete(const hal::Completion& completion) {
+  auto found = batches_.extract({completion.ticket.lane, completion.ticket.sequence});
+  if (!found) return scheduler_.Complete(completion);
+  Batch& batch = *found.mapped();
+  // A device that chains work fails only by being lost. On any other, the lane stays the batch's.
+  if (!batch.Conclude(completion.status, !device_.info().capabilities.chains_work)) {
+    Launch(std::move(found.mapped()), completion.ticket.lane);
+    return;
+  }
+  absl::InlinedVector<absl::Status, 8> each;
+  for (hal::ModelOutcome& outcome : batch.outcomes()) {
+    Entry& entry = entries_.at(batch.members()[each.size()].id);
+    each.push_back(outcome.status);
+    if (outcome.returned.empty()) continue;
+    entry.outcome = std::make_unique<hal::ModelOutcome>(std::move(outcome));
+  }
+  scheduler_.Complete(completion, each);
 }
 
 void Executor::Finish(uint64_t id, const absl::Status& status) {
   // Its memory is let go first, so that a client which sees the reply can allocate it again.
-  Listener* const listener = entries_.extract(id).mapped().listener;
-  if ((id & kOwnId) == 0) hooks_.reply(id, status, nullptr);
-  if (listener != nullptr) listener->Finished(id, status);
+  Entry entry = std::move(entries_.extract(id).mapped());
+  const bool invoked = std::exchange(entry.work, nullptr)->invoke.has_value();
+  if (invoked && status.ok()) {
+    internal::Execution execution;
+    execution.set_queued_nanoseconds(std::chrono::nanoseconds(entry.issued - entry.arrived).count());
+    execution.set_running_nanoseconds(std::chrono::nanoseconds(now_ - entry.issued).count());
+    execution.set_rows(entry.batch_rows);
+    execution.set_joined(entry.joined);
+    if (entry.outcome) Describe(*entry.outcome, execution);
+    hooks_.executed(id, std::move(execution), entry.outcome ? std::move(entry.outcome->file) : UniqueFd());
+  } else if ((id & kOwnId) == 0) {
+    hooks_.reply(id, status, nullptr);
+  }
+  if (entry.listener != nullptr) entry.listener->Finished(id, status);
 }
 
 }  // namespace shunter::worker

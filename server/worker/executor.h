@@ -11,27 +11,11 @@
 #include "base/file.h"
 #include "server/scheduler/scheduler.h"
 #include "server/worker/background.h"
-#include "server/worker/buffer.h"
-#include "server/worker/program_cache.h"
+#include "server/worker/batch.h"
+#include "server/worker/work.h"
 #include "shunter/internal/worker.pb.h"
 
 namespace shunter::worker {
-
-// What a submission does, and all that it holds for that. Once ready it does not change, and any
-// number of submissions can share it.
-struct Work {
-  // Only its call, copy or fill is used.
-  v1::Submission submission;
-  // The key of the module that it calls.
-  uint64_t module = 0;
-
-  bool ready = false;
-  std::vector<std::shared_ptr<Buffer>> buffers;
-  std::shared_ptr<Program> program;
-  // While the program is being made.
-  ProgramCache::Interest interest;
-  std::vector<hal::Operation> operations;
-};
 
 // A timeout of zero means none.
 Time DeadlineAfter(Time now, uint64_t timeout_microseconds);
@@ -49,6 +33,8 @@ class Executor : private scheduler::Scheduler::Owner {
   struct Hooks {
     // With the buffer, if the request has made one. It takes the buffer's fd.
     std::function<void(uint64_t id, const absl::Status& status, Buffer* buffer)> reply;
+    // In place of `reply`, for an Invoke that has succeeded.
+    std::function<void(uint64_t id, internal::Execution execution, UniqueFd outputs)> executed;
     // The fd that the request being handled carries.
     std::function<absl::StatusOr<UniqueFd>()> take_fd;
     // Called from other threads when Step has something to do.
@@ -92,9 +78,15 @@ class Executor : private scheduler::Scheduler::Owner {
   struct Entry {
     std::shared_ptr<Work> work;
     Listener* listener = nullptr;
+    // The rest is for an Invoke's reply.
+    Time arrived;
+    Time issued;
+    uint32_t batch_rows = 0;
+    bool joined = false;
+    std::unique_ptr<hal::ModelOutcome> outcome;
   };
 
-  void LoadModule(uint64_t id, uint64_t key);
+  void LoadModule(uint64_t id, const internal::LoadModule& request);
   void CreateBuffer(uint64_t id, const internal::CreateBuffer& create);
   void Submit(uint64_t id, internal::Submit& submit, Time now, Listener* listener);
   Work& Enqueue(scheduler::Submission submission, std::shared_ptr<Work> work, Listener* listener);
@@ -106,6 +98,10 @@ class Executor : private scheduler::Scheduler::Owner {
   absl::Status PrepareProgram(uint64_t id, const std::shared_ptr<LoadedModule>& module);
 
   hal::Ticket Issue(uint64_t id, uint32_t lane, std::span<const hal::Ticket> waits) override;
+  uint32_t Admit(uint64_t leader, uint32_t rows) override;
+  hal::Ticket IssueBatch(const scheduler::Batcher::Batch& calls, uint32_t lane) override;
+  hal::Ticket Launch(std::unique_ptr<Batch> batch, uint32_t lane, std::span<const hal::Ticket> waits = {});
+  void Complete(const hal::Completion& completion);
   void Finish(uint64_t id, const absl::Status& status) override;
 
   hal::Device& device_;
@@ -115,12 +111,16 @@ class Executor : private scheduler::Scheduler::Owner {
   // Outlives all that it has shared.
   Background background_;
   ProgramCache programs_;
+  Buckets buckets_;
   absl::flat_hash_map<uint64_t, std::shared_ptr<Buffer>> buffers_;
   absl::flat_hash_map<uint64_t, Entry> entries_;
+  // By their tickets' lanes and numbers.
+  absl::flat_hash_map<std::pair<uint32_t, uint64_t>, std::unique_ptr<Batch>> batches_;
   scheduler::Scheduler scheduler_;
   std::vector<hal::Completion> completions_;
   uint64_t last_id_ = 0;
   bool issued_ = false;
+  Time now_;
 };
 
 }  // namespace shunter::worker

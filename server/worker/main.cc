@@ -85,6 +85,8 @@ absl::Status Run() {
 }  // namespace shunter::worker
 
 int main() {
+  // ONNX Runtime's wheel would otherwise report to its makers. No other thread exists yet.
+  setenv("ORT_DISABLE_TELEMETRY", "1", 1);
   const absl::Status status = shunter::worker::Run();
   if (status.ok()) return EXIT_SUCCESS;
   std::fprintf(stderr, "shunter-worker: %s\n", std::string(status.message()).c_str());

@@ -16,6 +16,9 @@ absl::Status LoadResources(hal::Device& device, LoadedModule& loaded) {
     }
     loaded.resources.kernels.push_back(source ? loaded.kernels.back().get() : nullptr);
   }
+  for (const auto& [entry_point, source] : needs.models) {
+    ASSIGN_OR_RETURN(loaded.models[entry_point], device.LoadModel(source));
+  }
   // Weights with equal contents, such as tied embeddings, are one range of the file.
   std::map<std::pair<const std::byte*, size_t>, const hal::Memory*> by_range;
   for (const auto& bytes : needs.weights) {
@@ -33,14 +36,15 @@ absl::Status LoadResources(hal::Device& device, LoadedModule& loaded) {
 
 }  // namespace
 
-Eventual<LoadedModule>& ProgramCache::Load(uint64_t key, UniqueFd file) {
-  auto eventual = modules_[key] = std::make_shared<Eventual<LoadedModule>>();
+Eventual<LoadedModule>& ProgramCache::Load(const internal::LoadModule& request, UniqueFd file) {
+  auto eventual = modules_[request.key()] = std::make_shared<Eventual<LoadedModule>>();
   background_.Run(
       Background::Kind::kModules,
-      [&device = device_, &background = background_, key,
+      [&device = device_, &background = background_, request,
        fd = std::make_shared<UniqueFd>(std::move(file))]() -> Eventual<LoadedModule>::Result {
         auto loaded = std::make_unique<LoadedModule>();
-        loaded->key = key;
+        loaded->key = request.key();
+loaded->batching = Batching::From(request.policy(), device.info().capabilities);
         ASSIGN_OR_RETURN(loaded->file,
                          module::Module::Open(fd->get(), module::Module::Checksum::kTrust));
         RETURN_IF_ERROR(LoadResources(device, *loaded));

@@ -11,6 +11,7 @@
 #include "base/file.h"
 #include "server/module/module.h"
 #include "server/worker/background.h"
+#include "server/worker/batching.h"
 #include "server/worker/eventual.h"
 
 namespace shunter::worker {
@@ -22,6 +23,8 @@ struct LoadedModule {
   std::vector<std::unique_ptr<hal::Kernel>> kernels;
   std::vector<std::unique_ptr<hal::Memory>> weights;
   hal::Resources resources;
+  absl::flat_hash_map<const module::EntryPoint*, std::unique_ptr<hal::Model>> models;
+  Batching batching;
 };
 
 // An entry point made ready at one shape.
@@ -42,7 +45,7 @@ class ProgramCache {
   ProgramCache(hal::Device& device, Background& background)
       : device_(device), background_(background) {}
 
-  Eventual<LoadedModule>& Load(uint64_t key, UniqueFd file);
+  Eventual<LoadedModule>& Load(const internal::LoadModule& request, UniqueFd file);
   void Unload(uint64_t key);
   // Null if the key is not loaded or loading.
   Eventual<LoadedModule>* FindModule(uint64_t key);

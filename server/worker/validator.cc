@@ -72,6 +72,7 @@ absl::Status Place(std::span<Bound> all) {
     if (bound.binding == nullptr) {
       return absl::InvalidArgumentError(bound.Describe() + " is missing");
     }
+    if (bound.buffer == nullptr) continue;
     const uint64_t offset = bound.binding->offset();
     ASSIGN_OR_RETURN(bound.span, SpanOf(*bound.buffer, offset, bound.layout->size,
                                         [&] { return bound.Describe(); }));
@@ -87,6 +88,46 @@ absl::Status Place(std::span<Bound> all) {
       }
     }
   }
+  return absl::OkStatus();
+}
+
+// A caller's word for an output's shape stands above the model's declaration.
+absl::Status TakeOutputShapes(const v1::Call& call, std::vector<module::TensorLayout>& outputs) {
+  for (const v1::Binding& binding : call.outputs()) {
+    const auto output = std::ranges::find(outputs, binding.name(), &module::TensorLayout::name);
+    if (output == outputs.end() || static_cast<DataType>(binding.type()) != output->type) continue;
+    if (binding.shape_size() > kMaxOnnxRank) {
+      return absl::InvalidArgumentError(absl::StrCat("output ", Quote(binding.name()), " has rank ",
+                                                     binding.shape_size(), "; the limit is ", kMaxOnnxRank));
+    }
+    output->shape.assign(binding.shape().begin(), binding.shape().end());
+    ASSIGN_OR_RETURN(output->size, module::DenseSize(output->type, output->shape));
+    output->open = false;
+  }
+  return absl::OkStatus();
+}
+
+// Only the outputs that are bound are computed.
+absl::Status BindModel(std::span<Bound> given, const internal::Invoke* invoke, hal::ModelCall& call) {
+  std::vector<Bound> all;
+  std::ranges::copy_if(given, std::back_inserter(all), [](const Bound& bound) { return bound.binding != nullptr; });
+  if (all.empty() || !all.back().output) return absl::InvalidArgumentError("no output is bound");
+  for (const Bound& bound : all) {
+    if (invoke == nullptr && bound.layout->type == DataType::kString) {
+      return absl::InvalidArgumentError(bound.Describe() + " holds strings, which only Invoke carries");
+    }
+    if (bound.layout->open && bound.buffer != nullptr) {
+      return absl::InvalidArgumentError(bound.Describe() + " needs its type and shape, which the model does not declare");
+    }
+  }
+  RETURN_IF_ERROR(Place(all));
+  for (const Bound& bound : all) {
+    const module::TensorLayout& layout = *bound.layout;
+    hal::ModelTensor tensor = {std::string(layout.name), layout.type, layout.shape};
+    if (bound.buffer != nullptr) tensor.place = bound.span;
+    (bound.output ? call.outputs : call.inputs).push_back(std::move(tensor));
+  }
+  if (invoke != nullptr) call.max_returned_bytes = invoke->max_returned_bytes();
   return absl::OkStatus();
 }
 
@@ -138,7 +179,7 @@ absl::StatusOr<hal::Operation> ValidateFill(const v1::Fill& fill, const Buffer& 
 }
 
 absl::StatusOr<ValidCall> ValidateCall(const v1::Call& call, const module::EntryPoint& entry_point,
-                                       std::span<const std::shared_ptr<Buffer>> buffers) {
+                                       std::span<const std::shared_ptr<Buffer>> buffers, const internal::Invoke* invoke) {
   absl::InlinedVector<module::GivenTensor, 8> given;
   for (const v1::Binding& input : call.inputs()) {
     given.push_back({input.name(), static_cast<DataType>(input.type()),
@@ -146,11 +187,17 @@ absl::StatusOr<ValidCall> ValidateCall(const v1::Call& call, const module::Entry
   }
   ValidCall valid;
   ASSIGN_OR_RETURN(valid.layout, entry_point.Resolve(given));
-  const module::CallLayout& layout = valid.layout;
+  module::CallLayout& layout = valid.layout;
+  if (entry_point.onnx()) {
+    RETURN_IF_ERROR(WithContext(TakeOutputShapes(call, layout.outputs), entry_point.label()));
+  }
 
   absl::InlinedVector<Bound, 8> all;
   for (size_t i = 0; i < layout.inputs.size(); ++i) {
     const uint32_t place = layout.given[i];
+    if (invoke != nullptr && layout.inputs[i].type == DataType::kString) {
+      layout.inputs[i].size = invoke->input_sizes(static_cast<int>(place));
+    }
     all.push_back({.layout = &layout.inputs[i],
                    .binding = &call.inputs(static_cast<int>(place)),
                    .buffer = buffers[place].get()});
@@ -160,8 +207,10 @@ absl::StatusOr<ValidCall> ValidateCall(const v1::Call& call, const module::Entry
   }
   absl::Status status =
       BindOutputs(call, buffers.subspan(given.size()), std::span(all).subspan(given.size()));
-  if (status.ok()) status = Place(all);
+  if (status.ok()) status = entry_point.onnx() ? BindModel(all, invoke, valid.model_call) : Place(all);
   RETURN_IF_ERROR(WithContext(status, entry_point.label()));
+  if (entry_point.onnx()) return valid;
+  for (const Bound& bound : all) valid.spans.push_back(bound.span);
   valid.operations = OperationsFor(all);
   return valid;
 }

@@ -10,7 +10,7 @@
 #include "backends/hal/device.h"
 #include "server/module/entry_point.h"
 #include "server/worker/buffer.h"
-#include "shunter/v1/shunter.pb.h"
+#include "shunter/internal/worker.pb.h"
 
 namespace shunter::worker {
 
@@ -21,12 +21,17 @@ absl::StatusOr<hal::Operation> ValidateFill(const v1::Fill& fill, const Buffer& 
 
 struct ValidCall {
   module::CallLayout layout;
-  // One Run, which still lacks its executable, and the transfers to and from staging around it.
+  // For a compiled entry point: where the caller has its inputs and then its outputs; and one Run,
+  // which still lacks its executable, with the transfers to and from staging around it.
+  std::vector<hal::Span> spans;
   std::vector<hal::Operation> operations;
+  // For an ONNX model. Its tensors are in the signature's order.
+  hal::ModelCall model_call;
 };
 
-// `buffers` are those of the call's inputs and then its outputs, in the call's order.
+// `buffers` are those of the call's inputs and then its outputs, in the call's order. `invoke`
+// may be null.
 absl::StatusOr<ValidCall> ValidateCall(const v1::Call& call, const module::EntryPoint& entry_point,
-                                       std::span<const std::shared_ptr<Buffer>> buffers);
+                                       std::span<const std::shared_ptr<Buffer>> buffers, const internal::Invoke* invoke);
 
 }  // namespace shunter::worker

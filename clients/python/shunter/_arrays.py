@@ -31,6 +31,7 @@ DTYPES: dict[int, np.dtype[Any]] = {
 }
 _NUMBERS = {dtype: number for number, dtype in DTYPES.items()}
 BF16 = 11
+STRING = 14
 # DLPack's code and number of bits for each.
 DLPACK_TYPES = {
     number: (
@@ -80,6 +81,33 @@ def dense(value: Any) -> NDArray[Any]:
         value = value.numpy() if copied else np.from_dlpack(value)
     array = np.asarray(value, order="C")
     return array if array.dtype.isnative else array.astype(array.dtype.newbyteorder())
+
+
+def encode(value: Any) -> tuple[int, tuple[int, ...], NDArray[np.uint8]]:
+    """The type, shape and bytes of an input. Strings go as UTF-8, each after its length."""
+    # NumPy's own string types would drop trailing zero bytes.
+    array = np.array(value, dtype=object) if isinstance(value, str | bytes) else dense(value)
+    if array.dtype.kind not in "OSUT":
+        return type_number(array.dtype), array.shape, raw(array)
+    data = bytearray()
+    for element in array.reshape(-1).tolist():
+        if not isinstance(element, str | bytes):
+            raise TypeError(f"a tensor of objects holds str or bytes, not {type(element).__name__}")
+        encoded = element.encode() if isinstance(element, str) else element
+        data += len(encoded).to_bytes(4, "little") + encoded
+    return STRING, array.shape, np.frombuffer(data, np.uint8)
+
+
+def decode(number: int, shape: tuple[int, ...], data: Any) -> NDArray[Any]:
+    """An output. Strings come as an array of `bytes` objects."""
+    if number != STRING:
+        return np.ndarray(shape, dtype_of(number), data)
+    array = np.empty(shape, object)
+    elements, rest = array.reshape(-1), memoryview(data).cast("B")
+    for index in range(array.size):
+        end = 4 + int.from_bytes(rest[:4], "little")
+        elements[index], rest = bytes(rest[4:end]), rest[end:]
+    return array
 
 
 def raw(array: NDArray[Any]) -> NDArray[np.uint8]:

@@ -58,8 +58,9 @@ class ModuleInfo:
 
 
 def _parameters(fields: Sequence[_native.Parameter]) -> tuple[Parameter, ...]:
+    dtypes = _arrays.DTYPES | {_arrays.STRING: np.dtype(object)}
     return tuple(
-        Parameter(name, _arrays.DTYPES.get(number, np.dtype("V0")), shape, alignment)
+        Parameter(name, dtypes.get(number, np.dtype("V0")), shape, alignment)
         for name, number, shape, alignment in fields
     )
 
@@ -157,17 +158,9 @@ class Model:
         """
         if (gpu := _gpu_of(inputs)) is not None:
             return self._gpu_calls.invoke(self._target, gpu, inputs, self._timeout)
-        tensors = []
-        for name, value in inputs.items():
-            array = _arrays.dense(value)
-            tensors.append(
-                (name, _arrays.type_number(array.dtype), array.shape, _arrays.raw(array))
-            )
+        tensors = [(name, *_arrays.encode(value)) for name, value in inputs.items()]
         outputs = _native.invoke(self._client, *self._target, tensors, self._timeout)
-        return {
-            name: np.ndarray(shape, _arrays.dtype_of(number), data)
-            for name, number, shape, data in outputs
-        }
+        return {name: _arrays.decode(number, shape, data) for name, number, shape, data in outputs}
 
     def unload(self) -> None:
         """Drops the name that it was loaded or found by, or else this client's hold on it."""

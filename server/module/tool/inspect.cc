@@ -63,6 +63,7 @@ std::string Describe(const v1::EntryPoint& entry_point) {
   }
   list("input", entry_point.inputs());
   list("output", entry_point.outputs());
+  if (entry_point.has_onnx()) line("program", "cpu: ONNX Runtime");
   for (const v1::Program& program : entry_point.programs()) {
     line("program",
          absl::StrCat(
@@ -106,7 +107,8 @@ Json ToJson(const v1::EntryPoint& entry_point) {
           {"dimensions", dimensions},
           {"inputs", ToJson(entry_point.inputs())},
           {"outputs", ToJson(entry_point.outputs())},
-          {"programs", programs}};
+          {"programs", programs},
+          {"onnx", entry_point.has_onnx()}};
 }
 
 }  // namespace

@@ -15,6 +15,7 @@
 #include "server/module/tool/compiler.h"
 #include "server/module/tool/npy.h"
 #include "server/module/tool/output_file.h"
+#include "server/module/tool/pack_onnx.h"
 #include "server/module/tool/targets.h"
 #include "server/module/tool/text_manifest.h"
 #include "server/module/tool/trial.h"
@@ -288,6 +289,7 @@ absl::Status Pack(const PackOptions& options, std::ostream& notes) {
     RETURN_IF_ERROR(
         WithContext(CheckArchitecture(v1::Code::CUBIN, architecture), "--cuda-architecture"));
   }
+  if (options.manifest.extension() == ".onnx") return PackOnnx(options, notes);
   ASSIGN_OR_RETURN(const TextManifest text, TextManifest::Read(options.manifest));
   return Packer(options, text, notes).Run();
 }

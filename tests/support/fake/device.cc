@@ -43,6 +43,9 @@ void Execute(const hal::Clear& clear) {
   std::ranges::fill(BytesOf(clear.to), std::byte{clear.byte});
 }
 
+// The fake loads no ONNX model.
+void Execute(const hal::Infer& /*infer*/) { std::abort(); }
+
 void Execute(const hal::Run& run) {
   const auto& executable = static_cast<const Executable&>(*run.executable);
   Memory scratch({});

@@ -28,7 +28,7 @@ RingsRig::RingsRig(const hal::Capabilities& capabilities)
     : sockets_(ipc::CreateSocketPair().value()),
       device_(capabilities),
       endpoint_(device_, worker_, sockets_.second.get()) {
-  Await(absl::StrCat("load_module: ", kModule), std::array{CopierFile().get()});
+  Await(absl::StrCat("load_module { key: ", kModule, " }"), std::array{CopierFile().get()});
 }
 
 RingsRig::Peer& RingsRig::Attach(uint64_t client) {

@@ -21,6 +21,17 @@ struct Rig : Scheduler::Owner {
     return tickets[id] = device.Issue(lane, waits, {});
   }
 
+  uint32_t Admit(SubmissionId /*leader*/, uint32_t rows) override {
+    return std::min(rows, admitted_rows);
+  }
+
+  hal::Ticket IssueBatch(const Batcher::Batch& batch, uint32_t lane) override {
+    batches.push_back(batch.members);
+    const hal::Ticket ticket = Issue(batch.members.front(), lane, {});
+    for (const SubmissionId id : batch.members) tickets[id] = ticket;
+    return ticket;
+  }
+
   void Finish(SubmissionId id, const absl::Status& status) override {
     EXPECT_TRUE(results.emplace(id, status).second) << id << " finished twice";
     finished.push_back(id);
@@ -41,6 +52,8 @@ struct Rig : Scheduler::Owner {
   fake::Device device;
   Scheduler scheduler;
   Time now;
+  uint32_t admitted_rows = UINT32_MAX;
+  std::vector<std::vector<SubmissionId>> batches;
   std::map<SubmissionId, hal::Ticket> tickets;
   std::map<SubmissionId, absl::Status> results;
   std::vector<SubmissionId> issued;

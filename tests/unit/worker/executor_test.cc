@@ -23,7 +23,7 @@ class ExecutorTest : public testing::TestWithParam<hal::Capabilities> {
 
   void SetUp() override {
     fd_ = test::CopierFile();
-    ASSERT_OK(Do("load_module: 1"));
+    ASSERT_OK(Do("load_module { key: 1 }"));
     ASSERT_OK(Do("create_buffer { handle: 1 size: 4096 }"));
     fd_ = CreateSharedMemory("test", kSize).value();
     staging_ = Mapping::Shared(fd_.get(), kSize, Mapping::Access::kReadWrite).value();

@@ -26,6 +26,8 @@ enum class DataType : int32_t {
   kBf16 = 11,
   kF32 = 12,
   kF64 = 13,
+  // For ONNX models, through Invoke. Each element is a 32-bit length and then that many bytes.
+  kString = 14,
 };
 
 // A dense, row-major tensor in the caller's memory.

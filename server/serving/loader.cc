@@ -1,0 +1,190 @@
+#include "server/serving/loader.h"
+
+#include <algorithm>
+#include <deque>
+#include <future>
+
+#include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "base/log/log.h"
+#include "base/status.h"
+#include "server/module/invalid.h"
+#include "server/module/limits.h"
+#include "server/module/onnx_import.h"
+#include "server/module/text_format.h"
+#include "server/serving/config.h"
+#include "server/serving/layout.h"
+#include "server/serving/limits.h"
+#include "server/serving/module_model.h"
+#include "server/serving/warmup.h"
+
+namespace shunter::serving {
+namespace {
+
+namespace fs = std::filesystem;
+using inference::ModelInstanceGroup;
+using module::Invalid;
+using Checksum = module::Module::Checksum;
+// By device.
+using Instances = std::map<std::string, uint32_t>;
+
+// The daemon works from a copy, so the repository's file can be replaced at any moment.
+absl::Status CopyModule(const fs::path& file, int to, Watch& watch) {
+  ASSIGN_OR_RETURN(const UniqueFd from, watch.Open(file));
+  ASSIGN_OR_RETURN(const uint64_t size, FileSize(from.get()));
+  std::vector<std::byte> block(1 << 20);
+  for (uint64_t offset = 0; offset < size; offset += block.size()) {
+    const auto part = std::span(block).first(std::min<uint64_t>(block.size(), size - offset));
+    RETURN_IF_ERROR(ReadAt(from.get(), offset, part));
+    RETURN_IF_ERROR(WriteAll(to, part));
+  }
+  return absl::OkStatus();
+}
+
+absl::Status WrapOnnx(const std::string& name, const fs::path& file, int to, Watch& watch) {
+  std::deque<std::string> contents;
+  const auto read = [&](const fs::path& path,
+                        uint64_t limit) -> absl::StatusOr<std::span<const std::byte>> {
+    ASSIGN_OR_RETURN(contents.emplace_back(), watch.Read(path, limit));
+    return std::as_bytes(std::span(contents.back()));
+  };
+  module::OnnxSource source = {.name = name, .read = [&](const fs::path& location) {
+                                 return read(file.parent_path() / location, module::kMaxBytes);
+                               }};
+  ASSIGN_OR_RETURN(source.model, read(file, module::kMaxOnnxBytes));
+  std::vector<std::string> notes;
+  RETURN_IF_ERROR(module::ImportOnnx(source, to, notes).status());
+  for (const std::string& note : notes) log::Warning("model " + Quote(name) + ": " + note);
+  return absl::OkStatus();
+}
+
+absl::StatusOr<std::shared_ptr<control::StoredModule>> ReadModule(const VersionSource& source,
+                                                                  control::Catalog& catalog,
+                                                                  Watch& watch) {
+  ASSIGN_OR_RETURN(const fs::path file, FindModelFile(source.path, source.config, watch));
+  const bool compiled = file.extension() == ".shunt";
+  auto module = catalog.CreateTransient(
+      [&](int fd) {
+        return compiled ? CopyModule(file, fd, watch) : WrapOnnx(source.config.name(), file, fd, watch);
+      },
+      compiled ? Checksum::kVerify : Checksum::kTrust);
+  if (watch.Changed()) return Invalid(Quote(file.native()), " changed while it was being read");
+  if (!module.ok()) return WithContext(module.status(), Quote(file.native()));
+  return module;
+}
+
+absl::Status ReadLabels(const fs::path& folder, Profile& profile, Watch& watch) {
+  for (const inference::ModelOutput& output : profile.config.output()) {
+    if (output.label_filename().empty()) continue;
+    ASSIGN_OR_RETURN(const fs::path file, Within(folder, output.label_filename(), "label_filename"));
+    ASSIGN_OR_RETURN(std::string contents, watch.Read(file, kMaxLabelBytes));
+    const absl::StatusOr<std::string> text = module::ToPlainText(std::move(contents));
+    if (!text.ok()) return WithContext(text.status(), Quote(file.native()));
+    std::vector<std::string> lines = absl::StrSplit(*text, '\n');
+    if (lines.back().empty()) lines.pop_back();
+    profile.labels[output.name()] = std::move(lines);
+  }
+  return absl::OkStatus();
+}
+
+// Those of the group's devices that exist and can run the module.
+std::vector<std::string> FindDevices(const ModelInstanceGroup& group, const module::Module& file,
+                                     const control::Supervisor& supervisor) {
+  std::vector<std::string> names;
+  const bool on_gpu = group.kind() == ModelInstanceGroup::KIND_GPU || !group.gpus().empty();
+  for (const auto& device : supervisor.devices()) {
+    if (std::ranges::count(file.targets(), device->target()) == 0) continue;
+    if (device->target() == "cpu") {
+      if (names.empty() && !on_gpu) names.push_back(device->name());
+      break;
+    }
+    const auto listed = [&](int32_t index) { return device->name() == absl::StrCat("cuda:", index); };
+    if (group.kind() != ModelInstanceGroup::KIND_CPU &&
+        (group.gpus().empty() || std::ranges::any_of(group.gpus(), listed))) {
+      names.push_back(device->name());
+    }
+  }
+  return names;
+}
+
+absl::StatusOr<Instances> PlanInstances(const inference::ModelConfig& config,
+                                        const module::Module& file,
+                                        const control::Supervisor& supervisor,
+                                        std::vector<std::string>& ignored) {
+  ASSIGN_OR_RETURN(const control::Device* usual, supervisor.Choose("", file));
+  if (config.instance_group().empty()) return Instances{{usual->name(), 0}};
+  Instances instances;
+  for (const ModelInstanceGroup& group : config.instance_group()) {
+    std::vector<std::string> devices = FindDevices(group, file, supervisor);
+    if (devices.empty()) {
+      devices = {usual->name()};
+      ignored.push_back(absl::StrCat("instance_group ", ModelInstanceGroup::Kind_Name(group.kind()),
+                                     " (it runs on ", usual->name(), ")"));
+    } else if (std::cmp_less(devices.size(), group.gpus_size())) {
+      ignored.push_back("instance_group.gpus (it runs on " + absl::StrJoin(devices, ", ") + ")");
+    }
+    for (const std::string& device : devices) {
+      const int64_t count = int64_t{instances[device]} + (group.count() == 0 ? 1 : group.count());
+      if (group.count() < 0 || count > kMaxInstances) {
+        return Invalid("instance_group's count is ", count, ", expected 1 to ", kMaxInstances);
+      }
+      instances[device] = count;
+    }
+  }
+  return instances;
+}
+
+internal::Policy PolicyOf(const inference::ModelConfig& config) {
+  internal::Policy policy;
+  if (!config.has_dynamic_batching()) return policy;
+  const inference::ModelDynamicBatching& batching = config.dynamic_batching();
+  policy.set_max_rows(config.max_batch_size());
+  for (const int32_t size : batching.preferred_batch_size()) policy.add_preferred_rows(size);
+  policy.set_delay_microseconds(batching.max_queue_delay_microseconds());
+  return policy;
+}
+
+absl::Status Place(control::StoredModule& module, const std::string& name,
+                   const control::Supervisor& supervisor) {
+  ASSIGN_OR_RETURN(const control::Device* device, supervisor.Find(name));
+  ASSIGN_OR_RETURN(const control::Link link, device->link());
+  const auto outcome = std::make_shared<std::promise<absl::Status>>();
+  RETURN_IF_ERROR(module.PlaceOn(link.worker, [outcome](const auto& status) { outcome->set_value(status); }));
+  return outcome->get_future().get();
+}
+
+}  // namespace
+
+absl::StatusOr<Version> LoadVersion(const VersionSource& source, control::Services services,
+                                    const FindModel& find, Watch& watch) {
+  const auto profile = std::make_shared<Profile>();
+  profile->version = source.number;
+  profile->config = source.config;
+  RETURN_IF_ERROR(ReadLabels(source.folder, *profile, watch));
+  std::vector<std::string> ignored = ListIgnored(source.config);
+  Version version;
+  Instances instances;
+  if (source.config.has_ensemble_scheduling()) {
+    ASSIGN_OR_RETURN(version.model, Ensemble::Create(profile, find, services.copiers));
+  } else {
+    ASSIGN_OR_RETURN(version.module, ReadModule(source, services.catalog, watch));
+    const module::Module& file = version.module->file();
+    ASSIGN_OR_RETURN(const module::EntryPoint* entry_point, file.FindEntryPoint(""));
+    RETURN_IF_ERROR(CompleteProfile(*entry_point, *profile, ignored));
+    ASSIGN_OR_RETURN(instances, PlanInstances(profile->config, file, services.supervisor, ignored));
+    version.module->Configure(PolicyOf(profile->config), instances);
+    for (const auto& [device, count] : instances) {
+      RETURN_IF_ERROR(Place(*version.module, device, services.supervisor));
+    }
+    version.model = std::make_shared<ModuleModel>(profile, services, version.module, *entry_point);
+  }
+  if (!ignored.empty()) {
+    log::Warning(absl::StrCat("model ", Quote(source.config.name()),
+                              ": these settings are not honoured: ", absl::StrJoin(ignored, ", ")));
+  }
+  // Calls go to each device in turn.
+  RETURN_IF_ERROR(WarmUp(*version.model, source.folder, std::max<size_t>(instances.size(), 1), watch));
+  return version;
+}
+
+}  // namespace shunter::serving

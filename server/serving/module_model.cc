@@ -1,0 +1,61 @@
+#include "server/serving/module_model.h"
+
+#include <algorithm>
+
+#include "server/control/invocation.h"
+#include "server/control/limits.h"
+
+namespace shunter::serving {
+namespace {
+
+// The model's default level ranks with all other work on the device.
+int32_t PriorityOf(const inference::ModelDynamicBatching& batching, uint64_t level) {
+  if (level == 0 || level > batching.priority_levels()) return 0;
+  const uint64_t usual = batching.default_priority_level();
+  const auto steps = static_cast<int32_t>(
+      std::min<uint64_t>(std::max(level, usual) - std::min(level, usual), control::kMaxPriority));
+  return level < usual ? steps : -steps;
+}
+
+uint64_t TimeoutOf(const inference::ModelQueuePolicy& policy, uint64_t requested) {
+  if (requested == Request::kNoTimeout) return 0;
+  const bool rejects = policy.timeout_action() == inference::ModelQueuePolicy::REJECT;
+  const uint64_t usual = rejects ? policy.default_timeout_microseconds() : 0;
+  return usual == 0 || requested == 0 ? usual + requested : std::min(usual, requested);
+}
+
+}  // namespace
+
+Cancel ModuleModel::Run(Request request, Ran ran) {
+  const inference::ModelDynamicBatching& batching = config().dynamic_batching();
+  const auto response = std::make_shared<v1::InvokeResponse>();
+  const auto invocation = std::make_shared<control::Invocation>(
+      services_, module_,
+      control::Call{.entry_point = entry_point_.manifest().name(),
+                    .inputs = std::move(request.inputs),
+                    .outputs = std::move(request.outputs),
+                    .priority = PriorityOf(batching, request.priority),
+                    .timeout_microseconds =
+                        TimeoutOf(batching.default_queue_policy(), request.timeout_microseconds)},
+      *response);
+  // The invocation holds this, and calls it only while it is alive.
+  auto done = [&execution = invocation->execution(), response,
+               ran = std::move(ran)](const absl::Status& status) {
+    if (!status.ok()) return ran(status, {});
+    auto& outputs = *response->mutable_outputs();
+    ran(Outputs(std::make_move_iterator(outputs.begin()), std::make_move_iterator(outputs.end())),
+        {std::chrono::nanoseconds(execution.queued_nanoseconds()),
+         std::chrono::nanoseconds(execution.running_nanoseconds()), execution.rows(),
+         !execution.joined()});
+  };
+  if (const std::optional<absl::Status> outcome = invocation->Start()) {
+    done(*outcome);
+    return nullptr;
+  }
+  invocation->Then(std::move(done));
+  return [weak = std::weak_ptr(invocation)] {
+    if (const auto running = weak.lock()) running->Cancel();
+  };
+}
+
+}  // namespace shunter::serving
