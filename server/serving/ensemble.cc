@@ -48,18 +48,16 @@ absl::Status CheckNesting(const inference::ModelConfig& config, const FindModel&
 absl::Status CheckStep(const Step& step, const FindModel& find, Types& types) {
   ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, FindStep(find, step));
   Types inputs, outputs;
-  for (const auto& input : model->config().input()) {
-    if (!step.input_map().contains(input.name())) {
-      return Invalid("input_map lacks the input ", Quote(input.name()));
-    }
-    inputs[input.name()] = input.data_type();
-  }
+  for (const auto& input : model->config().input()) inputs[input.name()] = input.data_type();
   for (const auto& output : model->config().output()) outputs[output.name()] = output.data_type();
   for (const auto& [theirs, ours] : step.input_map()) {
     if (!inputs.contains(theirs)) return Invalid("the model has no input ", Quote(theirs));
     if (inputs[theirs] == types.at(ours)) continue;
     return Invalid(Quote(ours), " is ", inference::DataType_Name(types.at(ours)), ", but the input ",
                    Quote(theirs), " takes ", inference::DataType_Name(inputs[theirs]));
+  }
+  for (const auto& [name, type] : inputs) {
+    if (!step.input_map().contains(name)) return Invalid("input_map lacks the input ", Quote(name));
   }
   if (step.output_map().empty()) return Invalid("output_map is empty");
   for (const auto& [theirs, ours] : step.output_map()) {

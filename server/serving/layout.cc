@@ -90,16 +90,19 @@ absl::StatusOr<fs::path> FindModelFile(const fs::path& version, const inference:
   if (std::error_code ignored; fs::is_regular_file(version, ignored)) return version;
   std::vector<std::string> names = {"model.shunt", "model.onnx"};
   if (!config.default_model_filename().empty()) names = {config.default_model_filename()};
+  // An ONNX file beside another backend's model may be only a part of it.
+  const std::string& backend = config.backend().empty() ? config.platform() : config.backend();
+  if (!backend.empty() && !backend.starts_with("onnxruntime") && backend != "shunter") {
+    if (watch.Look(version / "model.shunt") == Kind::kFile) return version / "model.shunt";
+    return Invalid("there is no ", Quote(backend), " backend; export the model to ONNX, or compile it to model.shunt");
+  }
   for (const std::string& name : names) {
     ASSIGN_OR_RETURN(const fs::path path, Within(version, name, "default_model_filename"));
     const Kind kind = watch.Look(path);
     if (kind != Kind::kAbsent) return kind == Kind::kFolder ? path / "model.onnx" : path;
   }
-  const std::string& other = config.backend().empty() ? config.platform() : config.backend();
-  const bool foreign = !other.empty() && !other.starts_with("onnxruntime") && other != "shunter";
   return Invalid(Quote(version.native()), " has no ",
-                 names.size() == 1 ? Quote(names.front()) : "model.onnx or model.shunt",
-                 foreign ? ", and there is no " + Quote(other) + " backend" : "");
+                 names.size() == 1 ? Quote(names.front()) : "model.onnx or model.shunt");
 }
 
 absl::StatusOr<fs::path> Within(const fs::path& folder, const std::string& name, const char* setting) {

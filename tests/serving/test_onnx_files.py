@@ -1,11 +1,14 @@
 """What an ONNX file may hold: external data, odd names and types that KServe lacks."""
 
+import subprocess
+
 import numpy as np
 import pytest
 import shunter
 from onnx import TensorProto, helper, numpy_helper
 from onnx.external_data_helper import set_external_data
 
+from tests.support.errors import fails
 from tests.support.kserve import call, infer, rejected
 from tests.support.onnx_models import adds, identity, parse
 
@@ -63,13 +66,15 @@ def test_external_data_works_in_every_layout(grpc, repository, name, file, folde
     assert_adds_weights(lambda x: call(grpc, name, x))
 
 
-def test_a_native_load_brings_the_external_data_along(server, tmp_path):
+def test_a_native_load_needs_the_external_data_packed(server, tmp_path):
     (tmp_path / "model.onnx").write_bytes(with_external_data("weights.bin"))
     (tmp_path / "weights.bin").write_bytes(WEIGHTS.tobytes())
     with shunter.connect(server.address) as native:
-        model = native.load(tmp_path / "model.onnx")
+        with fails("INVALID_ARGUMENT", "weights.bin", "shunter pack"):
+            native.load(tmp_path / "model.onnx")
+        subprocess.run(["shunter", "pack", "model.onnx", "-o", "m.shunt"], cwd=tmp_path, check=True)
         (tmp_path / "weights.bin").unlink()
-        assert_adds_weights(model)
+        assert_adds_weights(native.load(tmp_path / "m.shunt"))
 
 
 @pytest.mark.parametrize("location", ["../weights.bin", "parts/../../weights.bin", "absolute"])

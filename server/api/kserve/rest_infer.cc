@@ -75,7 +75,8 @@ void WriteDescription(const Output& output, std::string& json) {
   }
   json.push_back(']');
   if (output.parameters().empty()) return;
-  json.append(",\"parameters\":{");
+  // Triton's C++ client takes any parameters to include this one.
+  json.append(R"(,"parameters":{"binary_data_size":0)");
   for (const auto& [name, value] : output.parameters()) {
     WriteKey(name, json);
     if (value.has_string_param()) {
