@@ -28,7 +28,7 @@ const Traits& TraitsOf(DataType type) {
                                                          {"bf16", 2},
                                                          {"f32", 4},
                                                          {"f64", 8},
-{"string", 0}});
+                                                         {"string", 0}});
   const auto index = static_cast<size_t>(type);
   return kTraits[index < kTraits.size() ? index : 0];
 }

@@ -107,7 +107,8 @@ absl::Status WriteAll(int fd, std::span<const std::byte> bytes) {
 
 absl::Status ReadAt(int fd, uint64_t offset, std::span<std::byte> bytes) {
   while (!bytes.empty()) {
-    const ssize_t size = TEMP_FAILURE_RETRY(pread(fd, bytes.data(), bytes.size(), static_cast<off_t>(offset)));
+    const ssize_t size =
+        TEMP_FAILURE_RETRY(pread(fd, bytes.data(), bytes.size(), static_cast<off_t>(offset)));
     if (size < 0) return SystemError("cannot read", errno);
     if (size == 0) return absl::OutOfRangeError("the file ends early");
     offset += size;

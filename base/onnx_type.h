@@ -9,7 +9,8 @@
 
 namespace shunter {
 
-// By ONNX's number. 14 and 15 are complex, and all past 16 are narrower than a byte or 8-bit floats.
+// By ONNX's number. 14 and 15 are complex, and all past 16 are narrower than a byte or 8-bit
+// floats.
 inline constexpr std::array kOnnxTypes = {
     DataType::kUnspecified, DataType::kF32,  DataType::kU8,          DataType::kI8,
     DataType::kU16,         DataType::kI16,  DataType::kI32,         DataType::kI64,

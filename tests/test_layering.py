@@ -29,6 +29,7 @@ ALLOWED = {
     "clients/": ("base/", "shunter/client.h", "shunter/types.h", "shunter/abi.h", *RING, *GRPC),
 }
 EXCEPTIONS = {
+    "server/api/kserve/elements.h": ("kernels/cpu/element.h",),
     "server/worker/main.cc": ("backends/cpu/backend.h", "backends/cuda/backend.h"),
     "server/module/onnx_import.cc": ("shunter/internal/onnx.pb.h",),
 }

@@ -42,8 +42,8 @@ struct ModelTensor {
 struct ModelCall {
   std::vector<ModelTensor> inputs;
   std::vector<ModelTensor> outputs;
-  // The most that the outcome may carry of outputs that have no place, or come out at another shape.
-  // With none, such an output is an error.
+  // The most that the outcome may carry of outputs that have no place, or come out at another
+  // shape. With none, such an output is an error.
   std::optional<uint64_t> max_returned_bytes;
 };
 
@@ -65,8 +65,8 @@ struct ModelOutcome {
   UniqueFd file;
 };
 
-// Runs calls that differ only along the first axis of every input, as one if it can. As an operation
-// it always succeeds: each call gets the outcome that it would have had alone.
+// Runs calls that differ only along the first axis of every input, as one if it can. As an
+// operation it always succeeds: each call gets the outcome that it would have had alone.
 struct Infer {
   Model* model = nullptr;
   std::span<const ModelCall* const> calls;

@@ -1,6 +1,6 @@
-// The part of ONNX Runtime's C interface that Shunter calls. Its wheel has the library and no header,
-// so these are declared here. The interface is a table of functions that only ever grows, and
-// tests/serving checks each place and type below against the real header.
+// The part of ONNX Runtime's C interface that Shunter calls. Its wheel has the library and no
+// header, so these are declared here. The interface is a table of functions that only ever grows,
+// and tests/serving checks each place and type below against the real header.
 #pragma once
 
 #include <cstddef>
@@ -18,40 +18,46 @@ struct OrtThreadingOptions;
 struct OrtValue;
 
 // X(place, name, result, parameters...). Enumerations are int.
-#define SHUNTER_ONNX_FUNCTIONS(X) \
-  X(1, GetErrorCode, int, const OrtStatus*) \
-  X(2, GetErrorMessage, const char*, const OrtStatus*) \
-  X(6, DisableTelemetryEvents, OrtStatus*, const OrtEnv*) \
-  X(8, CreateSessionFromArray, OrtStatus*, const OrtEnv*, const void*, size_t, const OrtSessionOptions*, OrtSession**) \
-  X(9, Run, OrtStatus*, OrtSession*, const OrtRunOptions*, const char* const*, const OrtValue* const*, size_t, const char* const*, size_t, OrtValue**) \
-  X(10, CreateSessionOptions, OrtStatus*, OrtSessionOptions**) \
-  X(22, SetSessionLogSeverityLevel, OrtStatus*, OrtSessionOptions*, int) \
-  X(48, CreateTensorAsOrtValue, OrtStatus*, OrtAllocator*, const int64_t*, size_t, int, OrtValue**) \
-  X(49, CreateTensorWithDataAsOrtValue, OrtStatus*, const OrtMemoryInfo*, void*, size_t, const int64_t*, size_t, int, OrtValue**) \
-  X(51, GetTensorMutableData, OrtStatus*, OrtValue*, void**) \
-  X(53, GetStringTensorDataLength, OrtStatus*, const OrtValue*, size_t*) \
-  X(54, GetStringTensorContent, OrtStatus*, const OrtValue*, void*, size_t, size_t*, size_t) \
-  X(60, GetTensorElementType, OrtStatus*, const OrtTensorTypeAndShapeInfo*, int*) \
-  X(61, GetDimensionsCount, OrtStatus*, const OrtTensorTypeAndShapeInfo*, size_t*) \
-  X(62, GetDimensions, OrtStatus*, const OrtTensorTypeAndShapeInfo*, int64_t*, size_t) \
-  X(65, GetTensorTypeAndShape, OrtStatus*, const OrtValue*, OrtTensorTypeAndShapeInfo**) \
-  X(69, CreateCpuMemoryInfo, OrtStatus*, int, int, OrtMemoryInfo**) \
-  X(78, GetAllocatorWithDefaultOptions, OrtStatus*, OrtAllocator**) \
-  X(92, ReleaseEnv, void, OrtEnv*) \
-  X(93, ReleaseStatus, void, OrtStatus*) \
-  X(94, ReleaseMemoryInfo, void, OrtMemoryInfo*) \
-  X(95, ReleaseSession, void, OrtSession*) \
-  X(96, ReleaseValue, void, OrtValue*) \
-  X(99, ReleaseTensorTypeAndShapeInfo, void, OrtTensorTypeAndShapeInfo*) \
-  X(100, ReleaseSessionOptions, void, OrtSessionOptions*) \
-  X(119, CreateEnvWithGlobalThreadPools, OrtStatus*, int, const char*, const OrtThreadingOptions*, OrtEnv**) \
-  X(120, DisablePerSessionThreads, OrtStatus*, OrtSessionOptions*) \
-  X(121, CreateThreadingOptions, OrtStatus*, OrtThreadingOptions**) \
-  X(122, ReleaseThreadingOptions, void, OrtThreadingOptions*) \
-  X(147, SetGlobalIntraOpNumThreads, OrtStatus*, OrtThreadingOptions*, int) \
-  X(148, SetGlobalInterOpNumThreads, OrtStatus*, OrtThreadingOptions*, int) \
-  X(252, GetResizedStringTensorElementBuffer, OrtStatus*, OrtValue*, size_t, size_t, char**) \
-  X(279, AddExternalInitializersFromFilesInMemory, OrtStatus*, OrtSessionOptions*, const char* const*, char* const*, const size_t*, size_t)
+#define SHUNTER_ONNX_FUNCTIONS(X)                                                                  \
+  X(1, GetErrorCode, int, const OrtStatus*)                                                        \
+  X(2, GetErrorMessage, const char*, const OrtStatus*)                                             \
+  X(6, DisableTelemetryEvents, OrtStatus*, const OrtEnv*)                                          \
+  X(8, CreateSessionFromArray, OrtStatus*, const OrtEnv*, const void*, size_t,                     \
+    const OrtSessionOptions*, OrtSession**)                                                        \
+  X(9, Run, OrtStatus*, OrtSession*, const OrtRunOptions*, const char* const*,                     \
+    const OrtValue* const*, size_t, const char* const*, size_t, OrtValue**)                        \
+  X(10, CreateSessionOptions, OrtStatus*, OrtSessionOptions**)                                     \
+  X(22, SetSessionLogSeverityLevel, OrtStatus*, OrtSessionOptions*, int)                           \
+  X(48, CreateTensorAsOrtValue, OrtStatus*, OrtAllocator*, const int64_t*, size_t, int,            \
+    OrtValue**)                                                                                    \
+  X(49, CreateTensorWithDataAsOrtValue, OrtStatus*, const OrtMemoryInfo*, void*, size_t,           \
+    const int64_t*, size_t, int, OrtValue**)                                                       \
+  X(51, GetTensorMutableData, OrtStatus*, OrtValue*, void**)                                       \
+  X(53, GetStringTensorDataLength, OrtStatus*, const OrtValue*, size_t*)                           \
+  X(54, GetStringTensorContent, OrtStatus*, const OrtValue*, void*, size_t, size_t*, size_t)       \
+  X(60, GetTensorElementType, OrtStatus*, const OrtTensorTypeAndShapeInfo*, int*)                  \
+  X(61, GetDimensionsCount, OrtStatus*, const OrtTensorTypeAndShapeInfo*, size_t*)                 \
+  X(62, GetDimensions, OrtStatus*, const OrtTensorTypeAndShapeInfo*, int64_t*, size_t)             \
+  X(65, GetTensorTypeAndShape, OrtStatus*, const OrtValue*, OrtTensorTypeAndShapeInfo**)           \
+  X(69, CreateCpuMemoryInfo, OrtStatus*, int, int, OrtMemoryInfo**)                                \
+  X(78, GetAllocatorWithDefaultOptions, OrtStatus*, OrtAllocator**)                                \
+  X(92, ReleaseEnv, void, OrtEnv*)                                                                 \
+  X(93, ReleaseStatus, void, OrtStatus*)                                                           \
+  X(94, ReleaseMemoryInfo, void, OrtMemoryInfo*)                                                   \
+  X(95, ReleaseSession, void, OrtSession*)                                                         \
+  X(96, ReleaseValue, void, OrtValue*)                                                             \
+  X(99, ReleaseTensorTypeAndShapeInfo, void, OrtTensorTypeAndShapeInfo*)                           \
+  X(100, ReleaseSessionOptions, void, OrtSessionOptions*)                                          \
+  X(119, CreateEnvWithGlobalThreadPools, OrtStatus*, int, const char*, const OrtThreadingOptions*, \
+    OrtEnv**)                                                                                      \
+  X(120, DisablePerSessionThreads, OrtStatus*, OrtSessionOptions*)                                 \
+  X(121, CreateThreadingOptions, OrtStatus*, OrtThreadingOptions**)                                \
+  X(122, ReleaseThreadingOptions, void, OrtThreadingOptions*)                                      \
+  X(147, SetGlobalIntraOpNumThreads, OrtStatus*, OrtThreadingOptions*, int)                        \
+  X(148, SetGlobalInterOpNumThreads, OrtStatus*, OrtThreadingOptions*, int)                        \
+  X(252, GetResizedStringTensorElementBuffer, OrtStatus*, OrtValue*, size_t, size_t, char**)       \
+  X(279, AddExternalInitializersFromFilesInMemory, OrtStatus*, OrtSessionOptions*,                 \
+    const char* const*, char* const*, const size_t*, size_t)
 
 namespace shunter::onnx {
 

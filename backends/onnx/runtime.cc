@@ -36,11 +36,12 @@ absl::StatusOr<Api> OpenApi() {
   const ApiBase& base = *reinterpret_cast<const ApiBase* (*)()>(entry)();
   void* const* table = base.get_table(kApiVersion);
   if (table == nullptr) {
-    return absl::FailedPreconditionError(absl::StrCat(
-        "ONNX Runtime is ", Quote(base.get_release()), "; 1.", kApiVersion, " or later is needed"));
+    return absl::FailedPreconditionError(absl::StrCat("ONNX Runtime is ", Quote(base.get_release()),
+                                                      "; 1.", kApiVersion, " or later is needed"));
   }
   Api api;
-#define SHUNTER_FIND(place, name, ...) api.name = reinterpret_cast<decltype(api.name)>(table[place]);
+#define SHUNTER_FIND(place, name, ...) \
+  api.name = reinterpret_cast<decltype(api.name)>(table[place]);
   SHUNTER_ONNX_FUNCTIONS(SHUNTER_FIND)
 #undef SHUNTER_FIND
   return api;

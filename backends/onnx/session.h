@@ -23,7 +23,10 @@ class Session {
                                                          Locate locate);
 
   Session(const Runtime& runtime, Owned<OrtSession> session, std::string label, Locate locate)
-      : runtime_(runtime), session_(std::move(session)), label_(std::move(label)), locate_(locate) {}
+      : runtime_(runtime),
+        session_(std::move(session)),
+        label_(std::move(label)),
+        locate_(locate) {}
 
   // As hal::Infer.
   void Run(std::span<const hal::ModelCall* const> calls, std::span<hal::ModelOutcome> outcomes);

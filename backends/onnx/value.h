@@ -12,7 +12,8 @@ namespace shunter::onnx {
 
 using Value = Owned<OrtValue>;
 
-// The value uses `bytes` in place, for reading or writing, unless they are strings, which it copies.
+// The value uses `bytes` in place, for reading or writing, unless they are strings, which it
+// copies.
 absl::StatusOr<Value> Wrap(const Runtime& runtime, DataType type, const Shape& shape,
                            std::string_view bytes);
 

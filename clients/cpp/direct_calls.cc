@@ -148,7 +148,8 @@ absl::StatusOr<std::shared_ptr<const Resolution>> DirectCalls::Resolve(const Inv
   lock.lock();
   if (resolutions_.size() >= kMaxResolutions) resolutions_.clear();
   if (unsized) return resolutions_[key] = response.status();
-  return resolutions_[key] = std::make_shared<Resolution>(response->device(), TakeOutputs(*response));
+  return resolutions_[key] =
+             std::make_shared<Resolution>(response->device(), TakeOutputs(*response));
 }
 
 void DirectCalls::ForgetResolutions() {

@@ -25,7 +25,7 @@ bool IsLoopback(const addrinfo& address) {
   return ntohl(internet->sin_addr.s_addr) >> 24 == IN_LOOPBACKNET;
 }
 
-// gRPC and the HTTP server do not say why they cannot listen, so the reason is found first.
+// gRPC does not say why it cannot listen, so the reason is found first.
 int TryBind(const addrinfo& address) {
   const UniqueFd probe(socket(address.ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0));
   const int yes = 1;

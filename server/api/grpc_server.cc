@@ -7,6 +7,7 @@
 #include <grpcpp/health_check_service_interface.h>
 #include <sys/stat.h>
 
+#include "absl/synchronization/mutex.h"
 #include "base/log/log.h"
 #include "base/status.h"
 #include "server/api/kserve/grpc_service.h"
@@ -59,6 +60,8 @@ GrpcServer::~GrpcServer() {
 absl::Status GrpcServer::Start(Address& address, const std::filesystem::path& socket,
                                std::chrono::seconds lease) {
   CaptureLibraryLogs();
+  // Debian's Abseil has this debugging aid on, and gRPC's every lock then takes a global one.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   grpc::EnableDefaultHealthCheckService(true);
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;

@@ -34,9 +34,9 @@ absl::Status Catalog::Recover() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<std::shared_ptr<StoredModule>> Catalog::Verify(UniqueFd file, module::Module::Checksum checksum) {
-  ASSIGN_OR_RETURN(auto module,
-                   module::Module::Open(file.get(), checksum));
+absl::StatusOr<std::shared_ptr<StoredModule>> Catalog::Verify(UniqueFd file,
+                                                              module::Module::Checksum checksum) {
+  ASSIGN_OR_RETURN(auto module, module::Module::Open(file.get(), checksum));
   return std::make_shared<StoredModule>(++last_key_, std::move(module), std::move(file));
 }
 
@@ -55,23 +55,27 @@ void Catalog::Serve(const std::string& name, std::shared_ptr<StoredModule> modul
   if (module) served_[name] = {std::move(module), {name}};
   const bool hides = !old && changed && names_.contains(name);
   lock.unlock();
-  if (hides) log::Warning("the repository's " + Quote(name) + " hides a stored module of that name");
+  if (hides)
+    log::Warning("the repository's " + Quote(name) + " hides a stored module of that name");
   if (changed) AdvanceGeneration();
 }
 
 absl::Status Catalog::RefuseIfServed(const std::string& name) const {
   const std::lock_guard lock(mutex_);
   if (!served_.contains(name)) return absl::OkStatus();
-  return absl::FailedPreconditionError(Quote(name) + " is a model of the model repository; change it there");
+  return absl::FailedPreconditionError(Quote(name) +
+                                       " is a model of the model repository; change it there");
 }
 
-absl::StatusOr<std::shared_ptr<Upload>> Catalog::AsModule(std::shared_ptr<Upload> upload, const std::string& name) const {
+absl::StatusOr<std::shared_ptr<Upload>> Catalog::AsModule(std::shared_ptr<Upload> upload,
+                                                          const std::string& name) const {
   ASSIGN_OR_RETURN(const uint64_t size, FileSize(upload->fd()));
   ASSIGN_OR_RETURN(const Mapping file, Mapping::Shared(upload->fd(), size, Mapping::Access::kRead));
   if (!module::LooksLikeOnnx(file.bytes())) return upload;
   ASSIGN_OR_RETURN(const std::shared_ptr<Upload> wrapped, BeginUpload());
   const auto refuse = [](const std::filesystem::path&) {
-    return absl::InvalidArgumentError("an upload is one file; run `shunter pack` on the model, or use a model repository");
+    return absl::InvalidArgumentError(
+        "an upload is one file; run `shunter pack` on the model, or use a model repository");
   };
   std::vector<std::string> notes;
   RETURN_IF_ERROR(module::ImportOnnx({name, file.bytes(), refuse}, wrapped->fd(), notes).status());

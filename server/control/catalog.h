@@ -72,9 +72,11 @@ class Catalog {
     size_t holds = 0;
   };
 
-  absl::StatusOr<std::shared_ptr<StoredModule>> Verify(UniqueFd file, module::Module::Checksum checksum = module::Module::Checksum::kVerify);
+  absl::StatusOr<std::shared_ptr<StoredModule>> Verify(
+      UniqueFd file, module::Module::Checksum checksum = module::Module::Checksum::kVerify);
   // The upload itself, or a new one that wraps it if it is an ONNX model.
-  absl::StatusOr<std::shared_ptr<Upload>> AsModule(std::shared_ptr<Upload> upload, const std::string& name) const;
+  absl::StatusOr<std::shared_ptr<Upload>> AsModule(std::shared_ptr<Upload> upload,
+                                                   const std::string& name) const;
   absl::Status RefuseIfServed(const std::string& name) const;
   absl::Status VerifyAndPlace(const std::shared_ptr<Upload>& given, const Options& options,
                               const Loaded& loaded);

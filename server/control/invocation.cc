@@ -27,7 +27,8 @@ void Bind(const module::TensorLayout& tensor, uint64_t buffer, uint64_t offset,
 
 }  // namespace
 
-Invocation::Invocation(Services services, const v1::InvokeRequest& request, v1::InvokeResponse& response)
+Invocation::Invocation(Services services, const v1::InvokeRequest& request,
+                       v1::InvokeResponse& response)
     : services_(services), call_{request.entry_point(), request.device()}, response_(response) {
   if (ipc::kHasOwnUnknownField(request) ||
       std::any_of(request.inputs().begin(), request.inputs().end(), ipc::kHasOwnUnknownField)) {
@@ -76,8 +77,9 @@ absl::Status Invocation::Resolve() {
   for (const auto* tensors : {&layout_.inputs, &layout_.outputs}) {
     const auto found = std::ranges::find_if(*tensors, unsized);
     if (found == tensors->end()) continue;
-    return absl::FailedPreconditionError(absl::StrCat(
-        entry_point_->label(), ": the size of ", Quote(found->name), " is not known before a call"));
+    return absl::FailedPreconditionError(absl::StrCat(entry_point_->label(), ": the size of ",
+                                                      Quote(found->name),
+                                                      " is not known before a call"));
   }
   ReadOutputs(nullptr);
   return absl::OkStatus();
@@ -100,9 +102,10 @@ absl::Status Invocation::Match() {
     if (call_.outputs.empty()) wanted_.push_back(index);
     if (!entry_point_->onnx() || std::ranges::count(wanted_, index) > 0) bound_.push_back(index);
   }
-  ASSIGN_OR_RETURN(const Device* device,
-                   services_.supervisor.Choose(
-                       call_.device.empty() ? module_->NextDevice() : call_.device, module_->file()));
+  ASSIGN_OR_RETURN(
+      const Device* device,
+      services_.supervisor.Choose(call_.device.empty() ? module_->NextDevice() : call_.device,
+                                  module_->file()));
   ASSIGN_OR_RETURN(link_, device->link());
   return absl::OkStatus();
 }
@@ -138,9 +141,9 @@ absl::Status Invocation::CheckData(const module::TensorLayout& input, std::strin
     return WithContext(CheckElements(data, CountElements(input.shape)), name());
   }
   if (data.size() == input.size) return absl::OkStatus();
-  return absl::InvalidArgumentError(absl::StrCat(name(), " has ", data.size(),
-                                                 " bytes of data, but ",
-                                                 FormatTensorType(input.type, input.shape), " takes ", input.size));
+  return absl::InvalidArgumentError(
+      absl::StrCat(name(), " has ", data.size(), " bytes of data, but ",
+                   FormatTensorType(input.type, input.shape), " takes ", input.size));
 }
 
 absl::Status Invocation::Send(const Staging::Lease& block) {
@@ -217,7 +220,9 @@ absl::Status Invocation::ReadReturned() {
   uint64_t offset = 0;
   for (const internal::Execution::Output& output : execution_.outputs()) {
     // A kernel can write anywhere in its worker.
-    const auto place = output.index() < bound_.size() ? std::ranges::find(wanted_, bound_[output.index()]) : wanted_.end();
+    const auto place = output.index() < bound_.size()
+                           ? std::ranges::find(wanted_, bound_[output.index()])
+                           : wanted_.end();
     if (place == wanted_.end() || output.size() > limit - offset) {
       return absl::DataLossError("the worker's reply is corrupt");
     }

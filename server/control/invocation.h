@@ -21,7 +21,10 @@ class Invocation : public std::enable_shared_from_this<Invocation> {
   Invocation(Services services, const v1::InvokeRequest& request, v1::InvokeResponse& response);
   Invocation(Services services, std::shared_ptr<StoredModule> module, Call call,
              v1::InvokeResponse& response)
-      : services_(services), call_(std::move(call)), response_(response), module_(std::move(module)) {}
+      : services_(services),
+        call_(std::move(call)),
+        response_(response),
+        module_(std::move(module)) {}
 
   // Starts it, and spins for a few microseconds if its module is a quick one, so it is not for a
   // worker's reading thread. Returns the outcome if it is known by then; if not, call Then.

@@ -138,7 +138,8 @@ absl::StatusOr<CallLayout> EntryPoint::Resolve(std::span<const GivenTensor> inpu
   return layout;
 }
 
-absl::Status EntryPoint::ResolveOnnx(std::span<const GivenTensor> inputs, CallLayout& layout) const {
+absl::Status EntryPoint::ResolveOnnx(std::span<const GivenTensor> inputs,
+                                     CallLayout& layout) const {
   for (size_t i = 0; i < inputs_.size(); ++i) {
     const GivenTensor& given = inputs[layout.given[i]];
     if (!Accepts(*inputs_[i].manifest, given)) return Mismatch(i, given, "");
@@ -224,10 +225,9 @@ absl::Status EntryPoint::LayOut(const char* kind, const std::vector<Tensor>& ten
 absl::Status EntryPoint::Mismatch(size_t input, const GivenTensor& given,
                                   const std::string& detail) const {
   const size_t limit = onnx() ? kMaxOnnxRank : kMaxRank;
-  const std::string type =
-      given.shape.size() > limit
-          ? absl::StrCat("of rank ", given.shape.size(), " (the limit is ", limit, ")")
-          : FormatTensorType(given.type, given.shape);
+  const std::string type = given.shape.size() > limit ? absl::StrCat("of rank ", given.shape.size(),
+                                                                     " (the limit is ", limit, ")")
+                                                      : FormatTensorType(given.type, given.shape);
   return Invalid(label_, ": input ", Quote(given.name), " is ", type, ", expected ",
                  FormatDeclaredType(*inputs_[input].manifest), detail);
 }

@@ -72,8 +72,8 @@ class EntryPoint {
   // start with label(). It runs on every call, so it parses nothing.
   absl::StatusOr<CallLayout> Resolve(std::span<const GivenTensor> inputs) const;
 
-  // The layout of a call that sets these dimensions, one for each, with its inputs in order. Not for
-  // an ONNX model.
+  // The layout of a call that sets these dimensions, one for each, with its inputs in order. Not
+  // for an ONNX model.
   absl::StatusOr<CallLayout> LayoutAt(std::span<const int64_t> dimensions) const;
 
   // label(), then the dimensions if there are any: "bert/forward at batch=2, tokens=128".

@@ -87,8 +87,8 @@ absl::Status ReadSignature(const onnx::Graph& graph, v1::EntryPoint& entry_point
   return entry_point.outputs().empty() ? Invalid(last_fault) : absl::OkStatus();
 }
 
-// ONNX Runtime takes external data from memory only for the main graph's initializers. It would look
-// for any other in the worker's directory, so that is moved into the model.
+// ONNX Runtime takes external data from memory only for the main graph's initializers. It would
+// look for any other in the worker's directory, so that is moved into the model.
 class ExternalData {
  public:
   explicit ExternalData(const OnnxSource& source) : source_(source) {}

@@ -22,8 +22,8 @@ struct OnnxSource {
   // What errors call the module. Characters that a module's name cannot have are replaced.
   std::string_view name;
   std::span<const std::byte> model;
-  // Gives a file of external data, by a path that stays within the model's folder. It is called once
-  // for each, and the bytes outlive the import.
+  // Gives a file of external data, by a path that stays within the model's folder. It is called
+  // once for each, and the bytes outlive the import.
   std::function<absl::StatusOr<std::span<const std::byte>>(const std::filesystem::path&)> read;
 };
 

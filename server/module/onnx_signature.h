@@ -1,5 +1,5 @@
-// The signature of an ONNX model, whose axes are declarations and not expressions: a number, a name,
-// or "?". Only the numbers bind a caller. The names let most outputs' shapes be foreseen.
+// The signature of an ONNX model, whose axes are declarations and not expressions: a number, a
+// name, or "?". Only the numbers bind a caller. The names let most outputs' shapes be foreseen.
 #pragma once
 
 #include <cstdint>

@@ -59,8 +59,9 @@ absl::StatusOr<std::string> ToPlainText(std::string text) {
   return absl::StrReplaceAll(text, {{"\r\n", "\n"}, {"\r", "\n"}});
 }
 
-absl::Status ParseText(const std::string& text, const std::string& label, google::protobuf::Message& message,
-google::protobuf::TextFormat::ParseInfoTree* locations) {
+absl::Status ParseText(const std::string& text, const std::string& label,
+                       google::protobuf::Message& message,
+                       google::protobuf::TextFormat::ParseInfoTree* locations) {
   FirstError error;
   google::protobuf::TextFormat::Parser parser;
   parser.RecordErrorsTo(&error);

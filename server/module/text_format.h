@@ -12,7 +12,8 @@ namespace shunter::module {
 absl::StatusOr<std::string> ToPlainText(std::string text);
 
 // An error starts with `label`, the line and the column.
-absl::Status ParseText(const std::string& text, const std::string& label, google::protobuf::Message& message,
-google::protobuf::TextFormat::ParseInfoTree* locations = nullptr);
+absl::Status ParseText(const std::string& text, const std::string& label,
+                       google::protobuf::Message& message,
+                       google::protobuf::TextFormat::ParseInfoTree* locations = nullptr);
 
 }  // namespace shunter::module

@@ -46,7 +46,8 @@ SubmissionId Lanes::TakeOldest(uint32_t lane) {
 bool Lanes::busy() const { return computing() || !held_[copy_lane_].empty(); }
 
 bool Lanes::computing() const {
-  return std::ranges::any_of(std::span(held_).first(copy_lane_), [](const auto& work) { return !work.empty(); });
+  return std::ranges::any_of(std::span(held_).first(copy_lane_),
+                             [](const auto& work) { return !work.empty(); });
 }
 
 }  // namespace shunter::scheduler

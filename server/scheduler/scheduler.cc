@@ -29,7 +29,8 @@ void Scheduler::Submit(Submission submission) {
   to_examine_.push_back(id);
 }
 
-void Scheduler::Prepared(SubmissionId id, absl::Status status, std::shared_ptr<const Membership> membership) {
+void Scheduler::Prepared(SubmissionId id, absl::Status status,
+                         std::shared_ptr<const Membership> membership) {
   if (Entry* entry = FindWaiting(id)) {
     entry->prepared = std::move(status);
     entry->membership = std::move(membership);

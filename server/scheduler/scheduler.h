@@ -64,7 +64,7 @@ class Scheduler {
 
   // Its work can now be issued or, if `status` is not OK, never can. Ignored once it has failed.
   void Prepared(SubmissionId id, absl::Status status,
-std::shared_ptr<const Membership> membership = nullptr);
+                std::shared_ptr<const Membership> membership = nullptr);
 
   // Fails a waiting submission, wherever it is in its queue. Ignored for any other.
   void Cancel(SubmissionId id, absl::Status cause);
@@ -86,7 +86,9 @@ std::shared_ptr<const Membership> membership = nullptr);
 
   // When Run must next be called, even if nothing happens.
   Time next_deadline() const {
-return std::min(batcher_.next_deadline(), deadlines_.empty() ? kNever : deadlines_.begin()->first); }
+    return std::min(batcher_.next_deadline(),
+                    deadlines_.empty() ? kNever : deadlines_.begin()->first);
+  }
   bool device_busy() const { return lanes_.busy(); }
   size_t unfinished() const { return entries_.size(); }
 

@@ -23,19 +23,40 @@ using Parameters = google::protobuf::RepeatedPtrField<v1::Parameter>;
 constexpr int32_t kUsualBatchSize = 4;
 
 // A setting is honoured with all that is in it, unless some of that is listed too.
-constexpr auto kHonoured = std::to_array<std::string_view>({
-    "name", "platform", "backend", "version_policy", "max_batch_size", "default_model_filename",
-    "model_warmup", "model_transaction_policy",
-    "input.name", "input.data_type", "input.dims", "input.reshape", "input.format",
-    "output.name", "output.data_type", "output.dims", "output.reshape", "output.label_filename",
-    "instance_group.name", "instance_group.kind", "instance_group.count", "instance_group.gpus",
-    "dynamic_batching.preferred_batch_size", "dynamic_batching.max_queue_delay_microseconds",
-    "dynamic_batching.preserve_ordering", "dynamic_batching.priority_levels",
-    "dynamic_batching.default_priority_level",
-    "dynamic_batching.default_queue_policy.default_timeout_microseconds",
-    "dynamic_batching.default_queue_policy.allow_timeout_override",
-    "ensemble_scheduling.step.model_name", "ensemble_scheduling.step.model_version",
-    "ensemble_scheduling.step.input_map", "ensemble_scheduling.step.output_map"});
+constexpr auto kHonoured = std::to_array<std::string_view>(
+    {"name",
+     "platform",
+     "backend",
+     "version_policy",
+     "max_batch_size",
+     "default_model_filename",
+     "model_warmup",
+     "model_transaction_policy",
+     "input.name",
+     "input.data_type",
+     "input.dims",
+     "input.reshape",
+     "input.format",
+     "output.name",
+     "output.data_type",
+     "output.dims",
+     "output.reshape",
+     "output.label_filename",
+     "instance_group.name",
+     "instance_group.kind",
+     "instance_group.count",
+     "instance_group.gpus",
+     "dynamic_batching.preferred_batch_size",
+     "dynamic_batching.max_queue_delay_microseconds",
+     "dynamic_batching.preserve_ordering",
+     "dynamic_batching.priority_levels",
+     "dynamic_batching.default_priority_level",
+     "dynamic_batching.default_queue_policy.default_timeout_microseconds",
+     "dynamic_batching.default_queue_policy.allow_timeout_override",
+     "ensemble_scheduling.step.model_name",
+     "ensemble_scheduling.step.model_version",
+     "ensemble_scheduling.step.input_map",
+     "ensemble_scheduling.step.output_map"});
 
 void FindIgnored(const google::protobuf::Message& message, const std::string& prefix,
                  std::set<std::string>& ignored) {
@@ -59,8 +80,10 @@ void FindIgnored(const google::protobuf::Message& message, const std::string& pr
 }
 
 // The variable axes, and the elements in the rest.
-absl::StatusOr<std::pair<int, uint64_t>> Measure(const google::protobuf::RepeatedField<int64_t>& dims) {
-  if (dims.size() > kMaxOnnxRank) return Invalid("rank is ", dims.size(), "; the limit is ", kMaxOnnxRank);
+absl::StatusOr<std::pair<int, uint64_t>> Measure(
+    const google::protobuf::RepeatedField<int64_t>& dims) {
+  if (dims.size() > kMaxOnnxRank)
+    return Invalid("rank is ", dims.size(), "; the limit is ", kMaxOnnxRank);
   Shape fixed;
   for (const int64_t extent : dims) {
     if (extent < -1) return Invalid("dims has ", extent, "; use -1 for an axis of any size");
@@ -71,18 +94,21 @@ absl::StatusOr<std::pair<int, uint64_t>> Measure(const google::protobuf::Repeate
 }
 
 absl::Status CheckTensor(const auto& tensor) {
-  if (FromConfig(tensor.data_type()) == DataType::kUnspecified) return Invalid("data_type is missing");
+  if (FromConfig(tensor.data_type()) == DataType::kUnspecified)
+    return Invalid("data_type is missing");
   ASSIGN_OR_RETURN(const auto size, Measure(tensor.dims()));
   if (!tensor.has_reshape()) return absl::OkStatus();
   ASSIGN_OR_RETURN(const auto reshaped, Measure(tensor.reshape().shape()));
   if (size == reshaped) return absl::OkStatus();
   return Invalid("reshape [", absl::StrJoin(tensor.reshape().shape(), ","),
-                 "] does not hold the same elements as dims [", absl::StrJoin(tensor.dims(), ","), "]");
+                 "] does not hold the same elements as dims [", absl::StrJoin(tensor.dims(), ","),
+                 "]");
 }
 
 absl::Status CheckTensors(const char* noun, const auto& tensors) {
   if (tensors.size() > module::kMaxParameters) {
-    return Invalid("the ", noun, " count is ", tensors.size(), "; the limit is ", module::kMaxParameters);
+    return Invalid("the ", noun, " count is ", tensors.size(), "; the limit is ",
+                   module::kMaxParameters);
   }
   std::set<std::string_view> names;
   for (const auto& tensor : tensors) {
@@ -132,7 +158,9 @@ absl::Status Compare(const auto& tensor, const v1::Parameter& parameter, bool ba
   const auto& dims = tensor.has_reshape() ? tensor.reshape().shape() : tensor.dims();
   Shape given(batched ? 1 : 0, -1);
   given.insert(given.end(), dims.begin(), dims.end());
-  const auto agree = [](int64_t one, int64_t other) { return one < 0 || other < 0 || one == other; };
+  const auto agree = [](int64_t one, int64_t other) {
+    return one < 0 || other < 0 || one == other;
+  };
   if (std::ranges::equal(given, real, agree)) return absl::OkStatus();
   return Invalid("dims make it [", absl::StrJoin(given, ","), "]",
                  batched ? " with the batch axis" : "", ", but the model has [",
@@ -156,8 +184,9 @@ absl::Status CompleteTensors(const char* noun, const Parameters& parameters, boo
   }
   for (const auto& tensor : tensors) {
     const std::string name = absl::StrCat(noun, " ", Quote(tensor.name()));
-    const auto parameter = std::find_if(parameters.begin(), parameters.end(),
-                                        [&](const auto& one) { return one.name() == tensor.name(); });
+    const auto parameter = std::find_if(parameters.begin(), parameters.end(), [&](const auto& one) {
+      return one.name() == tensor.name();
+    });
     if (parameter == parameters.end()) {
       const auto add = [](std::string* out, const auto& one) { *out += Quote(one.name()); };
       return Invalid("the model has no ", name, "; it has ", absl::StrJoin(parameters, ", ", add));
@@ -181,7 +210,8 @@ absl::Status CheckBatchSizes(const module::EntryPoint& entry_point,
   if (entry_point.onnx() || most == 0) return absl::OkStatus();
   const std::optional<uint32_t> axis = entry_point.FindRowDimension();
   if (!axis) {
-    return Invalid("max_batch_size needs one dimension as the first axis of every input and output");
+    return Invalid(
+        "max_batch_size needs one dimension as the first axis of every input and output");
   }
   const v1::Dimension& dimension = entry_point.manifest().dimensions(static_cast<int>(*axis));
   if (most <= dimension.max()) return absl::OkStatus();
@@ -209,7 +239,8 @@ absl::Status CheckConfig(const inference::ModelConfig& config) {
     return absl::UnimplementedError("decoupled is not supported: each request has one response");
   }
   if (config.max_batch_size() < 0 || config.max_batch_size() > kMaxBatchSize) {
-    return Invalid("max_batch_size is ", config.max_batch_size(), ", expected 0 to ", kMaxBatchSize);
+    return Invalid("max_batch_size is ", config.max_batch_size(), ", expected 0 to ",
+                   kMaxBatchSize);
   }
   RETURN_IF_ERROR(CheckTensors("input", config.input()));
   RETURN_IF_ERROR(CheckTensors("output", config.output()));
@@ -238,7 +269,8 @@ absl::Status CompleteProfile(const module::EntryPoint& entry_point, Profile& pro
       config.clear_dynamic_batching();
     }
   }
-  RETURN_IF_ERROR(CompleteTensors("input", signature.inputs(), true, *config.mutable_input(), profile));
+  RETURN_IF_ERROR(
+      CompleteTensors("input", signature.inputs(), true, *config.mutable_input(), profile));
   RETURN_IF_ERROR(CompleteTensors("output", signature.outputs(), config.output().empty(),
                                   *config.mutable_output(), profile));
   return CheckBatchSizes(entry_point, config);

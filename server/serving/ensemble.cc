@@ -18,7 +18,8 @@ using Step = inference::ModelEnsembling::Step;
 using Types = std::map<std::string, inference::DataType>;
 
 absl::StatusOr<std::shared_ptr<Model>> FindStep(const FindModel& find, const Step& step) {
-  return find(step.model_name(), step.model_version() > 0 ? absl::StrCat(step.model_version()) : "");
+  return find(step.model_name(),
+              step.model_version() > 0 ? absl::StrCat(step.model_version()) : "");
 }
 
 std::string LabelOf(const Step& step) { return "step " + Quote(step.model_name()); }
@@ -35,7 +36,8 @@ absl::Status CheckNesting(const inference::ModelConfig& config, const FindModel&
   for (const Step& step : config.ensemble_scheduling().step()) {
     if (step.model_name() == path.front() || path.size() > kMaxNesting) {
       return Invalid("the ensembles ", Printable(absl::StrJoin(path, " > ")), " > ",
-                     Printable(step.model_name()), " form a cycle, or nest more than ", kMaxNesting, " deep");
+                     Printable(step.model_name()), " form a cycle, or nest more than ", kMaxNesting,
+                     " deep");
     }
     const auto model = FindStep(find, step);
     if (model.ok() && seen.insert(model->get()).second) {
@@ -53,8 +55,9 @@ absl::Status CheckStep(const Step& step, const FindModel& find, Types& types) {
   for (const auto& [theirs, ours] : step.input_map()) {
     if (!inputs.contains(theirs)) return Invalid("the model has no input ", Quote(theirs));
     if (inputs[theirs] == types.at(ours)) continue;
-    return Invalid(Quote(ours), " is ", inference::DataType_Name(types.at(ours)), ", but the input ",
-                   Quote(theirs), " takes ", inference::DataType_Name(inputs[theirs]));
+    return Invalid(Quote(ours), " is ", inference::DataType_Name(types.at(ours)),
+                   ", but the input ", Quote(theirs), " takes ",
+                   inference::DataType_Name(inputs[theirs]));
   }
   for (const auto& [name, type] : inputs) {
     if (!step.input_map().contains(name)) return Invalid("input_map lacks the input ", Quote(name));
@@ -77,11 +80,13 @@ absl::Status CheckGraph(const inference::ModelConfig& config, const FindModel& f
   for (const auto& input : config.input()) types[input.name()] = input.data_type();
   std::vector<const Step*> left(steps.pointer_begin(), steps.pointer_end());
   while (!left.empty()) {
-    const auto next = std::ranges::find_if(left, [&](auto* step) { return HasInputs(*step, types); });
+    const auto next =
+        std::ranges::find_if(left, [&](auto* step) { return HasInputs(*step, types); });
     if (next == left.end()) {
       const auto& inputs = left.front()->input_map();
-      const auto absent = std::find_if(inputs.begin(), inputs.end(),
-                                       [&](const auto& pair) { return !types.contains(pair.second); });
+      const auto absent = std::find_if(inputs.begin(), inputs.end(), [&](const auto& pair) {
+        return !types.contains(pair.second);
+      });
       return Invalid(LabelOf(*left.front()), " needs ", Quote(absent->second),
                      ", which nothing makes, or only a cycle of steps does");
     }
@@ -92,8 +97,9 @@ absl::Status CheckGraph(const inference::ModelConfig& config, const FindModel& f
     const auto made = types.find(output.name());
     if (made == types.end()) return Invalid("no step makes the output ", Quote(output.name()));
     if (made->second == output.data_type()) continue;
-    return Invalid("output ", Quote(output.name()), " is ", inference::DataType_Name(output.data_type()),
-                   ", but its step makes ", inference::DataType_Name(made->second));
+    return Invalid("output ", Quote(output.name()), " is ",
+                   inference::DataType_Name(output.data_type()), ", but its step makes ",
+                   inference::DataType_Name(made->second));
   }
   return absl::OkStatus();
 }

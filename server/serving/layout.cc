@@ -24,7 +24,8 @@ bool IsUsableName(const std::string& name) {
 
 }  // namespace
 
-absl::StatusOr<std::map<std::string, Sources>> FindModels(const std::vector<fs::path>& directories) {
+absl::StatusOr<std::map<std::string, Sources>> FindModels(
+    const std::vector<fs::path>& directories) {
   std::map<std::string, Sources> models;
   for (const fs::path& directory : directories) {
     ASSIGN_OR_RETURN(const std::vector<std::string> names, ListFolder(directory));
@@ -73,7 +74,8 @@ absl::StatusOr<std::map<int64_t, fs::path>> FindVersions(
   if (versions.empty()) versions[1] = source;
   if (policy.has_specific()) {
     const auto& listed = policy.specific().versions();
-    std::erase_if(versions, [&](const auto& one) { return std::ranges::count(listed, one.first) == 0; });
+    std::erase_if(versions,
+                  [&](const auto& one) { return std::ranges::count(listed, one.first) == 0; });
     // One that is missing fails by itself.
     for (const int64_t number : listed) versions.try_emplace(number, source / absl::StrCat(number));
     if (versions.empty()) return Invalid("version_policy lists no version");
@@ -82,11 +84,12 @@ absl::StatusOr<std::map<int64_t, fs::path>> FindVersions(
     while (versions.size() > count) versions.erase(versions.begin());
   }
   if (versions.size() <= kMaxVersions) return versions;
-  return Invalid("version_policy chooses ", versions.size(), " versions; the limit is ", kMaxVersions);
+  return Invalid("version_policy chooses ", versions.size(), " versions; the limit is ",
+                 kMaxVersions);
 }
 
-absl::StatusOr<fs::path> FindModelFile(const fs::path& version, const inference::ModelConfig& config,
-                                       Watch& watch) {
+absl::StatusOr<fs::path> FindModelFile(const fs::path& version,
+                                       const inference::ModelConfig& config, Watch& watch) {
   if (std::error_code ignored; fs::is_regular_file(version, ignored)) return version;
   std::vector<std::string> names = {"model.shunt", "model.onnx"};
   if (!config.default_model_filename().empty()) names = {config.default_model_filename()};
@@ -94,7 +97,8 @@ absl::StatusOr<fs::path> FindModelFile(const fs::path& version, const inference:
   const std::string& backend = config.backend().empty() ? config.platform() : config.backend();
   if (!backend.empty() && !backend.starts_with("onnxruntime") && backend != "shunter") {
     if (watch.Look(version / "model.shunt") == Kind::kFile) return version / "model.shunt";
-    return Invalid("there is no ", Quote(backend), " backend; export the model to ONNX, or compile it to model.shunt");
+    return Invalid("there is no ", Quote(backend),
+                   " backend; export the model to ONNX, or compile it to model.shunt");
   }
   for (const std::string& name : names) {
     ASSIGN_OR_RETURN(const fs::path path, Within(version, name, "default_model_filename"));
@@ -105,7 +109,8 @@ absl::StatusOr<fs::path> FindModelFile(const fs::path& version, const inference:
                  names.size() == 1 ? Quote(names.front()) : "model.onnx or model.shunt");
 }
 
-absl::StatusOr<fs::path> Within(const fs::path& folder, const std::string& name, const char* setting) {
+absl::StatusOr<fs::path> Within(const fs::path& folder, const std::string& name,
+                                const char* setting) {
   const fs::path path = fs::path(name).lexically_normal();
   if (path.empty() || path.is_absolute() || *path.begin() == ".." ||
       name.find('\0') != std::string::npos) {

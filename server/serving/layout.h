@@ -24,7 +24,8 @@ using Sources = std::vector<std::filesystem::path>;
 absl::StatusOr<std::map<std::string, Sources>> FindModels(
     const std::vector<std::filesystem::path>& directories);
 
-absl::StatusOr<inference::ModelConfig> ReadConfig(const std::filesystem::path& source, Watch& watch);
+absl::StatusOr<inference::ModelConfig> ReadConfig(const std::filesystem::path& source,
+                                                  Watch& watch);
 
 // The versions that the policy chooses, each with its folder or bare file.
 absl::StatusOr<std::map<int64_t, std::filesystem::path>> FindVersions(

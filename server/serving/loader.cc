@@ -65,7 +65,8 @@ absl::StatusOr<std::shared_ptr<control::StoredModule>> ReadModule(const VersionS
   const bool compiled = file.extension() == ".shunt";
   auto module = catalog.CreateTransient(
       [&](int fd) {
-        return compiled ? CopyModule(file, fd, watch) : WrapOnnx(source.config.name(), file, fd, watch);
+        return compiled ? CopyModule(file, fd, watch)
+                        : WrapOnnx(source.config.name(), file, fd, watch);
       },
       compiled ? Checksum::kVerify : Checksum::kTrust);
   if (watch.Changed()) return Invalid(Quote(file.native()), " changed while it was being read");
@@ -76,7 +77,8 @@ absl::StatusOr<std::shared_ptr<control::StoredModule>> ReadModule(const VersionS
 absl::Status ReadLabels(const fs::path& folder, Profile& profile, Watch& watch) {
   for (const inference::ModelOutput& output : profile.config.output()) {
     if (output.label_filename().empty()) continue;
-    ASSIGN_OR_RETURN(const fs::path file, Within(folder, output.label_filename(), "label_filename"));
+    ASSIGN_OR_RETURN(const fs::path file,
+                     Within(folder, output.label_filename(), "label_filename"));
     ASSIGN_OR_RETURN(std::string contents, watch.Read(file, kMaxLabelBytes));
     const absl::StatusOr<std::string> text = module::ToPlainText(std::move(contents));
     if (!text.ok()) return WithContext(text.status(), Quote(file.native()));
@@ -98,7 +100,9 @@ std::vector<std::string> FindDevices(const ModelInstanceGroup& group, const modu
       if (names.empty() && !on_gpu) names.push_back(device->name());
       break;
     }
-    const auto listed = [&](int32_t index) { return device->name() == absl::StrCat("cuda:", index); };
+    const auto listed = [&](int32_t index) {
+      return device->name() == absl::StrCat("cuda:", index);
+    };
     if (group.kind() != ModelInstanceGroup::KIND_CPU &&
         (group.gpus().empty() || std::ranges::any_of(group.gpus(), listed))) {
       names.push_back(device->name());
@@ -149,7 +153,8 @@ absl::Status Place(control::StoredModule& module, const std::string& name,
   ASSIGN_OR_RETURN(const control::Device* device, supervisor.Find(name));
   ASSIGN_OR_RETURN(const control::Link link, device->link());
   const auto outcome = std::make_shared<std::promise<absl::Status>>();
-  RETURN_IF_ERROR(module.PlaceOn(link.worker, [outcome](const auto& status) { outcome->set_value(status); }));
+  RETURN_IF_ERROR(
+      module.PlaceOn(link.worker, [outcome](const auto& status) { outcome->set_value(status); }));
   return outcome->get_future().get();
 }
 
@@ -183,7 +188,8 @@ absl::StatusOr<Version> LoadVersion(const VersionSource& source, control::Servic
                               ": these settings are not honoured: ", absl::StrJoin(ignored, ", ")));
   }
   // Calls go to each device in turn.
-  RETURN_IF_ERROR(WarmUp(*version.model, source.folder, std::max<size_t>(instances.size(), 1), watch));
+  RETURN_IF_ERROR(
+      WarmUp(*version.model, source.folder, std::max<size_t>(instances.size(), 1), watch));
   return version;
 }
 

@@ -27,7 +27,8 @@ struct VersionSource {
   std::filesystem::path path;
 };
 
-// Blocks until it is done. Every file that it looks at goes into `watch`, whether or not it succeeds.
+// Blocks until it is done. Every file that it looks at goes into `watch`, whether or not it
+// succeeds.
 absl::StatusOr<Version> LoadVersion(const VersionSource& source, control::Services services,
                                     const FindModel& find, Watch& watch);
 

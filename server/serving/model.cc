@@ -28,8 +28,9 @@ absl::Status Unknown(const char* noun, std::string_view name, const auto& tensor
 }
 
 bool Fits(const Dims& dims, std::span<const int64_t> shape) {
-  return std::ranges::equal(
-      dims, shape, [](int64_t declared, int64_t given) { return declared < 0 || declared == given; });
+  return std::ranges::equal(dims, shape, [](int64_t declared, int64_t given) {
+    return declared < 0 || declared == given;
+  });
 }
 
 // `shape`, past `batch_axes`, fits `from`. Its variable extents carry over in order.
@@ -60,7 +61,8 @@ absl::Status CheckInput(const Profile& profile, const inference::ModelInput& dec
     return WithContext(size.status(), name());
   }
   // Triton has no scalars, so its clients send one as a vector.
-  if (declared.dims().empty() && shape.size() == batch_axes + 1 && shape.back() == 1) shape.pop_back();
+  if (declared.dims().empty() && shape.size() == batch_axes + 1 && shape.back() == 1)
+    shape.pop_back();
   if (shape.size() < batch_axes || !(Fits(declared.dims(), std::span(shape).subspan(batch_axes)) ||
                                      profile.any_rank.contains(input.name))) {
     Shape expected(batch_axes, -1);
@@ -121,9 +123,9 @@ absl::Status ReshapeOutputs(const inference::ModelConfig& config, Outputs& outpu
     const Dims& from = declared.reshape().shape();
     const std::span shape(output.shape().data(), output.shape().size());
     if (shape.size() < batch_axes || !Fits(from, shape.subspan(batch_axes))) {
-      return absl::FailedPreconditionError(absl::StrCat(
-          "output ", Quote(output.name()), " came out as [", absl::StrJoin(shape, ","),
-          "], which does not fit its reshape, [", absl::StrJoin(from, ","), "]"));
+      return absl::FailedPreconditionError(
+          absl::StrCat("output ", Quote(output.name()), " came out as [", absl::StrJoin(shape, ","),
+                       "], which does not fit its reshape, [", absl::StrJoin(from, ","), "]"));
     }
     const Shape reshaped = Reshape(shape, batch_axes, from, declared.dims());
     output.mutable_shape()->Assign(reshaped.begin(), reshaped.end());

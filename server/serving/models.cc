@@ -11,7 +11,8 @@ namespace shunter::serving {
 namespace {
 
 absl::Status NoSuchVersion(std::string_view name, std::string_view version) {
-  return absl::NotFoundError("model " + Quote(name) + " is not serving a version " + Quote(version));
+  return absl::NotFoundError("model " + Quote(name) + " is not serving a version " +
+                             Quote(version));
 }
 
 absl::StatusOr<std::shared_ptr<Model>> Choose(const Repository::State& state, std::string_view name,
@@ -51,7 +52,8 @@ bool Models::started() const { return repository_->started(); }
 
 void Models::Stop() { repository_->Stop(); }
 
-absl::StatusOr<std::shared_ptr<Model>> Models::Find(std::string_view name, std::string_view version) {
+absl::StatusOr<std::shared_ptr<Model>> Models::Find(std::string_view name,
+                                                    std::string_view version) {
   if (const auto state = repository_->Find(name)) return Choose(*state, name, version);
   ASSIGN_OR_RETURN(std::shared_ptr<Model> model, Adapt(name));
   if (version.empty() || version == "1") return model;
@@ -61,7 +63,8 @@ absl::StatusOr<std::shared_ptr<Model>> Models::Find(std::string_view name, std::
 absl::StatusOr<std::shared_ptr<Model>> Models::Adapt(std::string_view name) {
   const size_t colon = std::min(name.find(':'), name.size());
   auto module = daemon_.services().catalog.Find(name.substr(0, colon));
-  if (absl::IsNotFound(module.status())) return absl::NotFoundError("no model " + Quote(name) + " is loaded");
+  if (absl::IsNotFound(module.status()))
+    return absl::NotFoundError("no model " + Quote(name) + " is loaded");
   RETURN_IF_ERROR(module.status());
   ASSIGN_OR_RETURN(const module::EntryPoint* entry_point,
                    (*module)->file().FindEntryPoint(name.substr(std::min(colon + 1, name.size()))));
@@ -73,10 +76,12 @@ absl::StatusOr<std::shared_ptr<Model>> Models::Adapt(std::string_view name) {
     profile->config.set_name(std::string(name));
     std::vector<std::string> ignored;
     RETURN_IF_ERROR(CompleteProfile(*entry_point, *profile, ignored));
-    known = adapted_.insert_or_assign(std::string(name), Adapted{(*module)->key(), *module, profile}).first;
+    known =
+        adapted_.insert_or_assign(std::string(name), Adapted{(*module)->key(), *module, profile})
+            .first;
   }
-  return std::make_shared<ModuleModel>(known->second.profile, daemon_.services(), *std::move(module),
-                                       *entry_point);
+  return std::make_shared<ModuleModel>(known->second.profile, daemon_.services(),
+                                       *std::move(module), *entry_point);
 }
 
 std::vector<std::shared_ptr<Model>> Models::List(std::string_view name) {
@@ -98,7 +103,8 @@ std::vector<std::shared_ptr<Model>> Models::List(std::string_view name) {
     for (const std::string& one : module.names()) {
       names.insert(one);
       if (module.entry_points_size() == 1) continue;
-      for (const v1::Signature& entry : module.entry_points()) names.insert(one + ":" + entry.name());
+      for (const v1::Signature& entry : module.entry_points())
+        names.insert(one + ":" + entry.name());
     }
   }
   std::ranges::for_each(names, add);

@@ -52,7 +52,8 @@ class Models {
   absl::StatusOr<std::shared_ptr<Model>> Find(std::string_view name, std::string_view version);
   // Those that are serving, by rising version. An empty name lists every model's.
   std::vector<std::shared_ptr<Model>> List(std::string_view name);
-  // Every version that is serving or has failed, and every model that is not loaded. Reads the disk.
+  // Every version that is serving or has failed, and every model that is not loaded. Reads the
+  // disk.
   inference::RepositoryIndexResponse Index();
 
   // Reads the model from the repository again, with `config` in place of its config.pbtxt if given.

@@ -53,7 +53,8 @@ void Repository::Stop() {
 
 void Repository::Load(std::string name, std::optional<inference::ModelConfig> config,
                       Models::Done done) {
-  Post([this, name = std::move(name), config = std::move(config)] { return LoadByName(name, config); },
+  Post([this, name = std::move(name),
+        config = std::move(config)] { return LoadByName(name, config); },
        std::move(done));
 }
 
@@ -74,7 +75,8 @@ void Repository::Post(std::function<absl::Status()> task, Models::Done done) {
   }
   lock.unlock();
   done(stopping_ ? Stopping()
-                 : absl::ResourceExhaustedError(absl::StrCat(kMaxModels, " loads and unloads are waiting, which is the limit")));
+                 : absl::ResourceExhaustedError(absl::StrCat(
+                       kMaxModels, " loads and unloads are waiting, which is the limit")));
 }
 
 std::shared_ptr<const Repository::State> Repository::Find(std::string_view name) const {
@@ -83,7 +85,8 @@ std::shared_ptr<const Repository::State> Repository::Find(std::string_view name)
   return found == published_.end() ? nullptr : found->second;
 }
 
-std::map<std::string, std::shared_ptr<const Repository::State>> Repository::List(bool from_disk) const {
+std::map<std::string, std::shared_ptr<const Repository::State>> Repository::List(
+    bool from_disk) const {
   std::unique_lock lock(mutex_);
   std::map<std::string, std::shared_ptr<const State>> all(published_.begin(), published_.end());
   lock.unlock();
@@ -257,7 +260,8 @@ absl::Status Repository::UpdateVersions(const std::string& name, Entry& entry) {
       entry.failures[number] = version.status();
       // Checking an ensemble again costs nothing, unless it gets as far as its warm-up.
       entry.awaits_steps = config.has_ensemble_scheduling() &&
-                           (config.model_warmup().empty() || absl::IsNotFound(version.status()) || absl::IsUnavailable(version.status()));
+                           (config.model_warmup().empty() || absl::IsNotFound(version.status()) ||
+                            absl::IsUnavailable(version.status()));
       continue;
     }
     loaded.version = *std::move(version);

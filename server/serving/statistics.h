@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <mutex>
 
@@ -25,10 +26,14 @@ class Statistics {
   void CountFailure(Duration taken);
   void Reset();
 
+  // Whether its last run took well under a millisecond.
+  bool cheap() const { return cheap_; }
+
   // All but the name and the version.
   inference::ModelStatistics Read() const;
 
  private:
+  std::atomic<bool> cheap_ = false;
   mutable std::mutex mutex_;
   inference::ModelStatistics totals_;
 };

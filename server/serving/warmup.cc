@@ -57,7 +57,8 @@ absl::Status RunSample(Model& model, const inference::ModelWarmup& sample,
   }
   const bool batched = model.config().max_batch_size() > 0;
   const uint64_t rows = batched ? std::max(sample.batch_size(), 1U) : 1;
-  if (rows > kMaxBatchSize) return Invalid("batch_size is ", rows, "; the limit is ", kMaxBatchSize);
+  if (rows > kMaxBatchSize)
+    return Invalid("batch_size is ", rows, "; the limit is ", kMaxBatchSize);
   Request request;
   std::deque<std::string> contents;
   uint64_t room = kMaxWarmupBytes;
@@ -83,7 +84,8 @@ absl::Status RunSample(Model& model, const inference::ModelWarmup& sample,
 
 }  // namespace
 
-absl::Status WarmUp(Model& model, const std::filesystem::path& folder, size_t rounds, Watch& watch) {
+absl::Status WarmUp(Model& model, const std::filesystem::path& folder, size_t rounds,
+                    Watch& watch) {
   for (const inference::ModelWarmup& sample : model.config().model_warmup()) {
     RETURN_IF_ERROR(WithContext(RunSample(model, sample, folder, rounds, watch),
                                 "model_warmup " + Quote(sample.name())));

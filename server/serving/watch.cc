@@ -81,7 +81,9 @@ absl::StatusOr<std::string> Watch::Read(const fs::path& file, uint64_t max_size)
   return contents;
 }
 
-void Watch::Include(const Watch& other) { stamps_.insert(other.stamps_.begin(), other.stamps_.end()); }
+void Watch::Include(const Watch& other) {
+  stamps_.insert(other.stamps_.begin(), other.stamps_.end());
+}
 
 Watch::Stamps Watch::Sample() const {
   Stamps now;

@@ -43,7 +43,8 @@ void Batch::Gather() {
       rest.offset += theirs.size;
       rest.size -= theirs.size;
     }
-    // Neither the padding nor a part of an output that a kernel skips may hold an earlier call's data.
+    // Neither the padding nor a part of an output that a kernel skips may hold an earlier call's
+    // data.
     operations_.emplace_back(hal::Clear{i < inputs ? rest : run.bindings.back(), 0});
   }
   operations_.emplace_back(std::move(run));

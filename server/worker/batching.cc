@@ -31,11 +31,10 @@ Batching Batching::From(const internal::Policy& given, const hal::Capabilities& 
   sizes.erase(1);
   // One batch fills a CPU's cores. A GPU has the next one's transfers to do meanwhile.
   const uint32_t usual = capabilities.chains_work ? 2 : 1;
-  const scheduler::Policy policy = {
-      .instances = given.instances() == 0 ? usual : given.instances(),
-      .max_rows = max_rows,
-      .enough_rows = enough_rows,
-      .delay = std::chrono::microseconds(given.delay_microseconds())};
+  const scheduler::Policy policy = {.instances = given.instances() == 0 ? usual : given.instances(),
+                                    .max_rows = max_rows,
+                                    .enough_rows = enough_rows,
+                                    .delay = std::chrono::microseconds(given.delay_microseconds())};
   return {std::make_shared<scheduler::Policy>(policy), {sizes.begin(), sizes.end()}};
 }
 

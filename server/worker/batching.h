@@ -22,7 +22,8 @@ struct Batching {
 
   // Null if the calls are neither limited nor batched.
   std::shared_ptr<const scheduler::Policy> policy;
-  // The rows that a batch is padded to, rising: the powers of two, the preferred sizes and the most.
+  // The rows that a batch is padded to, rising: the powers of two, the preferred sizes and the
+  // most.
   std::vector<uint32_t> sizes;
 };
 

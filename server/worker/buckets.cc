@@ -96,7 +96,8 @@ absl::Status Buckets::Start(const Work& work, const std::shared_ptr<Bucket>& buc
   }
   bucket->slots_taken.resize(work.membership->policy->instances);
   if (bucket->slot_bytes > kMaxBytes / bucket->slots_taken.size()) {
-    return absl::ResourceExhaustedError("their tensors pass the limit of " + FormatBytes(kMaxBytes));
+    return absl::ResourceExhaustedError("their tensors pass the limit of " +
+                                        FormatBytes(kMaxBytes));
   }
 
   // Weak, so that a bucket which has been dropped is not finished.
@@ -123,8 +124,8 @@ absl::Status Buckets::Start(const Work& work, const std::shared_ptr<Bucket>& buc
 void Buckets::MakeRoom(uint64_t bytes) {
   for (const auto& [key, bucket] : buckets_) bytes += BytesOf(*bucket);
   while (buckets_.size() >= kMaxBuckets || bytes > kMaxBytes) {
-    const auto oldest =
-        std::ranges::min_element(buckets_, {}, [](const auto& one) { return one.second->last_use; });
+    const auto oldest = std::ranges::min_element(
+        buckets_, {}, [](const auto& one) { return one.second->last_use; });
     bytes -= BytesOf(*oldest->second);
     buckets_.erase(oldest);
   }

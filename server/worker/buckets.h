@@ -12,8 +12,8 @@
 
 namespace shunter::worker {
 
-// An entry point made ready for batches of up to some number of rows, with memory to gather them in.
-// The addresses never change, so every such batch replays the same graph.
+// An entry point made ready for batches of up to some number of rows, with memory to gather them
+// in. The addresses never change, so every such batch replays the same graph.
 struct Bucket {
   uint32_t rows = 0;
   // Within a slot: the inputs, then the outputs.
@@ -29,8 +29,8 @@ struct Bucket {
   uint64_t last_use = 0;
 };
 
-// The buckets most recently used. They are made in the background, and calls run alone or in smaller
-// batches meanwhile. For the scheduler thread only.
+// The buckets most recently used. They are made in the background, and calls run alone or in
+// smaller batches meanwhile. For the scheduler thread only.
 class Buckets {
  public:
   static constexpr size_t kMaxBuckets = 256;

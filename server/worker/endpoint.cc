@@ -26,8 +26,8 @@ constexpr Duration kNap = microseconds(200);
 // A GPU's worker keeps its core for this long before it offers it to other threads. A CPU's worker
 // always does, since the work itself needs the cores.
 constexpr Duration kKeepCore = microseconds(30);
-// How long a worker that has lost its device waits for its failed work to be answered. It is a count
-// and not a deadline, since a driver can block for seconds over a fault.
+// How long a worker that has lost its device waits for its failed work to be answered. It is a
+// count and not a deadline, since a driver can block for seconds over a fault.
 constexpr int kMostNapsAfterLoss = 5000;
 // Requests handled before the device is looked at again.
 constexpr int kRequestsPerTurn = 64;
@@ -39,7 +39,7 @@ Endpoint::Endpoint(hal::Device& device, ipc::Channel& front, int socket)
       front_(front),
       socket_(socket),
       executor_(device, {.reply = std::bind_front(&Endpoint::Reply, this),
-.executed = std::bind_front(&Endpoint::ReplyToInvoke, this),
+                         .executed = std::bind_front(&Endpoint::ReplyToInvoke, this),
                          .take_fd = [socket]() -> absl::StatusOr<UniqueFd> {
                            ASSIGN_OR_RETURN(auto fds, ipc::ReceiveFds(socket, 1));
                            return std::move(fds[0]);

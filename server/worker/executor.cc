@@ -243,13 +243,15 @@ absl::Status Executor::PrepareProgram(uint64_t id, const std::shared_ptr<LoadedM
   const v1::Call& call = work.submission.call();
   ASSIGN_OR_RETURN(work.entry_point, module->file->FindEntryPoint(call.entry_point()));
   const module::EntryPoint& entry_point = *work.entry_point;
-  ASSIGN_OR_RETURN(work.call, ValidateCall(call, entry_point, work.buffers, work.invoke ? &*work.invoke : nullptr));
+  ASSIGN_OR_RETURN(work.call, ValidateCall(call, entry_point, work.buffers,
+                                           work.invoke ? &*work.invoke : nullptr));
   work.loaded = module;
   work.operations = std::move(work.call.operations);
   work.membership = module->batching.Join(entry_point, work.call);
   if (entry_point.onnx()) {
     if (!module->models.contains(&entry_point)) {
-      return absl::FailedPreconditionError(entry_point.label() + " is an ONNX model, which runs only on cpu devices");
+      return absl::FailedPreconditionError(entry_point.label() +
+                                           " is an ONNX model, which runs only on cpu devices");
     }
     work.ready = true;
     scheduler_.Prepared(id, absl::OkStatus(), work.membership);
@@ -273,7 +275,8 @@ hal::Ticket Executor::Issue(uint64_t id, uint32_t lane, std::span<const hal::Tic
   if (work.entry_point == nullptr || !work.entry_point->onnx()) {
     return device_.Issue(lane, waits, work.operations);
   }
-  return Launch(std::make_unique<Batch>(std::vector<Batch::Member>{{id, &work}}, nullptr), lane, waits);
+  return Launch(std::make_unique<Batch>(std::vector<Batch::Member>{{id, &work}}, nullptr), lane,
+                waits);
 }
 
 uint32_t Executor::Admit(uint64_t leader, uint32_t rows) {
@@ -296,7 +299,8 @@ hal::Ticket Executor::IssueBatch(const scheduler::Batcher::Batch& calls, uint32_
   return Launch(std::make_unique<Batch>(std::move(members), std::move(bucket)), lane);
 }
 
-hal::Ticket Executor::Launch(std::unique_ptr<Batch> batch, uint32_t lane, std::span<const hal::Ticket> waits) {
+hal::Ticket Executor::Launch(std::unique_ptr<Batch> batch, uint32_t lane,
+                             std::span<const hal::Ticket> waits) {
   const hal::Ticket ticket = device_.Issue(lane, waits, batch->operations());
   batches_[{ticket.lane, ticket.sequence}] = std::move(batch);
   return ticket;
@@ -327,12 +331,14 @@ void Executor::Finish(uint64_t id, const absl::Status& status) {
   const bool invoked = std::exchange(entry.work, nullptr)->invoke.has_value();
   if (invoked && status.ok()) {
     internal::Execution execution;
-    execution.set_queued_nanoseconds(std::chrono::nanoseconds(entry.issued - entry.arrived).count());
+    execution.set_queued_nanoseconds(
+        std::chrono::nanoseconds(entry.issued - entry.arrived).count());
     execution.set_running_nanoseconds(std::chrono::nanoseconds(now_ - entry.issued).count());
     execution.set_rows(entry.batch_rows);
     execution.set_joined(entry.joined);
     if (entry.outcome) Describe(*entry.outcome, execution);
-    hooks_.executed(id, std::move(execution), entry.outcome ? std::move(entry.outcome->file) : UniqueFd());
+    hooks_.executed(id, std::move(execution),
+                    entry.outcome ? std::move(entry.outcome->file) : UniqueFd());
   } else if ((id & kOwnId) == 0) {
     hooks_.reply(id, status, nullptr);
   }

@@ -100,7 +100,8 @@ class Executor : private scheduler::Scheduler::Owner {
   hal::Ticket Issue(uint64_t id, uint32_t lane, std::span<const hal::Ticket> waits) override;
   uint32_t Admit(uint64_t leader, uint32_t rows) override;
   hal::Ticket IssueBatch(const scheduler::Batcher::Batch& calls, uint32_t lane) override;
-  hal::Ticket Launch(std::unique_ptr<Batch> batch, uint32_t lane, std::span<const hal::Ticket> waits = {});
+  hal::Ticket Launch(std::unique_ptr<Batch> batch, uint32_t lane,
+                     std::span<const hal::Ticket> waits = {});
   void Complete(const hal::Completion& completion);
   void Finish(uint64_t id, const absl::Status& status) override;
 

@@ -98,7 +98,8 @@ absl::Status TakeOutputShapes(const v1::Call& call, std::vector<module::TensorLa
     if (output == outputs.end() || static_cast<DataType>(binding.type()) != output->type) continue;
     if (binding.shape_size() > kMaxOnnxRank) {
       return absl::InvalidArgumentError(absl::StrCat("output ", Quote(binding.name()), " has rank ",
-                                                     binding.shape_size(), "; the limit is ", kMaxOnnxRank));
+                                                     binding.shape_size(), "; the limit is ",
+                                                     kMaxOnnxRank));
     }
     output->shape.assign(binding.shape().begin(), binding.shape().end());
     ASSIGN_OR_RETURN(output->size, module::DenseSize(output->type, output->shape));
@@ -108,16 +109,20 @@ absl::Status TakeOutputShapes(const v1::Call& call, std::vector<module::TensorLa
 }
 
 // Only the outputs that are bound are computed.
-absl::Status BindModel(std::span<Bound> given, const internal::Invoke* invoke, hal::ModelCall& call) {
+absl::Status BindModel(std::span<Bound> given, const internal::Invoke* invoke,
+                       hal::ModelCall& call) {
   std::vector<Bound> all;
-  std::ranges::copy_if(given, std::back_inserter(all), [](const Bound& bound) { return bound.binding != nullptr; });
+  std::ranges::copy_if(given, std::back_inserter(all),
+                       [](const Bound& bound) { return bound.binding != nullptr; });
   if (all.empty() || !all.back().output) return absl::InvalidArgumentError("no output is bound");
   for (const Bound& bound : all) {
     if (invoke == nullptr && bound.layout->type == DataType::kString) {
-      return absl::InvalidArgumentError(bound.Describe() + " holds strings, which only Invoke carries");
+      return absl::InvalidArgumentError(bound.Describe() +
+                                        " holds strings, which only Invoke carries");
     }
     if (bound.layout->open && bound.buffer != nullptr) {
-      return absl::InvalidArgumentError(bound.Describe() + " needs its type and shape, which the model does not declare");
+      return absl::InvalidArgumentError(
+          bound.Describe() + " needs its type and shape, which the model does not declare");
     }
   }
   RETURN_IF_ERROR(Place(all));
@@ -179,7 +184,8 @@ absl::StatusOr<hal::Operation> ValidateFill(const v1::Fill& fill, const Buffer& 
 }
 
 absl::StatusOr<ValidCall> ValidateCall(const v1::Call& call, const module::EntryPoint& entry_point,
-                                       std::span<const std::shared_ptr<Buffer>> buffers, const internal::Invoke* invoke) {
+                                       std::span<const std::shared_ptr<Buffer>> buffers,
+                                       const internal::Invoke* invoke) {
   absl::InlinedVector<module::GivenTensor, 8> given;
   for (const v1::Binding& input : call.inputs()) {
     given.push_back({input.name(), static_cast<DataType>(input.type()),
@@ -207,7 +213,8 @@ absl::StatusOr<ValidCall> ValidateCall(const v1::Call& call, const module::Entry
   }
   absl::Status status =
       BindOutputs(call, buffers.subspan(given.size()), std::span(all).subspan(given.size()));
-  if (status.ok()) status = entry_point.onnx() ? BindModel(all, invoke, valid.model_call) : Place(all);
+  if (status.ok())
+    status = entry_point.onnx() ? BindModel(all, invoke, valid.model_call) : Place(all);
   RETURN_IF_ERROR(WithContext(status, entry_point.label()));
   if (entry_point.onnx()) return valid;
   for (const Bound& bound : all) valid.spans.push_back(bound.span);

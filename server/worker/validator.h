@@ -32,6 +32,7 @@ struct ValidCall {
 // `buffers` are those of the call's inputs and then its outputs, in the call's order. `invoke`
 // may be null.
 absl::StatusOr<ValidCall> ValidateCall(const v1::Call& call, const module::EntryPoint& entry_point,
-                                       std::span<const std::shared_ptr<Buffer>> buffers, const internal::Invoke* invoke);
+                                       std::span<const std::shared_ptr<Buffer>> buffers,
+                                       const internal::Invoke* invoke);
 
 }  // namespace shunter::worker

@@ -19,6 +19,14 @@ class GrpcService final : public inference::GRPCInferenceService::CallbackServic
                     inference::ModelInferResponse* response) override {
     auto call = std::make_shared<InferCall>(endpoint_, *request, *response);
     if (const auto outcome = call->Start()) return Answer(context, "ModelInfer", *outcome);
+    if (call->cheap()) {
+      // gRPC ends its own reactor without a hop to another thread, but that one cannot cancel.
+      Unary* reactor = context->DefaultReactor();
+      call->Then([this, reactor](const absl::Status& status) {
+        reactor->Finish(CallRecord{endpoint_.daemon(), "ModelInfer"}.End(status));
+      });
+      return reactor;
+    }
     UnaryReactor* reactor = Defer("ModelInfer");
     reactor->on_cancel = [call] { call->Cancel(); };
     call->Then([reactor](const absl::Status& status) { reactor->End(status); });

@@ -68,6 +68,7 @@ void InferCall::Cancel() {
 absl::Status InferCall::Decode(std::span<const std::string_view> raw) {
   ASSIGN_OR_RETURN(model_,
                    endpoint_.models().Find(request_.model_name(), request_.model_version()));
+  cheap_ = model_->profile().statistics.cheap();
   if (const Parameters& parameters = request_.parameters(); !parameters.empty()) {
     RETURN_IF_ERROR(CheckNoSequence(parameters));
     ASSIGN_OR_RETURN(decoded_.priority, ReadCount(parameters, "priority"));

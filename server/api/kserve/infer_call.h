@@ -33,6 +33,8 @@ class InferCall : public std::enable_shared_from_this<InferCall> {
   void Then(Endpoint::Done done);
   // Makes the outcome come soon, unless a device has the work. Any thread, at any time.
   void Cancel();
+  // After Start. Whether running it should cost too little for a cancellation to matter.
+  bool cheap() const { return cheap_; }
 
  private:
   struct SharedInput {
@@ -65,6 +67,7 @@ class InferCall : public std::enable_shared_from_this<InferCall> {
   inference::ModelInferResponse& response_;
 
   std::shared_ptr<serving::Model> model_;
+  bool cheap_ = false;
   serving::Request decoded_;
   // A list, since decoded_ has views of its elements.
   std::forward_list<std::string> converted_;

@@ -46,7 +46,8 @@ int Main(int argc, char** argv) {
   std::string manifest;
   std::string output;
   CLI::App* pack = app.add_subcommand("pack", "Make a module from a text manifest and its files");
-  pack->add_option("MANIFEST", manifest, "A Manifest message in protobuf's text format, or an .onnx file")
+  pack->add_option("MANIFEST", manifest,
+                   "A Manifest message in protobuf's text format, or an .onnx file")
       ->required();
   pack->add_option("-o,--output", output, "The module to write, such as model.shunt")->required();
   pack->add_option(

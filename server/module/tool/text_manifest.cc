@@ -30,7 +30,8 @@ absl::StatusOr<TextManifest> TextManifest::Read(const std::filesystem::path& pat
   }
   const absl::StatusOr<std::string> text = ToPlainText(std::move(contents));
   if (!text.ok()) return WithContext(text.status(), Show(path));
-  if (std::ranges::all_of(*text, absl::ascii_isspace)) return Invalid(Show(path), ": the manifest is empty");
+  if (std::ranges::all_of(*text, absl::ascii_isspace))
+    return Invalid(Show(path), ": the manifest is empty");
   TextManifest manifest;
   manifest.path_ = path;
   RETURN_IF_ERROR(ParseText(*text, Show(path), manifest.message_, manifest.locations_.get()));

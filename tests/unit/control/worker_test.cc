@@ -11,7 +11,8 @@ using test::Fails;
 TEST(Worker, UnansweredCallsGetTheCauseThatItGaveBeforeExiting) {
   const UniqueFd memory = ipc::Channel::CreateMemory().value();
   ipc::Channel process = ipc::Channel::Open(memory.get(), ipc::Channel::Side::kWorker).value();
-  Worker worker("cuda:0", ipc::Channel::Open(memory.get(), ipc::Channel::Side::kCaller).value(), {});
+  Worker worker("cuda:0", ipc::Channel::Open(memory.get(), ipc::Channel::Side::kCaller).value(),
+                {});
   internal::Request request;
   request.set_id(worker.NewId());
   absl::Status outcome;

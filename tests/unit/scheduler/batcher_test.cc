@@ -154,7 +154,9 @@ TEST_P(BatcherTest, RandomCallsAllFinishInQueueOrderWithinThePolicy) {
       }
       rig.now += std::chrono::microseconds(300);
       rig.Step();
-      ASSERT_LE(std::ranges::count_if(rig.issued, [&](auto one) { return !rig.results.contains(one); }), instances);
+      ASSERT_LE(
+          std::ranges::count_if(rig.issued, [&](auto one) { return !rig.results.contains(one); }),
+          instances);
     }
     EXPECT_FALSE(rig.batches.empty());
     for (const std::vector<SubmissionId>& batch : rig.batches) {
@@ -166,7 +168,8 @@ TEST_P(BatcherTest, RandomCallsAllFinishInQueueOrderWithinThePolicy) {
       EXPECT_LE(rows, 5);
     }
     std::map<QueueId, SubmissionId> last;
-    for (const SubmissionId id : rig.finished) EXPECT_LT(std::exchange(last[made[id].second], id), id);
+    for (const SubmissionId id : rig.finished)
+      EXPECT_LT(std::exchange(last[made[id].second], id), id);
   }
 }
 

@@ -30,7 +30,8 @@ class BatchTest : public testing::TestWithParam<hal::Capabilities> {
           inputs { name: "x" type: U8 shape: ["n", "2"] }
           outputs { name: "y" type: U8 shape: ["n", "2"] }
           programs { targets: "cpu" commands { copy { from { buffer: "x" } to { buffer: "y" } } } }
-        })"), {}, fd_.get()));
+        })"),
+                                  {}, fd_.get()));
     ASSERT_OK(Await(Send("load_module { key: 1 policy { instances: 1 max_rows: 6 } }")));
     fd_ = CreateSharedMemory("test", kSize).value();
     staging_ = Mapping::Shared(fd_.get(), kSize, Mapping::Access::kReadWrite).value();
@@ -135,7 +136,8 @@ TEST_P(BatchTest, FailedBatchRunsAgainCallByCall) {
   if (GetParam().chains_work) GTEST_SKIP() << "such a device fails only by being lost";
   const std::array ids = {Call("AB"), Call("CD"), Call("EF")};
   const absl::Status fault = absl::AbortedError("a kernel failed");
-  for (const absl::Status& status : {fault, absl::OkStatus(), fault, absl::OkStatus()}) EndNext(status);
+  for (const absl::Status& status : {fault, absl::OkStatus(), fault, absl::OkStatus()})
+    EndNext(status);
   EXPECT_OK(replies_.at(ids[0]));
   EXPECT_EQ(replies_.at(ids[1]), fault);
   EXPECT_EQ(OutputOf(ids[2], 2), "EF");
