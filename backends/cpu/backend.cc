@@ -84,7 +84,12 @@ class Device final : public hal::Device {
       ASSIGN_OR_RETURN(runtime_, onnx::Runtime::Open(pool_.width()));
     }
     lock.unlock();
-    ASSIGN_OR_RETURN(auto session, onnx::Session::Create(*runtime_, source, &AddressOf));
+    // Each call brings its lane's thread, and threads that share a core spin against each other.
+    const size_t calls =
+        std::min<size_t>({source.instances, info_.capabilities.compute_lanes, pool_.width()});
+    const size_t own_threads = calls > 1 ? pool_.width() - calls + 1 : 0;
+    ASSIGN_OR_RETURN(auto session,
+                     onnx::Session::Create(*runtime_, source, own_threads, &AddressOf));
     return std::make_unique<Model>(std::move(session));
   }
 

@@ -65,8 +65,9 @@ bool Lane::IsQuick(std::span<const hal::Operation> operations) const {
       ++runs;
     } else if (const auto* transfer = std::get_if<hal::Transfer>(&operation)) {
       bytes += transfer->to.size;
-    } else if (const auto* infer = std::get_if<hal::Infer>(&operation)) {
-      if (!static_cast<const Model&>(*infer->model).quick(*infer)) return false;
+    } else if (std::holds_alternative<hal::Infer>(operation)) {
+      // Its past says nothing, since a caller's data can set a loop's count or a tensor's size.
+      return false;
     } else {
       bytes += std::get<hal::Clear>(operation).to.size;
     }
@@ -117,7 +118,7 @@ absl::Status Lane::Execute(std::span<const hal::Operation> operations) {
       CopyBytes(shared_.pool, AddressOf(transfer->from), AddressOf(transfer->to),
                 transfer->to.size);
     } else if (const auto* infer = std::get_if<hal::Infer>(&operation)) {
-      static_cast<Model&>(*infer->model).Run(*infer);
+      static_cast<Model&>(*infer->model).session->Run(infer->calls, infer->outcomes);
     } else {
       const auto& clear = std::get<hal::Clear>(operation);
       FillBytes(shared_.pool, clear.byte, AddressOf(clear.to), clear.to.size);

@@ -23,6 +23,8 @@ struct ModelSource {
   std::span<const std::byte> model;
   // By location.
   std::vector<std::pair<std::string, std::span<const std::byte>>> external_data;
+  // How many of its calls are meant to run at once. 0 if nobody has said.
+  uint32_t instances = 0;
 };
 
 // Destroyed as Memory is. It may run on several lanes at once.
@@ -37,6 +39,8 @@ struct ModelTensor {
   Shape shape;
   // An output may have none, and then has no shape either.
   std::optional<Span> place;
+  // The place holds some earlier call's data, and an operator may leave its output unwritten.
+  bool reused = false;
 };
 
 struct ModelCall {

@@ -28,6 +28,7 @@ struct OrtValue;
     const OrtValue* const*, size_t, const char* const*, size_t, OrtValue**)                        \
   X(10, CreateSessionOptions, OrtStatus*, OrtSessionOptions**)                                     \
   X(22, SetSessionLogSeverityLevel, OrtStatus*, OrtSessionOptions*, int)                           \
+  X(24, SetIntraOpNumThreads, OrtStatus*, OrtSessionOptions*, int)                                 \
   X(48, CreateTensorAsOrtValue, OrtStatus*, OrtAllocator*, const int64_t*, size_t, int,            \
     OrtValue**)                                                                                    \
   X(49, CreateTensorWithDataAsOrtValue, OrtStatus*, const OrtMemoryInfo*, void*, size_t,           \

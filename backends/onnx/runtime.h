@@ -11,7 +11,7 @@ namespace shunter::onnx {
 template <typename T>
 using Owned = std::unique_ptr<T, void (*)(T*)>;
 
-// ONNX Runtime's library, and the one pool of threads that all models share. Thread-safe.
+// ONNX Runtime's library, and the pool of threads that models share. Thread-safe.
 class Runtime {
  public:
   // Opens the file or folder in SHUNTER_ONNXRUNTIME, or else the library on the loader's path. The

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <new>
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
@@ -27,17 +28,28 @@ absl::Status AddExternalData(const Runtime& runtime, const hal::ModelSource& sou
       options, locations.data(), contents.data(), sizes.data(), sizes.size()));
 }
 
+// The copies made here are as large as a client likes.
+absl::Status Guarded(const auto& run) {
+  try {
+    return run();
+  } catch (const std::bad_alloc&) {
+    return absl::ResourceExhaustedError("the host is out of memory");
+  }
+}
+
 int64_t RowsOf(const hal::ModelCall& call) { return call.inputs.front().shape.front(); }
 
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Session>> Session::Create(const Runtime& runtime,
                                                          const hal::ModelSource& source,
-                                                         Locate locate) {
+                                                         size_t own_threads, Locate locate) {
   const Api& api = runtime.api();
   ASSIGN_OR_RETURN(const auto options,
                    runtime.Make(api.ReleaseSessionOptions, api.CreateSessionOptions));
-  RETURN_IF_ERROR(runtime.Check(api.DisablePerSessionThreads(options.get())));
+  RETURN_IF_ERROR(runtime.Check(
+      own_threads == 0 ? api.DisablePerSessionThreads(options.get())
+                       : api.SetIntraOpNumThreads(options.get(), static_cast<int>(own_threads))));
   RETURN_IF_ERROR(runtime.Check(api.SetSessionLogSeverityLevel(options.get(), kLogOnlyFatal)));
   RETURN_IF_ERROR(AddExternalData(runtime, source, options.get()));
   auto session = runtime.Make(api.ReleaseSession, api.CreateSessionFromArray, runtime.environment(),
@@ -48,8 +60,11 @@ absl::StatusOr<std::unique_ptr<Session>> Session::Create(const Runtime& runtime,
 
 void Session::Run(std::span<const hal::ModelCall* const> calls,
                   std::span<hal::ModelOutcome> outcomes) {
-  if (calls.size() == 1 || !RunTogether(calls, outcomes).ok()) {
-    for (size_t i = 0; i < calls.size(); ++i) outcomes[i].status = RunAlone(*calls[i], outcomes[i]);
+  if (calls.size() == 1 || !Guarded([&] { return RunTogether(calls, outcomes); }).ok()) {
+    for (size_t i = 0; i < calls.size(); ++i) {
+      outcomes[i] = {};
+      outcomes[i].status = Guarded([&] { return RunAlone(*calls[i], outcomes[i]); });
+    }
   }
   for (hal::ModelOutcome& outcome : outcomes) outcome.status = WithContext(outcome.status, label_);
 }
@@ -89,7 +104,9 @@ absl::Status Session::RunTogether(std::span<const hal::ModelCall* const> calls,
   std::vector<std::string> joined(first.inputs.size());
   std::vector<Value> inputs;
   for (size_t i = 0; i < joined.size(); ++i) {
-    joined[i].reserve(first.inputs[i].place->size / RowsOf(first) * rows);
+    uint64_t size = 0;
+    for (const hal::ModelCall* call : calls) size += call->inputs[i].place->size;
+    joined[i].reserve(size);
     for (const hal::ModelCall* call : calls) joined[i].append(BytesOf(call->inputs[i]));
     Shape shape = first.inputs[i].shape;
     shape.front() = rows;
@@ -128,6 +145,7 @@ absl::StatusOr<std::vector<std::pair<uint32_t, Result>>> Session::Execute(
     // An input that is an output as well is handed back as it is, and nothing is written.
     if (in_place && output.place &&
         std::ranges::count(call.inputs, output.name, &hal::ModelTensor::name) == 0) {
+      if (output.reused) std::fill_n(locate_(*output.place), output.place->size, std::byte{0});
       ASSIGN_OR_RETURN(value, Wrap(runtime_, output.type, output.shape, BytesOf(output)));
     }
     output_names.push_back(output.name.c_str());

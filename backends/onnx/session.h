@@ -17,10 +17,11 @@ class Session {
   // Where a span's bytes are.
   using Locate = std::byte* (*)(const hal::Span&);
 
-  // `runtime` outlives the result.
+  // `runtime` outlives the result. With no `own_threads`, which count a call's own, it uses the
+  // shared pool.
   static absl::StatusOr<std::unique_ptr<Session>> Create(const Runtime& runtime,
                                                          const hal::ModelSource& source,
-                                                         Locate locate);
+                                                         size_t own_threads, Locate locate);
 
   Session(const Runtime& runtime, Owned<OrtSession> session, std::string label, Locate locate)
       : runtime_(runtime),
@@ -41,7 +42,7 @@ class Session {
 
   std::string_view BytesOf(const hal::ModelTensor& tensor) const;
   absl::Status RunAlone(const hal::ModelCall& call, hal::ModelOutcome& outcome);
-  // Changes no outcome unless it succeeds.
+
   absl::Status RunTogether(std::span<const hal::ModelCall* const> calls,
                            std::span<hal::ModelOutcome> outcomes);
   // Gives the outputs that it has not written in place, with their indices.

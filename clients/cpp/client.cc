@@ -209,7 +209,9 @@ absl::StatusOr<std::vector<Tensor>> Client::Invoke(const Invocation& invocation,
   }
   ASSIGN_OR_RETURN(v1::InvokeResponse response,
                    connection_->channel().Unary(&Stub::AsyncInvoke, request, patience));
-  return internal::TakeOutputs(response);
+  std::vector<Tensor> outputs = internal::TakeOutputs(response);
+  connection_->direct().CheckResolution(invocation, outputs);
+  return outputs;
 }
 
 absl::StatusOr<Resolution> Client::Resolve(const CudaStream& stream, const Invocation& invocation,

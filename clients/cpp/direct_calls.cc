@@ -152,6 +152,17 @@ absl::StatusOr<std::shared_ptr<const Resolution>> DirectCalls::Resolve(const Inv
              std::make_shared<Resolution>(response->device(), TakeOutputs(*response));
 }
 
+void DirectCalls::CheckResolution(const Invocation& invocation, std::span<const Tensor> outputs) {
+  const std::lock_guard lock(mutex_);
+  if (resolutions_.empty()) return;
+  const auto found = resolutions_.find(KeyOf(invocation, invocation.device));
+  if (found == resolutions_.end() || !found->second.ok() ||
+      std::ranges::equal((*found->second)->outputs, outputs, {}, &Tensor::shape, &Tensor::shape))
+    return;
+  found->second =
+      absl::FailedPreconditionError("the model does not make the shapes that it declares");
+}
+
 void DirectCalls::ForgetResolutions() {
   const std::lock_guard lock(mutex_);
   resolutions_.clear();
@@ -250,6 +261,8 @@ std::optional<absl::StatusOr<std::vector<Tensor>>> DirectCalls::Invoke(const Inv
   if (status.ok()) return outputs;
   if (!IsRefusal(status)) return status;
   ForgetResolutions();
+  // For CheckResolution to compare with.
+  Resolve(invocation, invocation.device, patience).IgnoreError();
   return std::nullopt;
 }
 

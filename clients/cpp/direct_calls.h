@@ -38,6 +38,9 @@ class DirectCalls {
                                                             const std::string& device,
                                                             const Patience& patience);
   void ForgetResolutions();
+  // Takes what gRPC has returned. An ONNX model may declare other shapes than it makes, and such a
+  // call then keeps to gRPC.
+  void CheckResolution(const Invocation& invocation, std::span<const Tensor> outputs);
 
   std::optional<absl::StatusOr<std::vector<Tensor>>> Invoke(const Invocation& invocation,
                                                             const Patience& patience);

@@ -24,24 +24,29 @@ std::vector<SubmissionId> Batcher::FindLeaders(Time now, bool device_idle) {
   std::vector<SubmissionId> leaders;
   next_deadline_ = kNever;
   for (const auto& [policy, group] : groups_) {
-    if (group.waiting.empty() || group.running >= policy->instances) continue;
-    const Waiting& first = group.waiting.begin()->second;
-    const Time due = first.since + policy->delay;
-    if (!device_idle && now < due && !first.membership->key.empty()) {
-      const Batch batch = Gather(*policy, policy->max_rows);
-      if (!batch.full && batch.rows < policy->enough_rows) {
-        next_deadline_ = std::min(next_deadline_, due);
-        continue;
+    if (group.running >= policy->instances) continue;
+    // Only batches that are short of rows are passed over, so this is never a long walk.
+    for (const auto& [rank, first] : group.waiting) {
+      const std::string& key = first.membership->key;
+      if (!key.empty() && *group.by_key.at(key).begin() != rank) continue;
+      const Time due = first.since + policy->delay;
+      if (!device_idle && now < due && !key.empty()) {
+        const Batch batch = Gather(*policy, rank, policy->max_rows);
+        if (!batch.full && batch.rows < policy->enough_rows) {
+          next_deadline_ = std::min(next_deadline_, due);
+          continue;
+        }
       }
+      leaders.push_back(first.id);
+      break;
     }
-    leaders.push_back(first.id);
   }
   return leaders;
 }
 
-Batcher::Batch Batcher::Gather(const Policy& policy, uint32_t max_rows) const {
+Batcher::Batch Batcher::Gather(const Policy& policy, Rank leader, uint32_t max_rows) const {
   const Group& group = groups_.at(&policy);
-  const Waiting& first = group.waiting.begin()->second;
+  const Waiting& first = group.waiting.at(leader);
   Batch batch = {{first.id}, first.membership->rows};
   if (first.membership->key.empty()) return batch;
   const std::set<Rank>& mates = group.by_key.at(first.membership->key);

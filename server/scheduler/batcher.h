@@ -50,13 +50,13 @@ class Batcher {
   void Add(Rank rank, SubmissionId id, const Membership& membership, Time now);
   void Remove(Rank rank, const Membership& membership);
 
-  // The first call of each module that may start now.
+  // For each module, the first call that may start a batch now.
   std::vector<SubmissionId> FindLeaders(Time now, bool device_idle);
   // When a batch that FindLeaders has held back will have waited long enough.
   Time next_deadline() const { return next_deadline_; }
 
-  // The first of the module's calls, and those after it that fit with it in `max_rows`.
-  Batch Gather(const Policy& policy, uint32_t max_rows) const;
+  // A leader, and the calls after it that fit with it in `max_rows`.
+  Batch Gather(const Policy& policy, Rank leader, uint32_t max_rows) const;
 
   // Once for each batch. Started comes before its members are removed.
   void Started(const Policy& policy);

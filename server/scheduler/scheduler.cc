@@ -215,8 +215,9 @@ void Scheduler::Issue(Entry& head, uint32_t lane, Producers producers) {
 void Scheduler::IssueWithFollowers(Entry& leader, uint32_t lane) {
   const SubmissionId id = leader.submission.id;
   const Policy& policy = *leader.membership->policy;
-  Batcher::Batch batch = batcher_.Gather(policy, policy.max_rows);
-  if (batch.members.size() > 1) batch = batcher_.Gather(policy, owner_.Admit(id, batch.rows));
+  Batcher::Batch batch = batcher_.Gather(policy, *leader.rank, policy.max_rows);
+  if (batch.members.size() > 1)
+    batch = batcher_.Gather(policy, *leader.rank, owner_.Admit(id, batch.rows));
   const hal::Ticket ticket =
       batch.members.size() > 1 ? owner_.IssueBatch(batch, lane) : owner_.Issue(id, lane, {});
   batcher_.Started(policy);

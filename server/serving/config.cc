@@ -147,7 +147,7 @@ bool HasBatchAxis(const v1::Parameter& parameter) {
   return !parameter.shape().empty() && !module::FixedExtent(parameter.shape(0));
 }
 
-absl::Status Compare(const auto& tensor, const v1::Parameter& parameter, bool batched) {
+absl::Status Compare(auto& tensor, const v1::Parameter& parameter, bool batched) {
   const auto type = static_cast<DataType>(parameter.type());
   if (FromConfig(tensor.data_type()) != type) {
     return Invalid("data_type is ", inference::DataType_Name(tensor.data_type()),
@@ -155,6 +155,9 @@ absl::Status Compare(const auto& tensor, const v1::Parameter& parameter, bool ba
   }
   if (!module::HasRank(parameter)) return absl::OkStatus();
   const Shape real = DimsOf(parameter);
+  // Triton has no scalars, so its configurations give one a single axis.
+  if (real.size() == (batched ? 1 : 0) && tensor.dims_size() == 1 && tensor.dims(0) == 1)
+    tensor.mutable_reshape();
   const auto& dims = tensor.has_reshape() ? tensor.reshape().shape() : tensor.dims();
   Shape given(batched ? 1 : 0, -1);
   given.insert(given.end(), dims.begin(), dims.end());
@@ -182,7 +185,7 @@ absl::Status CompleteTensors(const char* noun, const Parameters& parameters, boo
     tensor.mutable_dims()->Add(dims.begin() + (skip ? 1 : 0), dims.end());
     if (!module::HasRank(parameter)) profile.any_rank.insert(parameter.name());
   }
-  for (const auto& tensor : tensors) {
+  for (auto& tensor : tensors) {
     const std::string name = absl::StrCat(noun, " ", Quote(tensor.name()));
     const auto parameter = std::find_if(parameters.begin(), parameters.end(), [&](const auto& one) {
       return one.name() == tensor.name();
@@ -262,13 +265,24 @@ absl::Status CompleteProfile(const module::EntryPoint& entry_point, Profile& pro
   config.set_platform(platform);
   config.set_backend(backend);
   if (config.has_dynamic_batching() && config.max_batch_size() == 0) {
-    if (config.input().empty() && config.output().empty()) {
+    if (config.input().empty() && config.output().empty() &&
+        std::ranges::all_of(signature.inputs(), HasBatchAxis) &&
+        std::ranges::all_of(signature.outputs(), HasBatchAxis)) {
       config.set_max_batch_size(kUsualBatchSize);
     } else {
       ignored.emplace_back("dynamic_batching (max_batch_size is 0)");
       config.clear_dynamic_batching();
     }
   }
+  // An ONNX input that has an initializer keeps that value.
+  auto& inputs = *config.mutable_input();
+  inputs.erase(std::remove_if(inputs.begin(), inputs.end(),
+                              [&](const auto& input) {
+                                return input.optional() &&
+                                       std::ranges::count(signature.inputs(), input.name(),
+                                                          &v1::Parameter::name) == 0;
+                              }),
+               inputs.end());
   RETURN_IF_ERROR(
       CompleteTensors("input", signature.inputs(), true, *config.mutable_input(), profile));
   RETURN_IF_ERROR(CompleteTensors("output", signature.outputs(), config.output().empty(),

@@ -18,8 +18,10 @@ using Step = inference::ModelEnsembling::Step;
 using Types = std::map<std::string, inference::DataType>;
 
 absl::StatusOr<std::shared_ptr<Model>> FindStep(const FindModel& find, const Step& step) {
-  return find(step.model_name(),
-              step.model_version() > 0 ? absl::StrCat(step.model_version()) : "");
+  if (step.model_version() < 0) return find(step.model_name(), "");
+  auto model = find(step.model_name(), absl::StrCat(step.model_version()));
+  // 0 is also what a step that names no version has.
+  return model.ok() || step.model_version() > 0 ? model : find(step.model_name(), "");
 }
 
 std::string LabelOf(const Step& step) { return "step " + Quote(step.model_name()); }

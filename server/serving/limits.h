@@ -12,6 +12,7 @@ inline constexpr size_t kMaxVersions = 64;
 inline constexpr size_t kMaxFolderEntries = 65536;
 inline constexpr uint64_t kMaxConfigBytes = 4 << 20;
 inline constexpr uint64_t kMaxLabelBytes = 64 << 20;
+inline constexpr int64_t kMaxLabels = 1 << 20;
 
 inline constexpr int32_t kMaxBatchSize = 65536;
 inline constexpr int kMaxPreferredSizes = 32;

@@ -1,8 +1,11 @@
 #include "server/serving/loader.h"
 
+#include <unistd.h>
+
 #include <algorithm>
 #include <deque>
 #include <future>
+#include <thread>
 
 #include "absl/strings/str_join.h"
 #include "absl/strings/str_split.h"
@@ -16,7 +19,6 @@
 #include "server/serving/layout.h"
 #include "server/serving/limits.h"
 #include "server/serving/module_model.h"
-#include "server/serving/warmup.h"
 
 namespace shunter::serving {
 namespace {
@@ -43,9 +45,12 @@ absl::Status CopyModule(const fs::path& file, int to, Watch& watch) {
 
 absl::Status WrapOnnx(const std::string& name, const fs::path& file, int to, Watch& watch) {
   std::deque<std::string> contents;
+  // A model is in memory twice while it loads.
+  uint64_t room = sysconf(_SC_PHYS_PAGES) / 2 * sysconf(_SC_PAGESIZE);
   const auto read = [&](const fs::path& path,
                         uint64_t limit) -> absl::StatusOr<std::span<const std::byte>> {
-    ASSIGN_OR_RETURN(contents.emplace_back(), watch.Read(path, limit));
+    ASSIGN_OR_RETURN(contents.emplace_back(), watch.Read(path, std::min(limit, room)));
+    room -= contents.back().size();
     return std::as_bytes(std::span(contents.back()));
   };
   module::OnnxSource source = {.name = name, .read = [&](const fs::path& location) {
@@ -82,6 +87,8 @@ absl::Status ReadLabels(const fs::path& folder, Profile& profile, Watch& watch) 
     ASSIGN_OR_RETURN(std::string contents, watch.Read(file, kMaxLabelBytes));
     const absl::StatusOr<std::string> text = module::ToPlainText(std::move(contents));
     if (!text.ok()) return WithContext(text.status(), Quote(file.native()));
+    if (std::ranges::count(*text, '\n') > kMaxLabels)
+      return Invalid(Quote(file.native()), " has over ", kMaxLabels, " lines, which is the limit");
     std::vector<std::string> lines = absl::StrSplit(*text, '\n');
     if (lines.back().empty()) lines.pop_back();
     profile.labels[output.name()] = std::move(lines);
@@ -148,10 +155,22 @@ internal::Policy PolicyOf(const inference::ModelConfig& config) {
   return policy;
 }
 
+// The model before this one may have killed the worker, which is no fault of this one's.
+absl::StatusOr<control::Link> AwaitWorker(const control::Device& device,
+                                          const std::atomic<bool>& stopping) {
+  const Time deadline = Clock::now() + std::chrono::seconds(15);
+  while (true) {
+    absl::StatusOr<control::Link> link = device.link();
+    if ((link.ok() && link->worker->health().ok()) || stopping || Clock::now() > deadline)
+      return link;
+    std::this_thread::sleep_for(std::chrono::milliseconds(10));
+  }
+}
+
 absl::Status Place(control::StoredModule& module, const std::string& name,
-                   const control::Supervisor& supervisor) {
+                   const control::Supervisor& supervisor, const std::atomic<bool>& stopping) {
   ASSIGN_OR_RETURN(const control::Device* device, supervisor.Find(name));
-  ASSIGN_OR_RETURN(const control::Link link, device->link());
+  ASSIGN_OR_RETURN(const control::Link link, AwaitWorker(*device, stopping));
   const auto outcome = std::make_shared<std::promise<absl::Status>>();
   RETURN_IF_ERROR(
       module.PlaceOn(link.worker, [outcome](const auto& status) { outcome->set_value(status); }));
@@ -179,7 +198,7 @@ absl::StatusOr<Version> LoadVersion(const VersionSource& source, control::Servic
     ASSIGN_OR_RETURN(instances, PlanInstances(profile->config, file, services.supervisor, ignored));
     version.module->Configure(PolicyOf(profile->config), instances);
     for (const auto& [device, count] : instances) {
-      RETURN_IF_ERROR(Place(*version.module, device, services.supervisor));
+      RETURN_IF_ERROR(Place(*version.module, device, services.supervisor, source.stopping));
     }
     version.model = std::make_shared<ModuleModel>(profile, services, version.module, *entry_point);
   }
@@ -187,9 +206,7 @@ absl::StatusOr<Version> LoadVersion(const VersionSource& source, control::Servic
     log::Warning(absl::StrCat("model ", Quote(source.config.name()),
                               ": these settings are not honoured: ", absl::StrJoin(ignored, ", ")));
   }
-  // Calls go to each device in turn.
-  RETURN_IF_ERROR(
-      WarmUp(*version.model, source.folder, std::max<size_t>(instances.size(), 1), watch));
+  version.devices = std::max<size_t>(instances.size(), 1);
   return version;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <filesystem>
 #include <memory>
 #include <string>
@@ -11,11 +12,13 @@
 
 namespace shunter::serving {
 
-// One version of a repository's model, on its devices and warm.
+// One version of a repository's model, on its devices.
 struct Version {
   std::shared_ptr<Model> model;
   // Null for an ensemble.
   std::shared_ptr<control::StoredModule> module;
+  // Which calls take in turn.
+  size_t devices = 1;
 };
 
 struct VersionSource {
@@ -25,6 +28,7 @@ struct VersionSource {
   // The model's folder, and the version's folder or file.
   std::filesystem::path folder;
   std::filesystem::path path;
+  const std::atomic<bool>& stopping;
 };
 
 // Blocks until it is done. Every file that it looks at goes into `watch`, whether or not it

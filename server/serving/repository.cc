@@ -7,6 +7,7 @@
 #include "server/module/invalid.h"
 #include "server/serving/config.h"
 #include "server/serving/limits.h"
+#include "server/serving/warmup.h"
 
 namespace shunter::serving {
 namespace {
@@ -15,8 +16,8 @@ using Mode = RepositoryOptions::Mode;
 
 // A change is taken up at the second poll after it ends.
 constexpr Duration kPollInterval = std::chrono::milliseconds(500);
-// For a worker that was being replaced. Few, since it may be the model that kills it.
-constexpr int kRetries = 2;
+// For a worker that died. Only one, since it may be the model that kills it.
+constexpr int kRetries = 1;
 
 absl::Status Stopping() { return absl::UnavailableError("the daemon is shutting down"); }
 
@@ -176,8 +177,13 @@ absl::Status Repository::LoadByName(const std::string& name,
   }
   Entry& entry = entries_[name];
   std::swap(entry.config, config);
-  absl::Status status = Update(name, entry);
-  if (!status.ok()) entry.config = std::move(config);
+  const Watch earlier = entry.watch;
+  refreshed_.clear();
+  absl::Status status = Update(name, entry, true);
+  if (status.ok() || !entry.config) return status;
+  // Polling carries on as if it had not been asked.
+  entry.config = std::move(config);
+  entry.watch.Include(earlier);
   return status;
 }
 
@@ -197,13 +203,25 @@ absl::Status Repository::UnloadByName(const std::string& name, bool dependents) 
   log::Info("unloaded " + LabelOf(name, {}));
   for (const auto& [number, loaded] : versions) {
     for (const auto& step : loaded.version.model->config().ensemble_scheduling().step()) {
-      if (dependents) UnloadByName(step.model_name(), true).IgnoreError();
+      if (dependents && !IsStep(step.model_name()))
+        UnloadByName(step.model_name(), true).IgnoreError();
     }
   }
   return absl::OkStatus();
 }
 
-absl::Status Repository::Update(const std::string& name, Entry& entry) {
+bool Repository::IsStep(const std::string& name) const {
+  const auto named = [&](const auto& step) { return step.model_name() == name; };
+  for (const auto& [other, entry] : entries_) {
+    for (const auto& [number, loaded] : entry.versions) {
+      if (std::ranges::any_of(loaded.version.model->config().ensemble_scheduling().step(), named))
+        return true;
+    }
+  }
+  return false;
+}
+
+absl::Status Repository::Update(const std::string& name, Entry& entry, bool requested) {
   if (stopping_) return Stopping();
   if (entry.sources.empty()) entry.retries = kRetries;
   entry.sources = on_disk_.at(name);
@@ -212,7 +230,7 @@ absl::Status Repository::Update(const std::string& name, Entry& entry) {
   entry.changing.reset();
   const auto earlier = std::exchange(entry.failures, {});
   updating_.insert(name);
-  if (absl::Status status = UpdateVersions(name, entry); !status.ok()) {
+  if (absl::Status status = UpdateVersions(name, entry, requested); !status.ok()) {
     entry.failures[std::nullopt] = std::move(status);
   }
   updating_.erase(name);
@@ -226,7 +244,7 @@ absl::Status Repository::Update(const std::string& name, Entry& entry) {
   return first;
 }
 
-absl::Status Repository::UpdateVersions(const std::string& name, Entry& entry) {
+absl::Status Repository::UpdateVersions(const std::string& name, Entry& entry, bool requested) {
   const std::filesystem::path& source = entry.sources.front();
   if (entry.sources.size() > 1) {
     return module::Invalid("both ", Quote(source.native()), " and ",
@@ -241,50 +259,51 @@ absl::Status Repository::UpdateVersions(const std::string& name, Entry& entry) {
   config.set_name(name);
   RETURN_IF_ERROR(CheckConfig(config));
   ASSIGN_OR_RETURN(const auto wanted, FindVersions(source, config.version_policy(), entry.watch));
-  LoadSteps(config);
-
-  // The text form orders a map's keys, which the binary one does not.
-  const std::string text = config.DebugString();
+  LoadSteps(config, requested);
   for (const auto& [number, path] : wanted) {
-    const auto old = entry.versions.find(number);
-    Loaded loaded = {.config = text + path.native()};
-    if (old != entry.versions.end() && old->second.config == loaded.config &&
-        !old->second.watch.Changed()) {
-      entry.watch.Include(old->second.watch);
-      continue;
-    }
-    absl::StatusOr<Version> version =
-        LoadVersion({config, number, source, path}, daemon_.services(), find_, loaded.watch);
-    entry.watch.Include(loaded.watch);
-    if (!version.ok()) {
-      entry.failures[number] = version.status();
-      // Checking an ensemble again costs nothing, unless it gets as far as its warm-up.
-      entry.awaits_steps = config.has_ensemble_scheduling() &&
-                           (config.model_warmup().empty() || absl::IsNotFound(version.status()) ||
-                            absl::IsUnavailable(version.status()));
-      continue;
-    }
-    loaded.version = *std::move(version);
-    entry.versions[number] = std::move(loaded);
-    log::Info("loaded " + LabelOf(name, number));
+    absl::Status status = UpdateVersion({config, number, source, path, stopping_}, entry);
+    if (!status.ok()) entry.failures[number] = std::move(status);
   }
-  // An old version makes way only for one that has loaded.
-  const auto unwanted = [&](const auto& one) { return !wanted.contains(one.first); };
-  if (!std::ranges::all_of(entry.versions, unwanted)) std::erase_if(entry.versions, unwanted);
+  // An old version makes way only for one that has loaded. The lowest goes first.
+  std::erase_if(entry.versions, [&](const auto& one) {
+    return entry.versions.size() > wanted.size() && !wanted.contains(one.first);
+  });
   return absl::OkStatus();
 }
 
-void Repository::LoadSteps(const inference::ModelConfig& config) {
+absl::Status Repository::UpdateVersion(const VersionSource& source, Entry& entry) {
+  // The text form orders a map's keys, which the binary one does not.
+  Loaded loaded = {.config = source.config.DebugString() + source.path.native()};
+  const auto old = entry.versions.find(source.number);
+  if (old != entry.versions.end() && old->second.config == loaded.config &&
+      !old->second.watch.Changed()) {
+    entry.watch.Include(old->second.watch);
+    return absl::OkStatus();
+  }
+  absl::StatusOr<Version> version = LoadVersion(source, daemon_.services(), find_, loaded.watch);
+  if (!version.ok() && source.config.has_ensemble_scheduling()) entry.awaits_steps = true;
+  const absl::Status status =
+      version.ok() ? WarmUp(*version->model, source.folder, version->devices, loaded.watch)
+                   : version.status();
+  entry.watch.Include(loaded.watch);
+  RETURN_IF_ERROR(status);
+  loaded.version = *std::move(version);
+  entry.versions[source.number] = std::move(loaded);
+  log::Info("loaded " + LabelOf(source.config.name(), source.number));
+  return absl::OkStatus();
+}
+
+void Repository::LoadSteps(const inference::ModelConfig& config, bool requested) {
   if (updating_.size() > kMaxNesting) return;
-  for (const auto& step : config.ensemble_scheduling().step()) {
-    const std::string& name = step.model_name();
+  std::set<std::string> names;
+  for (const auto& step : config.ensemble_scheduling().step()) names.insert(step.model_name());
+  for (const std::string& name : names) {
     if (!on_disk_.contains(name) || updating_.contains(name)) continue;
     Entry& entry = entries_[name];
     // Polling must not undo an unload, or try a broken step again and again.
     const bool tried = !entry.sources.empty() || entry.unloaded;
-    if (!tried || (entry.versions.empty() && options_.mode != Mode::kPoll)) {
-      Update(name, entry).IgnoreError();
-    }
+    if (!tried || (requested && refreshed_.insert(name).second))
+      Update(name, entry, requested).IgnoreError();
   }
 }
 

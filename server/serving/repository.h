@@ -65,6 +65,7 @@ class Repository {
     std::optional<std::pair<Sources, Watch::Stamps>> changing;
     // Attempts left for a failure that may pass.
     int retries = 0;
+    // An ensemble that does not fit its steps. Checking it again costs nothing.
     bool awaits_steps = false;
   };
 
@@ -77,10 +78,13 @@ class Repository {
   bool IsDue(Entry& entry, const Sources& sources);
   absl::Status LoadByName(const std::string& name, std::optional<inference::ModelConfig> config);
   absl::Status UnloadByName(const std::string& name, bool dependents);
-  // Returns the first failure.
-  absl::Status Update(const std::string& name, Entry& entry);
-  absl::Status UpdateVersions(const std::string& name, Entry& entry);
-  void LoadSteps(const inference::ModelConfig& config);
+  // Returns the first failure. `requested` is a client's wish, which extends to an ensemble's
+  // steps.
+  absl::Status Update(const std::string& name, Entry& entry, bool requested = false);
+  absl::Status UpdateVersions(const std::string& name, Entry& entry, bool requested);
+  absl::Status UpdateVersion(const VersionSource& source, Entry& entry);
+  void LoadSteps(const inference::ModelConfig& config, bool requested);
+  bool IsStep(const std::string& name) const;
   void Publish(const std::string& name, const Entry* entry);
 
   control::Daemon& daemon_;
@@ -95,6 +99,8 @@ class Repository {
   std::map<std::string, Entry> entries_;
   // The ensembles whose steps are being loaded.
   std::set<std::string> updating_;
+  // The steps that a client's load has already gone through.
+  std::set<std::string> refreshed_;
 
   mutable std::mutex mutex_;
   std::condition_variable changed_;

@@ -31,7 +31,8 @@ void AddComputing(auto& times, Duration computing) {
 }  // namespace
 
 void Statistics::CountSuccess(uint64_t rows, Duration taken, const Execution& execution) {
-  cheap_ = execution.computing < std::chrono::microseconds(200);
+  cheap_ = execution.computing < std::chrono::microseconds(200) &&
+           execution.queued < std::chrono::milliseconds(5);
   const auto now = std::chrono::system_clock::now().time_since_epoch();
   const std::lock_guard lock(mutex_);
   totals_.set_last_inference(std::chrono::duration_cast<std::chrono::milliseconds>(now).count());

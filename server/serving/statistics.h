@@ -26,7 +26,7 @@ class Statistics {
   void CountFailure(Duration taken);
   void Reset();
 
-  // Whether its last run took well under a millisecond.
+  // Whether its last run took well under a millisecond, and hardly had to wait.
   bool cheap() const { return cheap_; }
 
   // All but the name and the version.

@@ -2,7 +2,6 @@
 
 #include <fcntl.h>
 #include <sys/stat.h>
-#include <unistd.h>
 
 #include <algorithm>
 
@@ -69,8 +68,7 @@ absl::StatusOr<UniqueFd> Watch::Open(const fs::path& file) {
 absl::StatusOr<std::string> Watch::Read(const fs::path& file, uint64_t max_size) {
   ASSIGN_OR_RETURN(const UniqueFd fd, Open(file));
   ASSIGN_OR_RETURN(const uint64_t size, FileSize(fd.get()));
-  // A model is in memory twice while it loads.
-  max_size = std::min<uint64_t>(max_size, sysconf(_SC_PHYS_PAGES) / 2 * sysconf(_SC_PAGESIZE));
+
   if (size > max_size) {
     return module::Invalid(Quote(file.native()), " is larger than the limit of ",
                            FormatBytes(max_size));

@@ -15,8 +15,9 @@ namespace shunter::worker {
 class Background {
  public:
   // Memory has its own thread so that a transfer never waits behind algorithm tuning, and so that a
-  // release comes before the allocation that follows it. A module's load has one too.
-  enum class Kind { kMemory, kModules, kPrograms };
+  // release comes before the allocation that follows it. A module's load has one too, and so do
+  // programs that no call is waiting for.
+  enum class Kind { kMemory, kModules, kPrograms, kBuckets };
 
   // `wake` makes the scheduler thread call Deliver.
   explicit Background(std::function<void()> wake) : wake_(std::move(wake)) {}
@@ -24,9 +25,10 @@ class Background {
   // Runs `slow` on another thread, then `then` with its result from Deliver.
   template <typename Slow, typename Then>
   void Run(Kind kind, Slow slow, Then then) {
-    TaskRunner& runner = kind == Kind::kMemory    ? memory_
-                         : kind == Kind::kModules ? modules_
-                                                  : programs_;
+    TaskRunner& runner = kind == Kind::kMemory     ? memory_
+                         : kind == Kind::kModules  ? modules_
+                         : kind == Kind::kPrograms ? programs_
+                                                   : buckets_;
     runner.Post([this, slow = std::move(slow), then = std::move(then)]() mutable {
       Return([result = slow(), then = std::move(then)]() mutable { then(std::move(result)); });
     });
@@ -58,6 +60,7 @@ class Background {
   TaskRunner memory_{1};
   TaskRunner modules_{1};
   TaskRunner programs_{2};
+  TaskRunner buckets_{1};
 };
 
 }  // namespace shunter::worker

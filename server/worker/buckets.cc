@@ -10,9 +10,11 @@
 namespace shunter::worker {
 namespace {
 
+constexpr uint32_t kRequestsBeforeRetry = 1000;
+
 void Warn(const std::string& label, uint32_t rows, const absl::Status& status) {
   if (absl::IsCancelled(status)) return;
-  log::Warning(absl::StrCat(label, " will have no batches of ", rows, " rows: ", status.message()));
+  log::Warning(absl::StrCat(label, " has no batches of ", rows, " rows: ", status.message()));
 }
 
 uint64_t BytesOf(const Bucket& bucket) { return bucket.slot_bytes * bucket.slots_taken.size(); }
@@ -61,7 +63,12 @@ void Buckets::Unload(uint64_t module) {
 
 void Buckets::Make(const Work& work, uint32_t rows) {
   Key key = KeyOf(work, rows);
-  if (buckets_.contains(key) || programs_.FindModule(work.module) == nullptr) return;
+  if (const auto known = buckets_.find(key); known != buckets_.end()) {
+    uint32_t& retry_in = known->second->retry_in;
+    if (retry_in == 0 || --retry_in > 0) return;
+    buckets_.erase(known);
+  }
+  if (programs_.FindModule(work.module) == nullptr) return;
   const auto bucket = std::make_shared<Bucket>(Bucket{.rows = rows, .last_use = ++uses_});
   if (const absl::Status status = Start(work, bucket); !status.ok()) {
     Warn(work.entry_point->label(), rows, status);
@@ -104,11 +111,18 @@ absl::Status Buckets::Start(const Work& work, const std::shared_ptr<Bucket>& buc
   const auto keep = [weak = std::weak_ptr(bucket), label = entry_point.label()](auto field) {
     return [=](const auto& made) {
       const std::shared_ptr<Bucket> waiting = weak.lock();
-      if (waiting && made.ok()) (*waiting).*field = *made;
-      if (waiting && !made.ok()) Warn(label, waiting->rows, made.status());
+      if (!waiting || waiting->retry_in > 0) return;
+      if (made.ok()) {
+        (*waiting).*field = *made;
+      } else {
+        Warn(label, waiting->rows, made.status());
+        *waiting = {
+            .rows = waiting->rows, .retry_in = kRequestsBeforeRetry, .last_use = waiting->last_use};
+      }
     };
   };
-  programs_.FindProgram(work.loaded, entry_point, layout, bucket->interest)
+  programs_
+      .FindProgram(work.loaded, entry_point, layout, bucket->interest, Background::Kind::kBuckets)
       ->Then(keep(&Bucket::program));
   background_.Run(
       Background::Kind::kMemory,

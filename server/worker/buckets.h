@@ -22,10 +22,13 @@ struct Bucket {
   // One for each batch that can be on the device at once.
   std::vector<bool> slots_taken;
 
-  // It is ready once it has both. One that has failed never will be.
+  // It is ready once it has both.
   std::shared_ptr<Program> program;
   std::shared_ptr<hal::Memory> memory;
   ProgramCache::Interest interest;
+  // Once it has failed for what may be a passing lack of memory: the requests left until another
+  // try.
+  uint32_t retry_in = 0;
   uint64_t last_use = 0;
 };
 

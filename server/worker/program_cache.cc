@@ -16,7 +16,8 @@ absl::Status LoadResources(hal::Device& device, LoadedModule& loaded) {
     }
     loaded.resources.kernels.push_back(source ? loaded.kernels.back().get() : nullptr);
   }
-  for (const auto& [entry_point, source] : needs.models) {
+  for (auto [entry_point, source] : needs.models) {
+    if (loaded.batching.policy) source.instances = loaded.batching.policy->instances;
     ASSIGN_OR_RETURN(loaded.models[entry_point], device.LoadModel(source));
   }
   // Weights with equal contents, such as tied embeddings, are one range of the file.
@@ -68,7 +69,7 @@ Eventual<LoadedModule>* ProgramCache::FindModule(uint64_t key) {
 
 std::shared_ptr<Eventual<Program>> ProgramCache::FindProgram(
     const std::shared_ptr<LoadedModule>& module, const module::EntryPoint& entry_point,
-    const module::CallLayout& layout, Interest& interest) {
+    const module::CallLayout& layout, Interest& interest, Background::Kind kind) {
   const Key key(module->key, &entry_point, layout.dimensions);
   if (const auto found = programs_.find(key); found != programs_.end()) {
     // A failure may have been a passing lack of memory, so it is tried again.
@@ -91,7 +92,7 @@ std::shared_ptr<Eventual<Program>> ProgramCache::FindProgram(
     programs_[key] = recent_.begin();
   }
   background_.Run(
-      Background::Kind::kPrograms,
+      kind,
       [&device = device_, &background = background_, module, &entry_point, layout,
        wanted = std::weak_ptr(interest)]() -> Eventual<Program>::Result {
         if (wanted.expired()) return absl::CancelledError("no submission needs the program");

@@ -51,10 +51,10 @@ class ProgramCache {
   Eventual<LoadedModule>* FindModule(uint64_t key);
 
   // Starts preparing it if need be.
-  std::shared_ptr<Eventual<Program>> FindProgram(const std::shared_ptr<LoadedModule>& module,
-                                                 const module::EntryPoint& entry_point,
-                                                 const module::CallLayout& layout,
-                                                 Interest& interest);
+  std::shared_ptr<Eventual<Program>> FindProgram(
+      const std::shared_ptr<LoadedModule>& module, const module::EntryPoint& entry_point,
+      const module::CallLayout& layout, Interest& interest,
+      Background::Kind kind = Background::Kind::kPrograms);
   uint64_t evictions() const { return evictions_; }
 
  private:

@@ -108,13 +108,14 @@ absl::Status TakeOutputShapes(const v1::Call& call, std::vector<module::TensorLa
   return absl::OkStatus();
 }
 
-// Only the outputs that are bound are computed.
+// An Invoke binds only the outputs that it wants.
 absl::Status BindModel(std::span<Bound> given, const internal::Invoke* invoke,
                        hal::ModelCall& call) {
   std::vector<Bound> all;
-  std::ranges::copy_if(given, std::back_inserter(all),
-                       [](const Bound& bound) { return bound.binding != nullptr; });
-  if (all.empty() || !all.back().output) return absl::InvalidArgumentError("no output is bound");
+  std::ranges::copy_if(given, std::back_inserter(all), [&](const Bound& bound) {
+    return bound.binding != nullptr || invoke == nullptr;
+  });
+
   for (const Bound& bound : all) {
     if (invoke == nullptr && bound.layout->type == DataType::kString) {
       return absl::InvalidArgumentError(bound.Describe() +
@@ -129,7 +130,10 @@ absl::Status BindModel(std::span<Bound> given, const internal::Invoke* invoke,
   for (const Bound& bound : all) {
     const module::TensorLayout& layout = *bound.layout;
     hal::ModelTensor tensor = {std::string(layout.name), layout.type, layout.shape};
-    if (bound.buffer != nullptr) tensor.place = bound.span;
+    if (bound.buffer != nullptr) {
+      tensor.place = bound.span;
+      tensor.reused = bound.buffer->staging;
+    }
     (bound.output ? call.outputs : call.inputs).push_back(std::move(tensor));
   }
   if (invoke != nullptr) call.max_returned_bytes = invoke->max_returned_bytes();

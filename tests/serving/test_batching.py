@@ -292,3 +292,12 @@ def test_two_instances_run_two_requests_at_once(grpc, gate, deploy):
     model = deploy(gate.module, gated(instances=2))
     with gate.occupying(grpc, model):
         assert call(grpc, model, rows(10)).tolist() == [[11]]
+
+
+def test_a_long_string_can_head_a_batch_of_many_short_ones(deploy, line_up, full_device):
+    config = x_to_y("STRING", "1", 65536) + AN_HOUR
+    model = deploy(onnx_models.identity("string", "[n, 1]"), config)
+    words = [[b"a" * (16 << 20)], [b"b"] * 60_000]
+    with full_device():
+        futures = line_up(model, *(np.array(each, object).reshape(-1, 1) for each in words))
+    assert answers(futures) == words

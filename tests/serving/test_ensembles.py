@@ -165,3 +165,8 @@ def test_at_the_start_ensembles_follow_their_steps_and_cycles_are_named(own_repo
     assert call(client, "a", X).tolist() == [2, 3]
     for model in ("ping", "pong", "selfish"):
         assert links[model] in why_unavailable(client, model)
+
+
+def test_a_step_can_name_version_zero(grpc, deploy):
+    both = deploy({0: adds(1), 1: adds(2)}, "version_policy { all {} }", suffix="step")
+    assert call(grpc, deploy(None, ensemble(link(both, "x", "y", version=0))), X).tolist() == [2, 3]

@@ -9,7 +9,7 @@ import pytest
 from tests.serving.configs import ensemble, gated, link, x_to_y
 from tests.serving.gate import rows
 from tests.support.daemon import Daemon, eventually
-from tests.support.kserve import call, infer, why_unavailable
+from tests.support.kserve import call, infer, rejected, why_unavailable
 from tests.support.onnx_models import adds
 from tests.support.repository import Repository
 
@@ -116,3 +116,29 @@ def test_an_ensemble_serves_once_its_missing_step_arrives(grpc, repository, name
     repository.add(f"{name}late", adds(1))
     eventually(lambda: grpc.is_model_ready(name))
     assert call(grpc, name, X) == 1
+
+
+def test_a_refused_configuration_does_not_stop_the_polling(grpc, repository, deploy):
+    model = deploy(adds(1))
+    with rejected("max_batch_size"):
+        grpc.load_model(model, config='{"max_batch_size": -1}')
+    repository.add(model, {2: adds(2)})
+    eventually(lambda: call(grpc, model, X) == 2)
+
+
+def test_a_broken_version_takes_no_working_ones_place(grpc, repository, deploy):
+    model = deploy({1: adds(1), 2: adds(2)}, "version_policy { latest { num_versions: 2 } }")
+    repository.write(f"{model}/3/model.onnx", b"junk")
+    eventually(lambda: why_unavailable(grpc, model))
+    assert grpc.get_model_metadata(model).versions == ["1", "2"]
+
+
+def test_steps_stay_while_another_ensemble_uses_them_and_come_back_with_it(grpc, deploy):
+    step = deploy(adds(1), suffix="step")
+    first, second = (deploy(None, ensemble(link(step, "x", "y")), suffix=each) for each in "ab")
+    grpc.unload_model(first, unload_dependents=True)
+    assert call(grpc, second, X) == 1
+    grpc.unload_model(second, unload_dependents=True)
+    assert not grpc.is_model_ready(step)
+    grpc.load_model(first)
+    assert call(grpc, first, X) == 1

@@ -68,7 +68,7 @@ void InferCall::Cancel() {
 absl::Status InferCall::Decode(std::span<const std::string_view> raw) {
   ASSIGN_OR_RETURN(model_,
                    endpoint_.models().Find(request_.model_name(), request_.model_version()));
-  cheap_ = model_->profile().statistics.cheap();
+
   if (const Parameters& parameters = request_.parameters(); !parameters.empty()) {
     RETURN_IF_ERROR(CheckNoSequence(parameters));
     ASSIGN_OR_RETURN(decoded_.priority, ReadCount(parameters, "priority"));
@@ -79,6 +79,8 @@ absl::Status InferCall::Decode(std::span<const std::string_view> raw) {
   for (int index = 0; index < request_.outputs_size(); ++index) {
     RETURN_IF_ERROR(About("output", request_.outputs(index).name(), DecodeOutput(index)));
   }
+  // A client that has given up may be using its region for something else.
+  cheap_ = model_->profile().statistics.cheap() && deliveries_.empty();
   return absl::OkStatus();
 }
 

@@ -13,6 +13,7 @@
 #include <limits>
 
 #include "absl/strings/str_format.h"
+#include "absl/synchronization/mutex.h"
 #include "base/status.h"
 #include "clients/cpp/channel.h"
 #include "echo.grpc.pb.h"
@@ -37,6 +38,8 @@ class EchoService : public Mirror::CallbackService {
 };
 
 absl::Status Serve() {
+  // As the daemon does.
+  absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
   EchoService service;
   int port = 0;
   const auto server = grpc::ServerBuilder()

@@ -96,6 +96,13 @@ TEST_P(BatcherTest, HeldBatchStartsOnceItIsLargeEnoughOrTheDeviceFallsIdle) {
   EXPECT_THAT(rig_.issued, ElementsAre(1, 2, 5));
 }
 
+TEST_P(BatcherTest, HeldBatchDoesNotHoldBackAFullOne) {
+  rig_.AddOther({.id = 1});
+  rig_.Add({.id = 2});
+  rig_.Add({.id = 3}, 3, "other");
+  EXPECT_THAT(rig_.issued, ElementsAre(1, 3));
+}
+
 TEST_P(BatcherTest, CancelledAndExpiredCallsLeaveAndUrgentOnesLead) {
   for (const SubmissionId id : {1, 2, 3}) rig_.Add({.id = id});
   rig_.Add({.id = 4, .deadline = Time() + milliseconds(1)});
