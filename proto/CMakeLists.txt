@@ -1,5 +1,7 @@
 set(generated ${PROJECT_BINARY_DIR}/generated)
 file(MAKE_DIRECTORY ${generated})
+# All that clang-tidy needs to have been built.
+add_custom_target(generated_code)
 
 # shunter_proto(NAME FILE pb|grpc.pb DEPENDENCY...): the library shunter_NAME from FILE.proto.
 function(shunter_proto name file kind)
@@ -11,7 +13,11 @@ function(shunter_proto name file kind)
     OUTPUT ${generated}/${file}.${kind}.cc ${generated}/${file}.${kind}.h
     COMMAND protobuf::protoc -I ${CMAKE_CURRENT_SOURCE_DIR} ${flags} ${file}.proto
     DEPENDS ${file}.proto)
+  add_custom_target(generated_${name} DEPENDS ${generated}/${file}.${kind}.cc)
+  add_dependencies(generated_code generated_${name})
   add_library(shunter_${name} STATIC ${generated}/${file}.${kind}.cc)
+  add_dependencies(shunter_${name} generated_${name})
+  set_target_properties(shunter_${name} PROPERTIES UNITY_BUILD OFF)
   target_include_directories(shunter_${name} SYSTEM PUBLIC $<BUILD_INTERFACE:${generated}>)
   target_link_libraries(shunter_${name} PUBLIC protobuf::libprotobuf ${ARGN})
 endfunction()

@@ -19,7 +19,7 @@ ALLOWED = {
     "backends/hal/": ("base/",),
     "backends/onnx/": ("base/", "backends/hal/"),
     "backends/cpu/": ("base/", "backends/hal/", "backends/onnx/", "kernels/abi.h", "kernels/cpu/"),
-    "backends/cuda/": ("base/", "backends/hal/", "kernels/cuda/"),
+    "backends/cuda/": ("base/", "backends/hal/", "backends/onnx/", "kernels/cuda/"),
     "server/module/": ("base/", "backends/hal/", "shunter/module/", *MESSAGES),
     "server/scheduler/": ("base/", "backends/hal/"),
     "server/worker/": ("base/", "backends/hal/", "server/module/", "server/scheduler/", *WORKER),

@@ -44,6 +44,7 @@ class Device final : public hal::Device {
              .memory_bytes = allocator_.capacity(),
              .numa_node = node_.number(),
              .capabilities = {.compute_lanes = CountComputeLanes(threads),
+                              .onnx = true,
                               .shares_host_memory = true,
                               .wakes = true}};
     for (uint32_t index = 0; index <= info_.capabilities.compute_lanes; ++index) {
@@ -88,8 +89,8 @@ class Device final : public hal::Device {
     const size_t calls =
         std::min<size_t>({source.instances, info_.capabilities.compute_lanes, pool_.width()});
     const size_t own_threads = calls > 1 ? pool_.width() - calls + 1 : 0;
-    ASSIGN_OR_RETURN(auto session,
-                     onnx::Session::Create(*runtime_, source, own_threads, &AddressOf));
+    const auto locate = [](const hal::Span& span) { return onnx::Site::Address{AddressOf(span)}; };
+    ASSIGN_OR_RETURN(auto session, onnx::Session::Create(*runtime_, source, {locate, own_threads}));
     return std::make_unique<Model>(std::move(session));
   }
 

@@ -43,5 +43,5 @@ endif()
 add_library(shunter_cuda_headers INTERFACE)
 target_include_directories(shunter_cuda_headers SYSTEM INTERFACE ${headers})
 
-shunter_library(cuda shunter_hal shunter_cuda_kernels spdlog::spdlog ${CMAKE_DL_LIBS})
+shunter_library(cuda shunter_hal shunter_onnx shunter_cuda_kernels spdlog::spdlog ${CMAKE_DL_LIBS})
 target_link_libraries(shunter_cuda PRIVATE shunter_cuda_headers)

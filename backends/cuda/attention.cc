@@ -15,7 +15,7 @@ namespace {
 // The limits and the block of keys of attention_tiled.cu.
 constexpr int64_t kMostTiledDepth = 128;
 constexpr int64_t kKeysPerTile = 64;
-constexpr uint64_t kMostBlocks = std::numeric_limits<int32_t>::max();
+constexpr uint64_t kMostRowBlocks = std::numeric_limits<int32_t>::max();
 
 struct Call {
   Operands operands;
@@ -77,7 +77,7 @@ Candidates BuildGeneral(Toolbox& toolbox, const Call& call) {
   ASSIGN_OR_RETURN(Function function,
                    toolbox.jit.Get("attention_general", call.operands.type(), {}));
   function.block = {32 * kWarps, 1, 1};
-  const uint64_t blocks = std::min(DivideUp(call.heads() * call.queries(), kWarps), kMostBlocks);
+  const uint64_t blocks = std::min(DivideUp(call.heads() * call.queries(), kWarps), kMostRowBlocks);
   return std::vector<Candidate>{
       {"only", std::make_shared<AttentionKernel>(function, blocks, call)}};
 }
@@ -94,7 +94,7 @@ Candidates BuildTiled(Toolbox& toolbox, const Call& call) {
     function.block = {32 * warps, 1, 1};
     function.shared_bytes = (16 * warps + 4 * kKeysPerTile) * (depth + 8) * 2;
     const uint64_t blocks = call.heads() * DivideUp(call.queries(), 16 * warps);
-    if (blocks > kMostBlocks) continue;
+    if (blocks > kMostRowBlocks) continue;
     candidates.push_back(
         {absl::StrCat(warps), std::make_shared<AttentionKernel>(function, blocks, call)});
   }

@@ -57,7 +57,7 @@ std::vector<Placement> Place(std::span<const Task> tasks, uint32_t branches) {
   return placements;
 }
 
-double Duration(std::span<const Task> tasks, const std::vector<Placement>& placements) {
+double Makespan(std::span<const Task> tasks, const std::vector<Placement>& placements) {
   std::vector<double> ends(tasks.size());
   double last = 0;
   for (size_t index = 0; index < tasks.size(); ++index) {
@@ -76,7 +76,7 @@ double Duration(std::span<const Task> tasks, const std::vector<Placement>& place
 std::vector<Placement> PlaceOnBranches(std::span<const Task> tasks, uint32_t most_branches) {
   std::vector<Placement> line = Place(tasks, 1);
   std::vector<Placement> forked = Place(tasks, std::min(most_branches, kMostBranches));
-  return Duration(tasks, forked) + kForkMicroseconds < Duration(tasks, line) ? forked : line;
+  return Makespan(tasks, forked) + kForkMicroseconds < Makespan(tasks, line) ? forked : line;
 }
 
 }  // namespace shunter::cuda

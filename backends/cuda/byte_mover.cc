@@ -9,9 +9,9 @@
 namespace shunter::cuda {
 namespace {
 
-constexpr uint32_t kThreads = 256;
+constexpr uint32_t kMoveThreads = 256;
 constexpr uint64_t kBytesPerThread = 16;
-constexpr uint64_t kMostBlocks = 1 << 16;
+constexpr uint64_t kMostMoveBlocks = 1 << 16;
 
 class ByteOperator final : public Operator {
  public:
@@ -35,14 +35,14 @@ absl::StatusOr<std::unique_ptr<ByteMover>> ByteMover::Create(const Card& card) {
   auto mover = std::make_unique<ByteMover>();
   ASSIGN_OR_RETURN(mover->module_, LoadModule(KernelText("move_bytes.ptx")));
   ASSIGN_OR_RETURN(mover->function_.handle, FindFunction(card, mover->module_.get(), "move_bytes"));
-  mover->function_.block = {kThreads, 1, 1};
+  mover->function_.block = {kMoveThreads, 1, 1};
   return mover;
 }
 
 absl::Status ByteMover::Move(CUdeviceptr to, CUdeviceptr from, uint64_t size, uint8_t byte,
                              const Target& target) const {
   const uint32_t blocks =
-      std::clamp<uint64_t>(DivideUp(size, kThreads * kBytesPerThread), 1, kMostBlocks);
+      std::clamp<uint64_t>(DivideUp(size, kMoveThreads * kBytesPerThread), 1, kMostMoveBlocks);
   const uint32_t pattern = byte * 0x01010101U;
   return function_.Call({blocks, 1, 1}, target, to, from, size, pattern);
 }

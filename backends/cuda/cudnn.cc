@@ -13,7 +13,7 @@ namespace {
 
 constexpr size_t kMostSuggestions = 64;
 // Beyond the size of the operands.
-constexpr uint64_t kMostWorkspace = uint64_t{64} << 20;
+constexpr uint64_t kMostCudnnWorkspace = uint64_t{64} << 20;
 
 using LaunchHandles = std::array<cudnnHandle_t, kPurposes>;
 
@@ -118,7 +118,7 @@ class ExecutionPlan final : public Operator {
 };
 
 uint64_t WorkspaceLimit(const Operands& operands) {
-  uint64_t limit = kMostWorkspace;
+  uint64_t limit = kMostCudnnWorkspace;
   for (const std::optional<Tensor>& tensor : operands.tensors)
     limit += tensor ? tensor->Bytes() : 0;
   return limit;

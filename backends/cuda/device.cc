@@ -79,6 +79,12 @@ absl::Status Device::Start(const hal::DeviceOptions& options) {
   ASSIGN_OR_RETURN(shared_arena_free_, CreateEvent());
   ASSIGN_OR_RETURN(recorder_.record_stream, CreateStream());
   ASSIGN_OR_RETURN(recorder_.patch_stream, CreateStream());
+  if (onnx::Runtime::HasCudaProvider()) {
+    info_.capabilities.onnx = true;
+    info_.capabilities.model_lanes = settings_.model_lanes;
+    model_lanes_ = std::make_unique<ModelLanes>(*context_, settings_.compute_lanes + 1,
+                                                settings_.model_lanes, options.wake);
+  }
   return absl::OkStatus();
 }
 
@@ -106,6 +112,11 @@ absl::StatusOr<hal::SharedMemory> Device::ImportFd(hal::FdKind /*kind*/, int fd,
   return Guarded([&] { return ImportShared(*context_, fd, size); });
 }
 
+absl::StatusOr<std::unique_ptr<hal::Memory>> Device::ImportIpcHandle(std::string_view handle,
+                                                                     uint64_t size) {
+  return Guarded([&] { return cuda::ImportIpcHandle(*context_, handle, size); });
+}
+
 absl::StatusOr<std::unique_ptr<hal::Memory>> Device::ImportHost(std::span<std::byte> bytes) {
   return Guarded([&] { return PinHostMemory(*context_, bytes); });
 }
@@ -116,6 +127,11 @@ absl::StatusOr<std::unique_ptr<hal::Memory>> Device::LoadWeight(std::span<const 
 
 absl::StatusOr<std::unique_ptr<hal::Kernel>> Device::LoadKernel(const hal::KernelSource& source) {
   return Guarded([&] { return kernel_loader_.Load(source); });
+}
+
+absl::StatusOr<std::unique_ptr<hal::Model>> Device::LoadModel(const hal::ModelSource& source) {
+  if (!model_lanes_) return hal::Device::LoadModel(source);
+  return Guarded([&] { return model_lanes_->Load(source); });
 }
 
 absl::StatusOr<std::unique_ptr<hal::Executable>> Device::Prepare(hal::Plan plan,
@@ -156,10 +172,14 @@ absl::StatusOr<std::unique_ptr<hal::Executable>> Device::MakeExecutable(
 
 hal::Ticket Device::Issue(uint32_t lane, std::span<const hal::Ticket> waits,
                           std::span<const hal::Operation> operations) {
+  if (lane > settings_.compute_lanes) return model_lanes_->Issue(lane, operations);
   return lanes_.Issue(lane, waits, operations);
 }
 
-void Device::Poll(std::vector<hal::Completion>& completions) { lanes_.Poll(completions); }
+void Device::Poll(std::vector<hal::Completion>& completions) {
+  lanes_.Poll(completions);
+  if (model_lanes_) model_lanes_->Poll(completions);
+}
 
 absl::Status Device::Launch(const hal::Run& run, uint32_t lane, CUstream stream) {
   if (lane >= settings_.compute_lanes) return absl::InternalError("the copy lane was given a run");

@@ -9,6 +9,7 @@
 #include "backends/cuda/kernel.h"
 #include "backends/cuda/lanes.h"
 #include "backends/cuda/memory.h"
+#include "backends/cuda/model_lanes.h"
 #include "backends/cuda/settings.h"
 #include "backends/cuda/toolbox.h"
 #include "backends/cuda/tuner.h"
@@ -28,10 +29,13 @@ class Device final : public hal::Device {
   absl::StatusOr<std::unique_ptr<hal::Memory>> Allocate(uint64_t size) override;
   absl::StatusOr<hal::SharedMemory> AllocateShared(uint64_t size) override;
   absl::StatusOr<hal::SharedMemory> ImportFd(hal::FdKind kind, int fd, uint64_t size) override;
+  absl::StatusOr<std::unique_ptr<hal::Memory>> ImportIpcHandle(std::string_view handle,
+                                                               uint64_t size) override;
   absl::StatusOr<std::unique_ptr<hal::Memory>> ImportHost(std::span<std::byte> bytes) override;
   absl::StatusOr<std::unique_ptr<hal::Memory>> LoadWeight(
       std::span<const std::byte> bytes) override;
   absl::StatusOr<std::unique_ptr<hal::Kernel>> LoadKernel(const hal::KernelSource& source) override;
+  absl::StatusOr<std::unique_ptr<hal::Model>> LoadModel(const hal::ModelSource& source) override;
   absl::StatusOr<std::unique_ptr<hal::Executable>> Prepare(
       hal::Plan plan, const hal::Resources& resources) override;
   hal::Ticket Issue(uint32_t lane, std::span<const hal::Ticket> waits,
@@ -56,7 +60,7 @@ class Device final : public hal::Device {
   absl::Status Launch(const hal::Transfer& transfer, uint32_t lane, CUstream stream);
   absl::Status Launch(const hal::Clear& clear, uint32_t lane, CUstream stream);
   static absl::Status Launch(const hal::Infer& /*infer*/, uint32_t /*lane*/, CUstream /*stream*/) {
-    return absl::InternalError("a device that has loaded no ONNX model was given one to run");
+    return absl::InternalError("an ONNX model was not given a model lane");
   }
 
   std::unique_ptr<Context> context_;
@@ -74,6 +78,8 @@ class Device final : public hal::Device {
   Event shared_arena_free_;
   Lanes lanes_;
   Recorder recorder_;
+  // Null unless ONNX Runtime has the CUDA provider.
+  std::unique_ptr<ModelLanes> model_lanes_;
 };
 
 }  // namespace shunter::cuda

@@ -10,7 +10,7 @@ namespace {
 
 constexpr int kOldestDriver = 13000;
 
-absl::StatusOr<Driver> FindFunctions() {
+absl::StatusOr<Driver> FindDriverFunctions() {
   SharedLibrary library("libcuda.so.1");
   if (!library.status().ok()) {
     return absl::FailedPreconditionError("no NVIDIA driver: libcuda.so.1 cannot be opened");
@@ -21,13 +21,13 @@ absl::StatusOr<Driver> FindFunctions() {
   return table;
 }
 
-const absl::StatusOr<Driver>& Functions() {
-  static const absl::StatusOr<Driver> driver = FindFunctions();
+const absl::StatusOr<Driver>& DriverFunctions() {
+  static const absl::StatusOr<Driver> driver = FindDriverFunctions();
   return driver;
 }
 
 absl::Status Initialise() {
-  RETURN_IF_ERROR(Functions().status());
+  RETURN_IF_ERROR(DriverFunctions().status());
   int version = 0;
   RETURN_IF_ERROR(CUDA_CALL(cuDriverGetVersion, &version));
   if (version < kOldestDriver) {
@@ -48,7 +48,7 @@ absl::Status LoadDriver() {
   return status;
 }
 
-const Driver& Cu() { return *Functions(); }
+const Driver& Cu() { return *DriverFunctions(); }
 
 absl::Status DriverStatus(CUresult result, const char* action) {
   if (result == CUDA_SUCCESS) return absl::OkStatus();
@@ -78,7 +78,13 @@ absl::StatusOr<Event> CreateEvent(unsigned flags) {
   return Event(event);
 }
 
-absl::StatusOr<Graph> Capture(CUstream stream, const std::function<absl::Status()>& launch) {
+std::shared_mutex& CaptureMutex() {
+  static std::shared_mutex mutex;
+  return mutex;
+}
+
+absl::StatusOr<Graph> Capture(CUstream stream, const std::function<absl::Status()>& launch,
+                              const CapturePermit& /*permit*/) {
   // The relaxed mode leaves other threads, and the libraries' lazy set-up, free to call anything.
   RETURN_IF_ERROR(CUDA_CALL(cuStreamBeginCapture, stream, CU_STREAM_CAPTURE_MODE_RELAXED));
   absl::Status status = launch();

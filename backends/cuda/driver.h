@@ -5,6 +5,7 @@
 
 #include <functional>
 #include <memory>
+#include <shared_mutex>
 
 #include "absl/status/statusor.h"
 #include "backends/cuda/shared_library.h"
@@ -42,6 +43,8 @@
   X(cuGraphNodeGetType)                          \
   X(cuGraphUpload)                               \
   X(cuInit)                                      \
+  X(cuIpcCloseMemHandle)                         \
+  X(cuIpcOpenMemHandle)                          \
   X(cuLaunchKernelEx)                            \
   X(cuMemAddressFree)                            \
   X(cuMemAddressReserve)                         \
@@ -49,6 +52,7 @@
   X(cuMemCreate)                                 \
   X(cuMemExportToShareableHandle)                \
   X(cuMemFreeAsync)                              \
+  X(cuMemGetAddressRange)                        \
   X(cuMemGetAllocationGranularity)               \
   X(cuMemGetAllocationPropertiesFromHandle)      \
   X(cuMemGetInfo)                                \
@@ -124,8 +128,14 @@ enum class Priority { kNormal, kHigh };
 absl::StatusOr<Stream> CreateStream(Priority priority = Priority::kNormal);
 absl::StatusOr<Event> CreateEvent(unsigned flags = CU_EVENT_DISABLE_TIMING);
 
+// A wait for the whole context fails while any stream is being captured, and spoils that capture.
+// So a capture shares this, and code that may make such a wait holds it alone, perhaps for seconds.
+std::shared_mutex& CaptureMutex();
+using CapturePermit = std::shared_lock<std::shared_mutex>;
+
 // The graph of what `launch` puts on `stream`. None of it runs.
-absl::StatusOr<Graph> Capture(CUstream stream, const std::function<absl::Status()>& launch);
+absl::StatusOr<Graph> Capture(CUstream stream, const std::function<absl::Status()>& launch,
+                              const CapturePermit& permit = CapturePermit(CaptureMutex()));
 
 absl::StatusOr<GraphExec> Instantiate(CUgraph graph);
 

@@ -18,14 +18,7 @@ absl::Status GraphCache::Launch(const Frame& frame, CUstream stream) {
     ++recorder_.counts.cached;
   } else {
     found = std::ranges::find_if(recordings_, &Recording::patchable);
-    if (found != recordings_.end()) {
-      if (const absl::Status status = (*found)->Patch(frame, recorder_.patch_stream.get());
-          !status.ok()) {
-        LogDetail("cannot patch a graph: " + status.ToString());
-        found = recordings_.end();
-      }
-    }
-    if (found == recordings_.end()) {
+    if (found == recordings_.end() || !TryPatch(**found, frame)) {
       ++recorder_.counts.stepwise;
       StartRecording(frame);
       return program_.LaunchAll(frame, {stream});
@@ -35,6 +28,14 @@ absl::Status GraphCache::Launch(const Frame& frame, CUstream stream) {
   }
   std::rotate(found, found + 1, recordings_.end());
   return recordings_.back()->Launch(stream);
+}
+
+bool GraphCache::TryPatch(Recording& recording, const Frame& frame) {
+  const CapturePermit permit(CaptureMutex(), std::try_to_lock);
+  if (!permit) return false;
+  const absl::Status status = recording.Patch(frame, recorder_.patch_stream.get(), permit);
+  if (!status.ok()) LogDetail("cannot patch a graph: " + status.ToString());
+  return status.ok();
 }
 
 void GraphCache::Collect() {

@@ -41,6 +41,7 @@ class GraphCache {
   absl::Status Launch(const Frame& frame, CUstream stream);
 
  private:
+  bool TryPatch(Recording& recording, const Frame& frame);
   void Collect();
   void StartRecording(const Frame& frame);
   void Record(const Frame& frame);

@@ -18,7 +18,7 @@ constexpr uint64_t kLargestCluster = 16;
 uint64_t Volume(const Extent& extent) { return uint64_t{extent[0]} * extent[1] * extent[2]; }
 
 template <typename Axes>
-std::string Format(const Axes& axes) {
+std::string FormatAxes(const Axes& axes) {
   return absl::StrJoin(axes, "x");
 }
 
@@ -123,14 +123,14 @@ absl::StatusOr<CUfunction> FindFunction(const Card& card, CUmodule module,
 absl::Status Kernel::CheckGrid(const Extent& grid) const {
   const auto refuse = [&](const auto&... reason) {
     return absl::InvalidArgumentError(
-        absl::StrCat("kernel ", Quote(name_), ": a grid of ", Format(grid), " ", reason...));
+        absl::StrCat("kernel ", Quote(name_), ": a grid of ", FormatAxes(grid), " ", reason...));
   };
   if (!Within(grid, context_.card().max_grid)) {
-    return refuse("exceeds the limit of ", Format(context_.card().max_grid));
+    return refuse("exceeds the limit of ", FormatAxes(context_.card().max_grid));
   }
   for (size_t axis = 0; axis < grid.size(); ++axis) {
     if (grid[axis] % function_.cluster[axis] != 0) {
-      return refuse("is not a multiple of the cluster, ", Format(function_.cluster));
+      return refuse("is not a multiple of the cluster, ", FormatAxes(function_.cluster));
     }
   }
   if (function_.cooperative && Volume(grid) > resident_blocks_) {
@@ -144,8 +144,8 @@ absl::Status Kernel::CheckBlock() const {
                    Attribute(function_.handle, CU_FUNC_ATTRIBUTE_MAX_THREADS_PER_BLOCK));
   if (!Within(function_.block, context_.card().max_block) || Volume(function_.block) > threads) {
     return absl::InvalidArgumentError(
-        absl::StrCat("a block of ", Format(function_.block), " exceeds the limit of ", threads,
-                     " threads within ", Format(context_.card().max_block)));
+        absl::StrCat("a block of ", FormatAxes(function_.block), " exceeds the limit of ", threads,
+                     " threads within ", FormatAxes(context_.card().max_block)));
   }
   ASSIGN_OR_RETURN(const uint64_t shared,
                    Attribute(function_.handle, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES));
@@ -165,15 +165,16 @@ absl::Status Kernel::SettleCluster() {
   Extent& cluster = function_.cluster;
   if (compiled[0] != 0) {
     if (cluster != kSingle && cluster != compiled) {
-      return absl::InvalidArgumentError(absl::StrCat("the cluster is ", Format(cluster),
-                                                     ", but the code requires ", Format(compiled)));
+      return absl::InvalidArgumentError(absl::StrCat("the cluster is ", FormatAxes(cluster),
+                                                     ", but the code requires ",
+                                                     FormatAxes(compiled)));
     }
     cluster = compiled;
   }
   const int limit = context_.card().architecture >= 90 ? kLargestCluster : 1;
   if (!Within(cluster, {limit, limit, limit}) || Volume(cluster) > kLargestCluster) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("a cluster of ", Format(cluster), " exceeds the limit of ", limit, " blocks"));
+    return absl::InvalidArgumentError(absl::StrCat("a cluster of ", FormatAxes(cluster),
+                                                   " exceeds the limit of ", limit, " blocks"));
   }
   if (Volume(cluster) <= kPortableCluster) return absl::OkStatus();
   return CUDA_CALL(cuFuncSetAttribute, function_.handle,
@@ -194,8 +195,8 @@ absl::Status Kernel::CountResidentBlocks() {
   }
   if (resident_blocks_ > 0) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat("the GPU cannot hold a cluster of ",
-                                                 Format(function_.cluster), " blocks of ",
-                                                 Format(function_.block), " threads"));
+                                                 FormatAxes(function_.cluster), " blocks of ",
+                                                 FormatAxes(function_.block), " threads"));
 }
 
 // Some demands, such as an exact block size, cannot be queried. A captured launch is checked
@@ -209,7 +210,7 @@ absl::Status Kernel::Rehearse() const {
   });
   if (graph.ok()) return absl::OkStatus();
   return absl::InvalidArgumentError(absl::StrCat("the code cannot be launched with a block of ",
-                                                 Format(function_.block), ": ",
+                                                 FormatAxes(function_.block), ": ",
                                                  graph.status().message()));
 }
 

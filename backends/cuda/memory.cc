@@ -38,6 +38,8 @@ class PinnedMemory final : public Memory {
     Cu().cuMemHostUnregister(host_);
   }
 
+  std::byte* host_address() const override { return host_; }
+
  private:
   const Context& context_;
   std::byte* host_;

@@ -20,6 +20,8 @@ class Memory : public hal::Memory {
   // What kernels and copies use. Zero if the memory is empty.
   CUdeviceptr address() const { return address_; }
   bool on_host() const { return on_host_; }
+  // What the host's own code uses, if it is on the host.
+  virtual std::byte* host_address() const { return nullptr; }
 
  protected:
   Memory(CUdeviceptr address, uint64_t size, bool on_host)

@@ -119,8 +119,8 @@ absl::Status Recording::CaptureSteps(CUstream stream) {
                    CU_STREAM_SET_CAPTURE_DEPENDENCIES);
 }
 
-absl::Status Recording::Patch(const Frame& frame, CUstream stream) {
-  const absl::Status status = PatchSteps(frame, stream);
+absl::Status Recording::Patch(const Frame& frame, CUstream stream, const CapturePermit& permit) {
+  const absl::Status status = PatchSteps(frame, stream, permit);
   patchable_ = status.ok();
   frame_ = status.ok() ? frame : Frame();
   return status;
@@ -128,7 +128,8 @@ absl::Status Recording::Patch(const Frame& frame, CUstream stream) {
 
 // A library's kernel arguments are opaque, so the steps are captured again and their arguments
 // copied across.
-absl::Status Recording::PatchSteps(const Frame& frame, CUstream stream) {
+absl::Status Recording::PatchSteps(const Frame& frame, CUstream stream,
+                                   const CapturePermit& permit) {
   const auto moved = [&](const Location& operand) {
     return operand.base != Location::kAbsolute && frame[operand.base] != frame_[operand.base];
   };
@@ -145,7 +146,7 @@ absl::Status Recording::PatchSteps(const Frame& frame, CUstream stream) {
     }
     return absl::OkStatus();
   };
-  ASSIGN_OR_RETURN(const Graph graph, Capture(stream, capture_moved_steps));
+  ASSIGN_OR_RETURN(const Graph graph, Capture(stream, capture_moved_steps, permit));
   for (size_t index = 0; index < from.size(); ++index) {
     RETURN_IF_ERROR(CopyArguments(from[index], to[index], executable_.get()));
   }

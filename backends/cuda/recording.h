@@ -22,7 +22,7 @@ class Recording {
   bool patchable() const { return patchable_; }
 
   // Points the graph at other bindings, using the idle `stream`. Launches already made keep theirs.
-  absl::Status Patch(const Frame& frame, CUstream stream);
+  absl::Status Patch(const Frame& frame, CUstream stream, const CapturePermit& permit);
 
   absl::Status Launch(CUstream stream) const {
     return CUDA_CALL(cuGraphLaunch, executable_.get(), stream);
@@ -36,7 +36,7 @@ class Recording {
   };
 
   absl::Status CaptureSteps(CUstream stream);
-  absl::Status PatchSteps(const Frame& frame, CUstream stream);
+  absl::Status PatchSteps(const Frame& frame, CUstream stream, const CapturePermit& permit);
 
   const Program& program_;
   Frame frame_;

@@ -10,6 +10,8 @@ namespace shunter::cuda {
 // The backend's fixed numbers. Tests change them to reach rare paths.
 struct Settings {
   uint32_t compute_lanes = 4;
+  // Where ONNX Runtime has the CUDA provider.
+  uint32_t model_lanes = 4;
   // Per executable and lane.
   size_t most_graphs = 128;
   // Plans of up to this many commands, with no library call, are launched without a graph.

@@ -39,6 +39,20 @@ class MappedMemory final : public Memory {
   uint64_t mapped_size_;
 };
 
+class IpcMemory final : public Memory {
+ public:
+  IpcMemory(const Context& context, CUdeviceptr address, uint64_t size)
+      : Memory(address, size, /*on_host=*/false), context_(context) {}
+
+  ~IpcMemory() override {
+    context_.Bind();
+    Cu().cuIpcCloseMemHandle(address());
+  }
+
+ private:
+  const Context& context_;
+};
+
 // The mapping keeps the memory once the handle is released.
 absl::StatusOr<std::unique_ptr<Memory>> Map(const Context& context,
                                             CUmemGenericAllocationHandle handle, uint64_t size,
@@ -103,6 +117,32 @@ absl::StatusOr<hal::SharedMemory> ImportShared(const Context& context, int fd, u
   return absl::InvalidArgumentError(
       absl::StrCat("cannot map ", size,
                    " bytes of the fd's memory; give its size: ", memory.status().message()));
+}
+
+absl::StatusOr<std::unique_ptr<Memory>> ImportIpcHandle(const Context& context,
+                                                        std::string_view handle, uint64_t size) {
+  CUipcMemHandle given = {};
+  if (handle.size() != sizeof(given.reserved)) {
+    return absl::InvalidArgumentError(absl::StrCat("the handle has ", handle.size(),
+                                                   " bytes, expected ", sizeof(given.reserved)));
+  }
+  handle.copy(given.reserved, handle.size());
+  CUdeviceptr address = 0;
+  const absl::Status opened =
+      CUDA_CALL(cuIpcOpenMemHandle, &address, given, CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS);
+  if (!opened.ok()) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the handle names no memory that this GPU can open: ", opened.message()));
+  }
+  auto memory = std::make_unique<IpcMemory>(context, address, size);
+  // A kernel that ran past the end would fault, and take every client's work with it.
+  CUdeviceptr start = 0;
+  size_t whole = 0;
+  RETURN_IF_ERROR(CUDA_CALL(cuMemGetAddressRange, &start, &whole, address));
+  const uint64_t held = whole - (address - start);
+  if (size <= held) return memory;
+  return absl::InvalidArgumentError(
+      absl::StrCat("the handle's memory has ", held, " bytes, not ", size));
 }
 
 }  // namespace shunter::cuda

@@ -1,7 +1,8 @@
-// Memory on the card that other processes can map, through the driver's virtual memory calls.
+// Memory on the card that is shared with other processes.
 #pragma once
 
 #include <memory>
+#include <string_view>
 
 #include "backends/cuda/memory.h"
 
@@ -13,5 +14,9 @@ absl::StatusOr<hal::SharedMemory> AllocateShared(const Context& context, CUstrea
 
 // The first `size` bytes of an allocation on this card that another process has exported.
 absl::StatusOr<hal::SharedMemory> ImportShared(const Context& context, int fd, uint64_t size);
+
+// The same from cudaIpcGetMemHandle, which is what Triton's clients send.
+absl::StatusOr<std::unique_ptr<Memory>> ImportIpcHandle(const Context& context,
+                                                        std::string_view handle, uint64_t size);
 
 }  // namespace shunter::cuda

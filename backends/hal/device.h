@@ -8,6 +8,7 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <string_view>
 #include <variant>
 #include <vector>
 
@@ -23,6 +24,11 @@ struct Capabilities {
   // Lanes are hardware queues. Lanes 0 to compute_lanes - 1 take any operation; lane compute_lanes
   // is the copy lane, which takes no Run or Infer.
   uint32_t compute_lanes = 1;
+  // Lanes after the copy lane, which take every Infer and nothing else. Their work can fail, so
+  // none of it is chained, and a model has no more calls at once than its `instances`.
+  uint32_t model_lanes = 0;
+  // LoadModel can succeed.
+  bool onnx = false;
   // Issued work can fail only by losing the whole device, so work may be issued behind unfinished
   // work that it depends on. If false, Issue is never given waits, and a failure spoils nothing
   // else on its lane.
@@ -126,6 +132,12 @@ class Device {
     return absl::InvalidArgumentError("the fd is not a memfd, which is all that this device takes");
   }
 
+  // The first `size` bytes of what another process has named with cudaIpcGetMemHandle.
+  virtual absl::StatusOr<std::unique_ptr<Memory>> ImportIpcHandle(std::string_view /*handle*/,
+                                                                  uint64_t /*size*/) {
+    return absl::InvalidArgumentError("only a cuda device takes CUDA's IPC handles");
+  }
+
   // Makes host pages usable in operations, pinning them if that is faster. They outlive the
   // result.
   virtual absl::StatusOr<std::unique_ptr<Memory>> ImportHost(std::span<std::byte> bytes) = 0;
@@ -137,7 +149,6 @@ class Device {
   // Loads the best form that this device can run. FAILED_PRECONDITION if there is none.
   virtual absl::StatusOr<std::unique_ptr<Kernel>> LoadKernel(const KernelSource& source) = 0;
 
-  // A device that refuses this is never given an Infer.
   virtual absl::StatusOr<std::unique_ptr<Model>> LoadModel(const ModelSource& /*source*/) {
     return absl::FailedPreconditionError("this device runs no ONNX models");
   }

@@ -7,6 +7,7 @@
 #include <cstdint>
 
 struct OrtAllocator;
+struct OrtCUDAProviderOptionsV2;
 struct OrtEnv;
 struct OrtMemoryInfo;
 struct OrtRunOptions;
@@ -40,6 +41,7 @@ struct OrtValue;
   X(61, GetDimensionsCount, OrtStatus*, const OrtTensorTypeAndShapeInfo*, size_t*)                 \
   X(62, GetDimensions, OrtStatus*, const OrtTensorTypeAndShapeInfo*, int64_t*, size_t)             \
   X(65, GetTensorTypeAndShape, OrtStatus*, const OrtValue*, OrtTensorTypeAndShapeInfo**)           \
+  X(68, CreateMemoryInfo, OrtStatus*, const char*, int, int, int, OrtMemoryInfo**)                 \
   X(69, CreateCpuMemoryInfo, OrtStatus*, int, int, OrtMemoryInfo**)                                \
   X(78, GetAllocatorWithDefaultOptions, OrtStatus*, OrtAllocator**)                                \
   X(92, ReleaseEnv, void, OrtEnv*)                                                                 \
@@ -54,9 +56,19 @@ struct OrtValue;
   X(120, DisablePerSessionThreads, OrtStatus*, OrtSessionOptions*)                                 \
   X(121, CreateThreadingOptions, OrtStatus*, OrtThreadingOptions**)                                \
   X(122, ReleaseThreadingOptions, void, OrtThreadingOptions*)                                      \
+  X(125, GetAvailableProviders, OrtStatus*, char***, int*)                                         \
+  X(126, ReleaseAvailableProviders, OrtStatus*, char**, int)                                       \
   X(147, SetGlobalIntraOpNumThreads, OrtStatus*, OrtThreadingOptions*, int)                        \
   X(148, SetGlobalInterOpNumThreads, OrtStatus*, OrtThreadingOptions*, int)                        \
+  X(204, SessionOptionsAppendExecutionProvider_CUDA_V2, OrtStatus*, OrtSessionOptions*,            \
+    const OrtCUDAProviderOptionsV2*)                                                               \
+  X(205, CreateCUDAProviderOptions, OrtStatus*, OrtCUDAProviderOptionsV2**)                        \
+  X(206, UpdateCUDAProviderOptions, OrtStatus*, OrtCUDAProviderOptionsV2*, const char* const*,     \
+    const char* const*, size_t)                                                                    \
+  X(208, ReleaseCUDAProviderOptions, void, OrtCUDAProviderOptionsV2*)                              \
   X(252, GetResizedStringTensorElementBuffer, OrtStatus*, OrtValue*, size_t, size_t, char**)       \
+  X(263, UpdateCUDAProviderOptionsWithValue, OrtStatus*, OrtCUDAProviderOptionsV2*, const char*,   \
+    void*)                                                                                         \
   X(279, AddExternalInitializersFromFilesInMemory, OrtStatus*, OrtSessionOptions*,                 \
     const char* const*, char* const*, const size_t*, size_t)
 
@@ -78,6 +90,15 @@ struct ApiBase {
 };
 
 struct Api {
+  static Api From(void* const* table) {
+    Api api;
+#define SHUNTER_FIND(place, name, ...) \
+  api.name = reinterpret_cast<decltype(api.name)>(table[place]);
+    SHUNTER_ONNX_FUNCTIONS(SHUNTER_FIND)
+#undef SHUNTER_FIND
+    return api;
+  }
+
 // NOLINTNEXTLINE(bugprone-macro-parentheses): `name` is being declared.
 #define SHUNTER_DECLARE(place, name, result, ...) result (*name)(__VA_ARGS__) = nullptr;
   SHUNTER_ONNX_FUNCTIONS(SHUNTER_DECLARE)

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <cstdlib>
 #include <filesystem>
 
@@ -39,12 +40,7 @@ absl::StatusOr<Api> OpenApi() {
     return absl::FailedPreconditionError(absl::StrCat("ONNX Runtime is ", Quote(base.get_release()),
                                                       "; 1.", kApiVersion, " or later is needed"));
   }
-  Api api;
-#define SHUNTER_FIND(place, name, ...) \
-  api.name = reinterpret_cast<decltype(api.name)>(table[place]);
-  SHUNTER_ONNX_FUNCTIONS(SHUNTER_FIND)
-#undef SHUNTER_FIND
-  return api;
+  return Api::From(table);
 }
 
 }  // namespace
@@ -54,6 +50,19 @@ absl::StatusOr<std::unique_ptr<Runtime>> Runtime::Open(size_t threads) {
   auto runtime = std::make_unique<Runtime>(api);
   RETURN_IF_ERROR(runtime->Start(threads));
   return runtime;
+}
+
+bool Runtime::HasCudaProvider() {
+  const absl::StatusOr<Api> api = OpenApi();
+  if (!api.ok()) return false;
+  const Runtime runtime(*api);
+  char** names = nullptr;
+  int count = 0;
+  if (!runtime.Check(api->GetAvailableProviders(&names, &count)).ok()) return false;
+  const bool found =
+      std::count(names, names + count, std::string_view("CUDAExecutionProvider")) > 0;
+  runtime.Check(api->ReleaseAvailableProviders(names, count)).IgnoreError();
+  return found;
 }
 
 absl::Status Runtime::Start(size_t threads) {

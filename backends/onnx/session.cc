@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <cerrno>
+#include <cstring>
 #include <new>
+#include <utility>
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
@@ -43,19 +45,50 @@ int64_t RowsOf(const hal::ModelCall& call) { return call.inputs.front().shape.fr
 
 absl::StatusOr<std::unique_ptr<Session>> Session::Create(const Runtime& runtime,
                                                          const hal::ModelSource& source,
-                                                         size_t own_threads, Locate locate) {
-  const Api& api = runtime.api();
+                                                         Site site) {
+  auto session = std::make_unique<Session>(runtime, source.label, std::move(site));
+  RETURN_IF_ERROR(session->Load(source));
+  return session;
+}
+
+absl::Status Session::Load(const hal::ModelSource& source) {
+  const Api& api = runtime_.api();
   ASSIGN_OR_RETURN(const auto options,
-                   runtime.Make(api.ReleaseSessionOptions, api.CreateSessionOptions));
-  RETURN_IF_ERROR(runtime.Check(
-      own_threads == 0 ? api.DisablePerSessionThreads(options.get())
-                       : api.SetIntraOpNumThreads(options.get(), static_cast<int>(own_threads))));
-  RETURN_IF_ERROR(runtime.Check(api.SetSessionLogSeverityLevel(options.get(), kLogOnlyFatal)));
-  RETURN_IF_ERROR(AddExternalData(runtime, source, options.get()));
-  auto session = runtime.Make(api.ReleaseSession, api.CreateSessionFromArray, runtime.environment(),
-                              source.model.data(), source.model.size(), options.get());
+                   runtime_.Make(api.ReleaseSessionOptions, api.CreateSessionOptions));
+  const auto threads = static_cast<int>(site_.own_threads);
+  RETURN_IF_ERROR(runtime_.Check(threads == 0 ? api.DisablePerSessionThreads(options.get())
+                                              : api.SetIntraOpNumThreads(options.get(), threads)));
+  RETURN_IF_ERROR(runtime_.Check(api.SetSessionLogSeverityLevel(options.get(), kLogOnlyFatal)));
+  RETURN_IF_ERROR(AddExternalData(runtime_, source, options.get()));
+  if (const absl::Status used = site_.gpu ? UseGpu(*site_.gpu, options.get()) : absl::OkStatus();
+      !used.ok()) {
+    return absl::FailedPreconditionError(absl::StrCat(
+        "cannot use the CUDA provider, whose libraries must be in SHUNTER_CUDA_LIBRARY_PATH or on "
+        "the loader's path: ",
+        used.message()));
+  }
+  auto session =
+      runtime_.Make(api.ReleaseSession, api.CreateSessionFromArray, runtime_.environment(),
+                    source.model.data(), source.model.size(), options.get());
   if (!session.ok()) return absl::InvalidArgumentError(session.status().message());
-  return std::make_unique<Session>(runtime, *std::move(session), source.label, locate);
+  session_ = *std::move(session);
+  return absl::OkStatus();
+}
+
+absl::Status Session::UseGpu(const Site::Gpu& gpu, OrtSessionOptions* options) {
+  const Api& api = runtime_.api();
+  ASSIGN_OR_RETURN(const auto provider,
+                   runtime_.Make(api.ReleaseCUDAProviderOptions, api.CreateCUDAProviderOptions));
+  const std::string ordinal = absl::StrCat(gpu.ordinal);
+  const char* key = "device_id";
+  const char* value = ordinal.c_str();
+  // This resets every other option, so it comes first.
+  RETURN_IF_ERROR(runtime_.Check(api.UpdateCUDAProviderOptions(provider.get(), &key, &value, 1)));
+  RETURN_IF_ERROR(runtime_.Check(
+      api.UpdateCUDAProviderOptionsWithValue(provider.get(), "user_compute_stream", gpu.stream)));
+  ASSIGN_OR_RETURN(gpu_memory_, runtime_.Make(api.ReleaseMemoryInfo, api.CreateMemoryInfo, "Cuda",
+                                              kDeviceAllocator, gpu.ordinal, kDefaultMemory));
+  return runtime_.Check(api.SessionOptionsAppendExecutionProvider_CUDA_V2(options, provider.get()));
 }
 
 void Session::Run(std::span<const hal::ModelCall* const> calls,
@@ -69,14 +102,24 @@ void Session::Run(std::span<const hal::ModelCall* const> calls,
   for (hal::ModelOutcome& outcome : outcomes) outcome.status = WithContext(outcome.status, label_);
 }
 
-std::string_view Session::BytesOf(const hal::ModelTensor& tensor) const {
-  return {reinterpret_cast<const char*>(locate_(*tensor.place)), tensor.place->size};
+absl::StatusOr<Value> Session::WrapInPlace(const hal::ModelTensor& tensor) const {
+  const auto [start, on_gpu] = site_.locate(*tensor.place);
+  return Wrap(runtime_, tensor.type, tensor.shape,
+              {reinterpret_cast<const char*>(start), tensor.place->size},
+              on_gpu ? gpu_memory_.get() : nullptr);
+}
+
+absl::Status Session::Copy(void* to, const void* from, size_t size, bool crosses) const {
+  if (size == 0) return absl::OkStatus();
+  if (crosses) return site_.gpu->copy(to, from, size);
+  std::memcpy(to, from, size);
+  return absl::OkStatus();
 }
 
 absl::Status Session::RunAlone(const hal::ModelCall& call, hal::ModelOutcome& outcome) {
   std::vector<Value> inputs;
   for (const hal::ModelTensor& input : call.inputs) {
-    ASSIGN_OR_RETURN(Value value, Wrap(runtime_, input.type, input.shape, BytesOf(input)));
+    ASSIGN_OR_RETURN(Value value, WrapInPlace(input));
     inputs.push_back(std::move(value));
   }
   const bool in_place = !misdeclared_ && std::ranges::any_of(call.outputs, [](const auto& output) {
@@ -106,8 +149,13 @@ absl::Status Session::RunTogether(std::span<const hal::ModelCall* const> calls,
   for (size_t i = 0; i < joined.size(); ++i) {
     uint64_t size = 0;
     for (const hal::ModelCall* call : calls) size += call->inputs[i].place->size;
-    joined[i].reserve(size);
-    for (const hal::ModelCall* call : calls) joined[i].append(BytesOf(call->inputs[i]));
+    joined[i].resize(size);
+    char* next = joined[i].data();
+    for (const hal::ModelCall* call : calls) {
+      const hal::Span& place = *call->inputs[i].place;
+      const auto [start, on_gpu] = site_.locate(place);
+      RETURN_IF_ERROR(Copy(std::exchange(next, next + place.size), start, place.size, on_gpu));
+    }
     Shape shape = first.inputs[i].shape;
     shape.front() = rows;
     ASSIGN_OR_RETURN(Value value, Wrap(runtime_, first.inputs[i].type, shape, joined[i]));
@@ -145,8 +193,9 @@ absl::StatusOr<std::vector<std::pair<uint32_t, Result>>> Session::Execute(
     // An input that is an output as well is handed back as it is, and nothing is written.
     if (in_place && output.place &&
         std::ranges::count(call.inputs, output.name, &hal::ModelTensor::name) == 0) {
-      if (output.reused) std::fill_n(locate_(*output.place), output.place->size, std::byte{0});
-      ASSIGN_OR_RETURN(value, Wrap(runtime_, output.type, output.shape, BytesOf(output)));
+      if (output.reused)
+        std::fill_n(site_.locate(*output.place).start, output.place->size, std::byte{0});
+      ASSIGN_OR_RETURN(value, WrapInPlace(output));
     }
     output_names.push_back(output.name.c_str());
     wanted.push_back(value.get());
@@ -174,7 +223,8 @@ absl::Status Session::Deliver(const hal::ModelCall& call, std::span<const Piece>
   for (const auto& [index, shape, bytes] : pieces) {
     const hal::ModelTensor& output = call.outputs[index];
     if (output.place && output.shape == shape) {
-      bytes.copy(reinterpret_cast<char*>(locate_(*output.place)), bytes.size());
+      const auto [start, on_gpu] = site_.locate(*output.place);
+      RETURN_IF_ERROR(Copy(start, bytes.data(), bytes.size(), on_gpu));
       continue;
     }
     if (!call.max_returned_bytes) {

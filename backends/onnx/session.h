@@ -1,7 +1,9 @@
 #pragma once
 
 #include <atomic>
+#include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <vector>
@@ -11,23 +13,37 @@
 
 namespace shunter::onnx {
 
-// One model in ONNX Runtime, on memory that the host can reach. Thread-safe.
+// Where a session runs.
+struct Site {
+  struct Address {
+    std::byte* start = nullptr;
+    bool on_gpu = false;
+  };
+
+  struct Gpu {
+    int ordinal = 0;
+    // A CUstream for this session alone, which outlives it.
+    void* stream = nullptr;
+    // Between the host and the GPU. The bytes have arrived when it returns.
+    std::function<absl::Status(void* to, const void* from, size_t size)> copy;
+  };
+
+  // Strings, and places that are reused, are never on the GPU.
+  Address (*locate)(const hal::Span&) = nullptr;
+  // They count a call's own. With none, it uses the shared pool.
+  size_t own_threads = 0;
+  std::optional<Gpu> gpu;
+};
+
+// One model in ONNX Runtime. Thread-safe, but on a GPU its runs must not overlap.
 class Session {
  public:
-  // Where a span's bytes are.
-  using Locate = std::byte* (*)(const hal::Span&);
-
-  // `runtime` outlives the result. With no `own_threads`, which count a call's own, it uses the
-  // shared pool.
+  // `runtime` outlives the result.
   static absl::StatusOr<std::unique_ptr<Session>> Create(const Runtime& runtime,
-                                                         const hal::ModelSource& source,
-                                                         size_t own_threads, Locate locate);
+                                                         const hal::ModelSource& source, Site site);
 
-  Session(const Runtime& runtime, Owned<OrtSession> session, std::string label, Locate locate)
-      : runtime_(runtime),
-        session_(std::move(session)),
-        label_(std::move(label)),
-        locate_(locate) {}
+  Session(const Runtime& runtime, std::string label, Site site)
+      : runtime_(runtime), label_(std::move(label)), site_(std::move(site)) {}
 
   // As hal::Infer.
   void Run(std::span<const hal::ModelCall* const> calls, std::span<hal::ModelOutcome> outcomes);
@@ -40,7 +56,12 @@ class Session {
     std::string_view bytes;
   };
 
-  std::string_view BytesOf(const hal::ModelTensor& tensor) const;
+  absl::Status Load(const hal::ModelSource& source);
+  absl::Status UseGpu(const Site::Gpu& gpu, OrtSessionOptions* options);
+
+  absl::StatusOr<Value> WrapInPlace(const hal::ModelTensor& tensor) const;
+  // One of the two is on the host, and the other is on the GPU if `crosses`.
+  absl::Status Copy(void* to, const void* from, size_t size, bool crosses) const;
   absl::Status RunAlone(const hal::ModelCall& call, hal::ModelOutcome& outcome);
 
   absl::Status RunTogether(std::span<const hal::ModelCall* const> calls,
@@ -53,9 +74,10 @@ class Session {
                        hal::ModelOutcome& outcome) const;
 
   const Runtime& runtime_;
-  const Owned<OrtSession> session_;
   const std::string label_;
-  const Locate locate_;
+  const Site site_;
+  Owned<OrtMemoryInfo> gpu_memory_{nullptr, nullptr};
+  Owned<OrtSession> session_{nullptr, nullptr};
   // An output has come out at another shape than the model declares, so none is written in place.
   std::atomic<bool> misdeclared_ = false;
 };

@@ -34,10 +34,11 @@ absl::StatusOr<Value> CopyStrings(const Runtime& runtime, const Shape& shape,
 }  // namespace
 
 absl::StatusOr<Value> Wrap(const Runtime& runtime, DataType type, const Shape& shape,
-                           std::string_view bytes) {
+                           std::string_view bytes, const OrtMemoryInfo* elsewhere) {
   if (type == DataType::kString) return CopyStrings(runtime, shape, bytes);
   const Api& api = runtime.api();
-  return runtime.Make(api.ReleaseValue, api.CreateTensorWithDataAsOrtValue, runtime.host_memory(),
+  return runtime.Make(api.ReleaseValue, api.CreateTensorWithDataAsOrtValue,
+                      elsewhere != nullptr ? elsewhere : runtime.host_memory(),
                       const_cast<char*>(bytes.data()), bytes.size(), shape.data(), shape.size(),
                       ToOnnxType(type));
 }

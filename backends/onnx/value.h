@@ -1,4 +1,4 @@
-// Tensors in host memory, to and from ONNX Runtime's values.
+// Tensors, to and from ONNX Runtime's values.
 #pragma once
 
 #include <cstdint>
@@ -13,11 +13,11 @@ namespace shunter::onnx {
 using Value = Owned<OrtValue>;
 
 // The value uses `bytes` in place, for reading or writing, unless they are strings, which it
-// copies.
+// copies. They are in the host's memory, unless `elsewhere` says otherwise.
 absl::StatusOr<Value> Wrap(const Runtime& runtime, DataType type, const Shape& shape,
-                           std::string_view bytes);
+                           std::string_view bytes, const OrtMemoryInfo* elsewhere = nullptr);
 
-// What a run has made.
+// What a run has made, in the host's memory.
 class Result {
  public:
   static absl::StatusOr<Result> Read(const Runtime& runtime, Value value, DataType type);

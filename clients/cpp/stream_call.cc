@@ -15,7 +15,7 @@
 namespace shunter::client::internal {
 namespace {
 
-constexpr uint64_t kSmallestBlock = 2 << 20;
+constexpr uint64_t kSmallestGpuBlock = 2 << 20;
 // Beyond this many streams, the oldest loses its block.
 constexpr size_t kMaxStreams = 64;
 
@@ -51,7 +51,7 @@ std::shared_ptr<DirectCalls::StreamState> DirectCalls::StateOf(uint64_t stream) 
 
 absl::StatusOr<std::shared_ptr<DirectCalls::Block>> DirectCalls::CreateDeviceBlock(
     const std::string& device, uint64_t size, const Patience& patience) {
-  size = std::bit_ceil(std::max(size, kSmallestBlock));
+  size = std::bit_ceil(std::max(size, kSmallestGpuBlock));
   const std::shared_ptr<Transport> ring = connection_.TransportTo(device);
   ASSIGN_OR_RETURN(const uint64_t handle, connection_.CreateBuffer(device, size, patience));
   auto block = std::make_shared<Block>(connection_, ring, handle, size);

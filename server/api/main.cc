@@ -30,6 +30,7 @@ struct Flags {
   std::string model_control_mode = "poll";
   std::vector<std::string> initial_models;
   bool allow_system_shared_memory = false;
+  bool allow_cuda_shared_memory = false;
   int lease_seconds = 60;
   bool insecure = false;
   std::vector<std::string> devices = {"cpu", "cuda"};
@@ -81,6 +82,8 @@ void Declare(CLI::App& app, Flags& flags) {
   app.add_flag("--allow-system-shared-memory", flags.allow_system_shared_memory,
                "Let KServe clients have the daemon read and write any shared memory object that "
                "this user can");
+  app.add_flag("--allow-cuda-shared-memory", flags.allow_cuda_shared_memory,
+               "Let KServe clients register CUDA memory, which any client can then use");
   app.add_option("--devices", flags.devices, "The kinds of device to look for")
       ->delimiter(',')
       ->check(CLI::IsMember({"cpu", "cuda", "vulkan"}));
@@ -188,6 +191,7 @@ absl::Status Run(const Flags& flags) {
   serving::Models models(*daemon);
   kserve::Endpoint endpoint(*daemon, models,
                             {.allow_system_shared_memory = flags.allow_system_shared_memory,
+                             .allow_cuda_shared_memory = flags.allow_cuda_shared_memory,
                              .log_level = options.log_level});
   HttpServer http(*daemon, endpoint);
   LocalServer local(*daemon);

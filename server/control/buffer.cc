@@ -52,6 +52,7 @@ void Buffer::Create(const Link& link, uint64_t handle, Source source, const Crea
   create.set_handle(handle);
   create.set_size(source.size);
   create.set_staging(source.staging);
+  create.set_ipc_handle(source.ipc_handle);
   const int imported = source.fd.get();
   if (imported >= 0) {
     const auto kind = CheckImport(imported, source.size);

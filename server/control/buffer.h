@@ -23,6 +23,8 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
     // A client's memory to import. Without it, the memory is new.
     UniqueFd fd;
     bool staging = false;
+    // Or a cudaIpcMemHandle_t.
+    std::string ipc_handle;
   };
 
   static void Create(const Link& link, uint64_t handle, Source source, const Created& created);

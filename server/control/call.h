@@ -1,13 +1,27 @@
-// A call whose tensors are in the front's memory, whichever API it came by.
+// A call that is answered with its outputs, whichever API it came by.
 #pragma once
 
 #include <cstdint>
+#include <memory>
 #include <string_view>
 #include <vector>
 
+#include "backends/hal/memory.h"
 #include "base/data_type.h"
 
 namespace shunter::control {
+
+class Buffer;
+
+// Part of a buffer, which holds all of it. Nowhere, if the buffer is null.
+struct Place {
+  // An offset that is a multiple of this suits any entry point.
+  static constexpr uint64_t kAlignment = hal::kAlignment;
+
+  std::shared_ptr<Buffer> buffer;
+  uint64_t offset = 0;
+  uint64_t size = 0;
+};
 
 // Nothing about it has been checked.
 struct Input {
@@ -16,6 +30,8 @@ struct Input {
   Shape shape;
   // Dense and row-major. Each element of a string tensor has its 32-bit length in front.
   std::string_view data;
+  // On the call's device, in place of `data`. Not for strings.
+  Place place;
 };
 
 // All that it points to stays valid until its outcome is known.
@@ -26,6 +42,9 @@ struct Call {
   std::vector<Input> inputs;
   // The outputs to return, in this order. None means all.
   std::vector<std::string_view> outputs;
+  // None, or for each of those a place on the call's device. An output whose size is known before
+  // the call, and fits, is written there and returned without its data.
+  std::vector<Place> output_places;
   // As in shunter.v1.CreateQueueRequest and shunter.v1.Submission.
   int32_t priority = 0;
   uint64_t timeout_microseconds = 0;

@@ -30,6 +30,7 @@ Device::Device(internal::Start start, std::unique_ptr<WorkerProcess> process,
     : start_(std::move(start)),
       changed_(std::move(changed)),
       description_(hello.device()),
+      runs_onnx_(hello.runs_onnx()),
       process_(std::move(process)),
       link_(LinkTo(*process_)) {
   description_.set_name(process_->worker()->device());

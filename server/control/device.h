@@ -11,6 +11,7 @@
 #include "server/control/staging.h"
 #include "server/control/worker.h"
 #include "server/control/worker_process.h"
+#include "server/module/module.h"
 #include "shunter/internal/worker.pb.h"
 
 namespace shunter::control {
@@ -32,6 +33,7 @@ class Device {
 
   const std::string& name() const { return description_.name(); }
   const std::string& target() const { return description_.target(); }
+  bool CanRun(const module::Module& module) const { return module.RunsOn(target(), runs_onnx_); }
   v1::Device Describe() const;
   uint64_t restarts() const;
 
@@ -50,6 +52,7 @@ class Device {
   const internal::Start start_;
   const std::function<void()> changed_;
   v1::Device description_;
+  const bool runs_onnx_;
 
   mutable std::mutex mutex_;
   std::condition_variable state_changed_;

@@ -18,11 +18,12 @@ constexpr Duration kPatience = std::chrono::microseconds(300);
 
 constexpr uint64_t kLargestQuickCopy = 1 << 20;
 
-void Bind(const module::TensorLayout& tensor, uint64_t buffer, uint64_t offset,
+// To its own place if it has one.
+void Bind(const module::TensorLayout& tensor, const Place* own, uint64_t block, uint64_t offset,
           v1::Binding& binding) {
   binding.set_name(tensor.name.data(), tensor.name.size());
-  binding.set_buffer(buffer);
-  binding.set_offset(offset);
+  binding.set_buffer(own != nullptr ? own->buffer->handle() : block);
+  binding.set_offset(own != nullptr ? own->offset : offset);
 }
 
 }  // namespace
@@ -118,13 +119,14 @@ absl::StatusOr<uint64_t> Invocation::Plan() {
     end = offsets_.back() + size;
   };
   for (size_t i = 0; i < layout_.inputs.size(); ++i) {
-    const std::string_view data = call_.inputs[layout_.given[i]].data;
-    RETURN_IF_ERROR(CheckData(layout_.inputs[i], data));
-    place(data.size());
+    const Input& input = call_.inputs[layout_.given[i]];
+    RETURN_IF_ERROR(CheckData(layout_.inputs[i], input));
+    place(input.data.size());
   }
   const uint64_t inputs_end = end;
   for (uint32_t index = 0; index < layout_.outputs.size(); ++index) {
-    place(std::ranges::binary_search(bound_, index) ? layout_.outputs[index].size : 0);
+    const bool staged = std::ranges::binary_search(bound_, index) && PlaceOf(index) == nullptr;
+    place(staged ? layout_.outputs[index].size : 0);
   }
   output_bytes_ = end - inputs_end;
   if (output_bytes_ > kMaxInvokeOutputBytes) {
@@ -135,15 +137,24 @@ absl::StatusOr<uint64_t> Invocation::Plan() {
   return end;
 }
 
-absl::Status Invocation::CheckData(const module::TensorLayout& input, std::string_view data) const {
+absl::Status Invocation::CheckData(const module::TensorLayout& layout, const Input& input) const {
   const auto name = [&] { return entry_point_->label() + ": input " + Quote(input.name); };
   if (input.type == DataType::kString) {
-    return WithContext(CheckElements(data, CountElements(input.shape)), name());
+    return WithContext(CheckElements(input.data, CountElements(layout.shape)), name());
   }
-  if (data.size() == input.size) return absl::OkStatus();
-  return absl::InvalidArgumentError(
-      absl::StrCat(name(), " has ", data.size(), " bytes of data, but ",
-                   FormatTensorType(input.type, input.shape), " takes ", input.size));
+  const uint64_t size = input.place.buffer ? input.place.size : input.data.size();
+  if (size == layout.size) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat(name(), " has ", size, " bytes of data, but ",
+                                                 FormatTensorType(layout.type, layout.shape),
+                                                 " takes ", layout.size));
+}
+
+const Place* Invocation::PlaceOf(uint32_t output) const {
+  const size_t index = std::ranges::find(wanted_, output) - wanted_.begin();
+  if (index >= call_.output_places.size()) return nullptr;
+  const Place& place = call_.output_places[index];
+  const module::TensorLayout& layout = layout_.outputs[output];
+  return place.buffer && !layout.open && layout.size <= place.size ? &place : nullptr;
 }
 
 absl::Status Invocation::Send(const Staging::Lease& block) {
@@ -162,13 +173,15 @@ absl::Status Invocation::Send(const Staging::Lease& block) {
     input.data.copy(reinterpret_cast<char*>(block->data() + offsets_[i]), input.data.size());
     submit.mutable_invoke()->add_input_sizes(input.data.size());
     v1::Binding& binding = *call.add_inputs();
-    Bind(layout_.inputs[i], block->handle, offsets_[i], binding);
+    Bind(layout_.inputs[i], input.place.buffer ? &input.place : nullptr, block->handle, offsets_[i],
+         binding);
     binding.set_type(static_cast<v1::DataType>(input.type));
     binding.mutable_shape()->Add(input.shape.begin(), input.shape.end());
   }
   for (const uint32_t index : bound_) {
     const module::TensorLayout& output = layout_.outputs[index];
-    Bind(output, output.open ? 0 : block->handle, offsets_[inputs + index], *call.add_outputs());
+    Bind(output, PlaceOf(index), output.open ? 0 : block->handle, offsets_[inputs + index],
+         *call.add_outputs());
   }
   RETURN_IF_ERROR(module_->PlaceOn(link_.worker));
 
@@ -207,7 +220,7 @@ void Invocation::ReadOutputs(const Staging::Block* block) {
     tensor.set_name(output.name.data(), output.name.size());
     tensor.set_type(static_cast<v1::DataType>(output.type));
     tensor.mutable_shape()->Add(output.shape.begin(), output.shape.end());
-    if (block == nullptr) continue;
+    if (block == nullptr || PlaceOf(index) != nullptr) continue;
     tensor.set_data(block->data() + offsets_[layout_.inputs.size() + index], output.size);
   }
   response_.set_device(link_.worker->device());

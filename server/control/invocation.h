@@ -45,7 +45,9 @@ class Invocation : public std::enable_shared_from_this<Invocation> {
   absl::Status Match();
   // Lays the tensors out, and returns the staging that they need.
   absl::StatusOr<uint64_t> Plan();
-  absl::Status CheckData(const module::TensorLayout& input, std::string_view data) const;
+  absl::Status CheckData(const module::TensorLayout& layout, const Input& input) const;
+  // Null unless the output at this place in the signature is written outside the block.
+  const Place* PlaceOf(uint32_t output) const;
   absl::Status Send(const Staging::Lease& block);
   void Conclude(Staging::Lease block);
   // With no block, it leaves their data out.

@@ -12,7 +12,6 @@
 #include "absl/container/flat_hash_map.h"
 
 namespace shunter::control {
-namespace {
 
 // Counters by one label and a status code. Family::Add takes microseconds, so it is called once
 // each.
@@ -38,8 +37,6 @@ class CountersByCode {
   std::mutex mutex_;
   absl::flat_hash_map<std::pair<std::string, absl::StatusCode>, prometheus::Counter*> counters_;
 };
-
-}  // namespace
 
 struct Metrics::Families {
   prometheus::Registry registry;

@@ -31,6 +31,10 @@ class StoredModule : public std::enable_shared_from_this<StoredModule> {
   void Configure(internal::Policy policy, std::map<std::string, uint32_t> instances);
   // Each of those devices in turn. Empty if there are none.
   std::string_view NextDevice();
+  // Whether the device is one of those, or there are none.
+  bool MeantFor(const std::string& device) const {
+    return instances_.empty() || instances_.contains(device);
+  }
 
   // Sends it to the worker unless it is already there or on its way. Submissions that name it can
   // follow at once. If this returns OK, a `loaded` that is not null is called, perhaps before it

@@ -91,7 +91,7 @@ absl::StatusOr<Device*> Supervisor::Choose(std::string_view name,
                                            const module::Module& module) const {
   if (!name.empty()) return Find(name);
   for (const auto& device : devices_) {
-    if (std::ranges::count(module.targets(), device->target()) > 0) return device.get();
+    if (device->CanRun(module)) return device.get();
   }
   return absl::FailedPreconditionError(
       absl::StrCat("module ", Quote(module.manifest().name()), " has code for ",

@@ -67,6 +67,12 @@ absl::Status Module::IndexManifest() {
   return absl::OkStatus();
 }
 
+bool Module::has_onnx() const { return std::ranges::any_of(entry_points_, &EntryPoint::onnx); }
+
+bool Module::RunsOn(std::string_view target, bool runs_onnx) const {
+  return std::ranges::count(targets_, target) > 0 || (runs_onnx && has_onnx());
+}
+
 absl::StatusOr<const EntryPoint*> Module::FindEntryPoint(std::string_view name) const {
   if (name.empty() && entry_points_.size() == 1) return &entry_points_.front();
   const std::string_view wanted = name.empty() ? "forward" : name;

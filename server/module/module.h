@@ -36,6 +36,10 @@ class Module {
 
   // The targets that at least one entry point has a program for, sorted.
   const std::vector<std::string>& targets() const { return targets_; }
+  // Whether an entry point is an ONNX model. That counts as one for "cpu" in targets().
+  bool has_onnx() const;
+  // Whether a device of this target can run any entry point.
+  bool RunsOn(std::string_view target, bool runs_onnx) const;
 
   // An empty name finds the only entry point, or the one named "forward". NOT_FOUND lists them.
   absl::StatusOr<const EntryPoint*> FindEntryPoint(std::string_view name) const;

@@ -325,7 +325,8 @@ absl::Status AddNeeds(const Module& module, const v1::Command& command,
 }  // namespace
 
 absl::StatusOr<Needs> ListNeeds(const Module& module, const hal::DeviceInfo& device) {
-  if (std::ranges::count(module.targets(), device.target) == 0) {
+  if (!module.RunsOn(device.target, device.capabilities.onnx)) {
+    if (module.has_onnx()) return absl::FailedPreconditionError(kNoOnnxHere);
     return absl::FailedPreconditionError(
         absl::StrCat("module ", Quote(module.manifest().name()), " has no program for ",
                      device.target, "; it was made for ", absl::StrJoin(module.targets(), ", ")));
@@ -334,7 +335,7 @@ absl::StatusOr<Needs> ListNeeds(const Module& module, const hal::DeviceInfo& dev
   needs.kernels.resize(module.manifest().kernels_size());
   needs.weights.resize(module.manifest().weights_size());
   for (const EntryPoint& entry_point : module.entry_points()) {
-    if (entry_point.onnx() && device.target == "cpu") {
+    if (entry_point.onnx() && device.capabilities.onnx) {
       needs.models.emplace_back(&entry_point, SourceOf(module, entry_point));
     }
     for (const v1::Program& program : entry_point.manifest().programs()) {

@@ -34,6 +34,8 @@ struct Membership {
   std::string key;
   // With a key, from 1 to the policy's max_rows.
   uint32_t rows = 0;
+  // Makes it WorkKind::kModel.
+  bool takes_model_lane = false;
 };
 
 class Batcher {

@@ -7,13 +7,21 @@ namespace shunter::scheduler {
 Lanes::Lanes(const hal::Capabilities& capabilities)
     : depth_(capabilities.chains_work ? kChainedDepth : 1),
       copy_lane_(capabilities.compute_lanes),
-      held_(capabilities.compute_lanes + 1) {}
+      held_(capabilities.compute_lanes + 1 + capabilities.model_lanes) {}
 
 std::optional<uint32_t> Lanes::Choose(WorkKind kind, std::optional<uint32_t> previous,
                                       std::span<const SubmissionId> producers) const {
+  if (kind == WorkKind::kModel) return FindFreeModelLane();
   const uint32_t lane = kind == WorkKind::kCopy ? copy_lane_ : ChooseCompute(previous, producers);
   if (held_[lane].size() >= depth_) return std::nullopt;
   return lane;
+}
+
+std::optional<uint32_t> Lanes::FindFreeModelLane() const {
+  for (uint32_t lane = copy_lane_ + 1; lane < held_.size(); ++lane) {
+    if (held_[lane].empty()) return lane;
+  }
+  return std::nullopt;
 }
 
 uint32_t Lanes::ChooseCompute(std::optional<uint32_t> previous,
@@ -46,8 +54,8 @@ SubmissionId Lanes::TakeOldest(uint32_t lane) {
 bool Lanes::busy() const { return computing() || !held_[copy_lane_].empty(); }
 
 bool Lanes::computing() const {
-  return std::ranges::any_of(std::span(held_).first(copy_lane_),
-                             [](const auto& work) { return !work.empty(); });
+  return std::ranges::any_of(
+      held_, [&](const auto& work) { return !work.empty() && &work != &held_[copy_lane_]; });
 }
 
 }  // namespace shunter::scheduler

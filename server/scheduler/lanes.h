@@ -15,7 +15,8 @@ namespace shunter::scheduler {
 class Lanes {
  public:
   // Work cannot be reordered or cancelled once issued, so a lane holds only enough to stay busy
-  // while the host learns that one piece has ended. Without chaining it holds one.
+  // while the host learns that one piece has ended. Without chaining it holds one, as
+  // a model lane always does.
   static constexpr size_t kChainedDepth = 4;
 
   explicit Lanes(const hal::Capabilities& capabilities);
@@ -35,6 +36,7 @@ class Lanes {
   bool computing() const;
 
  private:
+  std::optional<uint32_t> FindFreeModelLane() const;
   uint32_t ChooseCompute(std::optional<uint32_t> previous,
                          std::span<const SubmissionId> producers) const;
 

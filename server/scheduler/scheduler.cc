@@ -33,6 +33,7 @@ void Scheduler::Prepared(SubmissionId id, absl::Status status,
                          std::shared_ptr<const Membership> membership) {
   if (Entry* entry = FindWaiting(id)) {
     entry->prepared = std::move(status);
+    if (membership && membership->takes_model_lane) entry->submission.kind = WorkKind::kModel;
     entry->membership = std::move(membership);
     to_examine_.push_back(id);
   }
@@ -110,7 +111,10 @@ void Scheduler::Examine(Entry& head, Time now) {
     return;
   }
   const Queue& queue = queues_.at(submission.queue);
-  const bool chains = chains_work_ && !head.membership;
+  // Such work is issued only when its queue has nothing else started.
+  const bool follows_model =
+      !queue.started.empty() && queue.started.front()->submission.kind == WorkKind::kModel;
+  const bool chains = chains_work_ && !head.membership && !follows_model;
   bool ready = head.prepared && (chains || queue.started.empty());
   bool chained = !queue.started.empty();
   const bool watching = std::exchange(head.watching, true);
@@ -159,13 +163,14 @@ Scheduler::Producers Scheduler::FindProducers(const Entry& head) {
 bool Scheduler::IssueOne(Time now) {
   // Leaders compete with all other work, but only for this turn.
   const std::vector<SubmissionId> leaders = batcher_.FindLeaders(now, !lanes_.computing());
-  absl::InlinedVector<Rank, 4> ranks;
+  absl::InlinedVector<std::pair<std::map<Rank, Entry*>*, Rank>, 4> places;
   for (const SubmissionId id : leaders) {
     Entry& leader = entries_.at(id);
-    ready_[0].emplace(ranks.emplace_back(*leader.rank), &leader);
+    places.emplace_back(&ReadyFor(leader), *leader.rank);
+    ReadyFor(leader).emplace(*leader.rank, &leader);
   }
   const bool issued = IssueFirstReady();
-  for (const Rank& rank : ranks) ready_[0].erase(rank);
+  for (const auto& [ready, rank] : places) ready->erase(rank);
   return issued;
 }
 
@@ -232,7 +237,7 @@ void Scheduler::MarkIssued(Entry& head, hal::Ticket ticket) {
   queues_.at(submission.queue).started.push_back(&head);
   head.state = Entry::State::kIssued;
   head.ticket = ticket;
-  if (!chains_work_) return;
+  if (!chains_work_ || submission.kind == WorkKind::kModel) return;
   for (const Point& signal : submission.signals) {
     TimelineState& state = timelines_[signal.timeline];
     if (state.doomed) continue;
@@ -330,7 +335,8 @@ void Scheduler::Finish(Entry& entry) {
 }
 
 std::map<Rank, Scheduler::Entry*>& Scheduler::ReadyFor(const Entry& entry) {
-  return ready_[entry.submission.kind == WorkKind::kCopy ? 1 : 0];
+  const WorkKind kind = entry.submission.kind;
+  return ready_[kind == WorkKind::kCopy ? 1 : kind == WorkKind::kModel ? 2 : 0];
 }
 
 }  // namespace shunter::scheduler

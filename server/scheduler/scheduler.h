@@ -10,6 +10,7 @@
 //   is reached or, on a device that chains work, promised by work already issued. So the device
 //   never holds work that needs a further submission to finish. A call whose module has a policy
 //   is never chained, since it would hold up its batch; when ready it goes to the batcher.
+//   Work on a model lane can fail, so it promises nothing, and its queue waits for it.
 // - Issued: it runs to its end; cancellation and deadlines no longer apply.
 // - Ended: its result is known, but is held back until the issued work ahead of it has finished.
 //   That keeps a failure from spoiling the lower timeline values which that work is about to reach.
@@ -159,8 +160,8 @@ class Scheduler {
   absl::node_hash_map<TimelineId, TimelineState> timelines_;
   // Entries whose readiness may have changed.
   std::deque<SubmissionId> to_examine_;
-  // For the compute lanes, and for the copy lane.
-  std::array<std::map<Rank, Entry*>, 2> ready_;
+  // For the compute lanes, the copy lane and the model lanes.
+  std::array<std::map<Rank, Entry*>, 3> ready_;
   uint64_t times_ready_ = 0;
   // The queues whose first started entry has ended.
   std::set<QueueId> finishing_;

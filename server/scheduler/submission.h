@@ -29,6 +29,8 @@ enum class WorkKind {
   kCompute,
   // Fit for the copy lane.
   kCopy,
+  // For a model lane. It is submitted as kCompute, and found to be this when it is prepared.
+  kModel,
 };
 
 struct Submission {

@@ -102,7 +102,7 @@ std::vector<std::string> FindDevices(const ModelInstanceGroup& group, const modu
   std::vector<std::string> names;
   const bool on_gpu = group.kind() == ModelInstanceGroup::KIND_GPU || !group.gpus().empty();
   for (const auto& device : supervisor.devices()) {
-    if (std::ranges::count(file.targets(), device->target()) == 0) continue;
+    if (!device->CanRun(file)) continue;
     if (device->target() == "cpu") {
       if (names.empty() && !on_gpu) names.push_back(device->name());
       break;

@@ -25,6 +25,9 @@ struct Request {
   std::vector<control::Input> inputs;
   // The outputs to return, in this order. None means all.
   std::vector<std::string_view> outputs;
+  // As in control::Call. With any place, `device` is where all are, and the model Binds there.
+  std::vector<control::Place> output_places;
+  std::string_view device;
   // Triton's: 1 is the most urgent, and 0 is the model's default.
   uint64_t priority = 0;
   // The longest that it may wait to start. 0 is the model's default.
@@ -62,6 +65,9 @@ class Model : public std::enable_shared_from_this<Model> {
   int64_t version() const { return profile_->version; }
   const inference::ModelConfig& config() const { return profile_->config; }
   Profile& profile() const { return *profile_; }
+
+  // Whether it can run on this device, and use tensors that are there already.
+  virtual bool Binds(const std::string& /*device*/) const { return false; }
 
   // Checks everything about the request: names, types, shapes and sizes. Counts it, too.
   Cancel Infer(Request request, Answered answered);

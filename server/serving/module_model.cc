@@ -26,14 +26,21 @@ uint64_t TimeoutOf(const inference::ModelQueuePolicy& policy, uint64_t requested
 
 }  // namespace
 
+bool ModuleModel::Binds(const std::string& device) const {
+  const absl::StatusOr<control::Device*> found = services_.supervisor.Find(device);
+  return found.ok() && (*found)->CanRun(module_->file()) && module_->MeantFor(device);
+}
+
 Cancel ModuleModel::Run(Request request, Ran ran) {
   const inference::ModelDynamicBatching& batching = config().dynamic_batching();
   const auto response = std::make_shared<v1::InvokeResponse>();
   const auto invocation = std::make_shared<control::Invocation>(
       services_, module_,
       control::Call{.entry_point = entry_point_.manifest().name(),
+                    .device = request.device,
                     .inputs = std::move(request.inputs),
                     .outputs = std::move(request.outputs),
+                    .output_places = std::move(request.output_places),
                     .priority = PriorityOf(batching, request.priority),
                     .timeout_microseconds =
                         TimeoutOf(batching.default_queue_policy(), request.timeout_microseconds)},

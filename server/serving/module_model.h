@@ -18,6 +18,8 @@ class ModuleModel final : public Model {
         module_(std::move(module)),
         entry_point_(entry_point) {}
 
+  bool Binds(const std::string& device) const override;
+
  private:
   Cancel Run(Request request, Ran ran) override;
 

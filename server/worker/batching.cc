@@ -21,9 +21,14 @@ int64_t CountRows(const module::CallLayout& layout) {
 
 }  // namespace
 
-Batching Batching::From(const internal::Policy& given, const hal::Capabilities& capabilities) {
+Batching Batching::From(const internal::Policy& given, const hal::Capabilities& capabilities,
+                        bool has_onnx) {
   const uint32_t max_rows = std::max(given.max_rows(), 1U);
-  if (given.instances() == 0 && max_rows == 1) return {};
+  const bool model_lanes = has_onnx && capabilities.model_lanes > 0;
+  // There each instance is a copy of the model.
+  const uint32_t instances =
+      model_lanes ? std::clamp(given.instances(), 1U, capabilities.model_lanes) : given.instances();
+  if (instances == 0 && max_rows == 1) return {};
   std::set<uint32_t> sizes(given.preferred_rows().begin(), given.preferred_rows().end());
   sizes.insert(max_rows);
   const uint32_t enough_rows = *sizes.begin();
@@ -31,17 +36,18 @@ Batching Batching::From(const internal::Policy& given, const hal::Capabilities& 
   sizes.erase(1);
   // One batch fills a CPU's cores. A GPU has the next one's transfers to do meanwhile.
   const uint32_t usual = capabilities.chains_work ? 2 : 1;
-  const scheduler::Policy policy = {.instances = given.instances() == 0 ? usual : given.instances(),
+  const scheduler::Policy policy = {.instances = instances == 0 ? usual : instances,
                                     .max_rows = max_rows,
                                     .enough_rows = enough_rows,
                                     .delay = std::chrono::microseconds(given.delay_microseconds())};
-  return {std::make_shared<scheduler::Policy>(policy), {sizes.begin(), sizes.end()}};
+  return {std::make_shared<scheduler::Policy>(policy), {sizes.begin(), sizes.end()}, model_lanes};
 }
 
 std::shared_ptr<const scheduler::Membership> Batching::Join(const module::EntryPoint& entry_point,
                                                             const ValidCall& call) const {
   if (!policy) return nullptr;
   auto membership = std::make_shared<scheduler::Membership>(policy);
+  membership->takes_model_lane = model_lanes && entry_point.onnx();
   const int64_t rows = CountRows(call.layout);
   if (rows < 1 || rows >= policy->max_rows ||
       !(entry_point.onnx() || entry_point.FindRowDimension())) {

@@ -14,7 +14,8 @@
 namespace shunter::worker {
 
 struct Batching {
-  static Batching From(const internal::Policy& given, const hal::Capabilities& capabilities);
+  static Batching From(const internal::Policy& given, const hal::Capabilities& capabilities,
+                       bool has_onnx);
 
   // Null if there is no policy.
   std::shared_ptr<const scheduler::Membership> Join(const module::EntryPoint& entry_point,
@@ -25,6 +26,8 @@ struct Batching {
   // The rows that a batch is padded to, rising: the powers of two, the preferred sizes and the
   // most.
   std::vector<uint32_t> sizes;
+  // Its ONNX models run on the device's model lanes.
+  bool model_lanes = false;
 };
 
 }  // namespace shunter::worker

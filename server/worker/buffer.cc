@@ -30,7 +30,9 @@ absl::StatusOr<std::unique_ptr<Buffer>> Buffer::Create(hal::Device& device,
   buffer->description.set_device_uuid(device.info().uuid);
   buffer->description.set_kind(request.imported());
   buffer->description.set_size(request.size());
-  if (request.imported() == Memory::HOST) {
+  if (!request.ipc_handle().empty()) {
+    ASSIGN_OR_RETURN(buffer->memory, device.ImportIpcHandle(request.ipc_handle(), request.size()));
+  } else if (request.imported() == Memory::HOST) {
     ASSIGN_OR_RETURN(buffer->mapping, MapForDevice(device, fd, request.size()));
     ASSIGN_OR_RETURN(buffer->memory, device.ImportHost(buffer->mapping.bytes()));
     buffer->staging = request.staging();

@@ -3,6 +3,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "proto/ipc/status_message.h"
+#include "server/module/planner.h"
 #include "server/worker/validator.h"
 
 namespace shunter::worker {
@@ -250,8 +251,7 @@ absl::Status Executor::PrepareProgram(uint64_t id, const std::shared_ptr<LoadedM
   work.membership = module->batching.Join(entry_point, work.call);
   if (entry_point.onnx()) {
     if (!module->models.contains(&entry_point)) {
-      return absl::FailedPreconditionError(entry_point.label() +
-                                           " is an ONNX model, which runs only on cpu devices");
+      return WithContext(absl::FailedPreconditionError(module::kNoOnnxHere), entry_point.label());
     }
     work.ready = true;
     scheduler_.Prepared(id, absl::OkStatus(), work.membership);

@@ -68,6 +68,7 @@ absl::Status Run() {
   const absl::StatusOr<std::unique_ptr<hal::Device>> device = OpenDevice(start, channel, hello);
   if (device.ok()) {
     Describe((*device)->info(), *hello.mutable_device());
+    hello.set_runs_onnx((*device)->info().capabilities.onnx);
   } else {
     ipc::ToMessage(device.status(), *hello.mutable_failure());
   }

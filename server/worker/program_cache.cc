@@ -45,9 +45,10 @@ Eventual<LoadedModule>& ProgramCache::Load(const internal::LoadModule& request, 
        fd = std::make_shared<UniqueFd>(std::move(file))]() -> Eventual<LoadedModule>::Result {
         auto loaded = std::make_unique<LoadedModule>();
         loaded->key = request.key();
-        loaded->batching = Batching::From(request.policy(), device.info().capabilities);
         ASSIGN_OR_RETURN(loaded->file,
                          module::Module::Open(fd->get(), module::Module::Checksum::kTrust));
+        loaded->batching =
+            Batching::From(request.policy(), device.info().capabilities, loaded->file->has_onnx());
         RETURN_IF_ERROR(LoadResources(device, *loaded));
         return background.Share(std::move(loaded));
       },

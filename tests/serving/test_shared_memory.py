@@ -199,8 +199,8 @@ def test_shared_memory_is_off_until_a_flag_allows_it(own_repository, launch, reg
         region.register(client)
 
 
-def test_cuda_regions_cannot_be_registered_but_can_be_listed_and_cleared(grpc, http):
-    with rejected(code="UNIMPLEMENTED"):
+def test_cuda_regions_are_off_until_a_flag_allows_them_but_can_be_listed_and_cleared(grpc, http):
+    with rejected("--allow-cuda-shared-memory", code="FAILED_PRECONDITION"):
         grpc.register_cuda_shared_memory("region", b"AAAA", 0, 16)
     grpc.unregister_cuda_shared_memory()
     http.unregister_cuda_shared_memory()

@@ -37,6 +37,13 @@ def exclaims() -> onnx.ModelProto:
     )
 
 
+def negates_pairs() -> onnx.ModelProto:
+    """Fails as it runs, on any device, if the length is odd."""
+    return parse("""
+        (float[n] x) => (float[n] y) <int64[2] two = {2, -1}, int64[1] one = {-1}>
+        { pairs = Reshape(x, two)  negated = Neg(pairs)  y = Reshape(negated, one) }""")
+
+
 def looks_up() -> onnx.ModelProto:
     """Gives 10 times an index below 4, and fails as it runs on any other."""
     return parse("""

@@ -106,7 +106,7 @@ Endpoint::Endpoint(control::Daemon& daemon, serving::Models& models, EndpointOpt
       models_(models),
       copiers_(daemon.services().copiers),
       log_level_(options.log_level),
-      regions_(options.allow_system_shared_memory) {}
+      regions_(options.allow_system_shared_memory, options.allow_cuda_shared_memory) {}
 
 absl::Status Endpoint::Answer(const inference::ServerLiveRequest& /*request*/,
                               inference::ServerLiveResponse& response) {
@@ -129,7 +129,8 @@ absl::Status Endpoint::Answer(const inference::ServerMetadataRequest& /*request*
         "schedule_policy", "model_configuration", "binary_tensor_data", "statistics"}) {
     response.add_extensions(extension);
   }
-  if (regions_.allowed()) response.add_extensions("system_shared_memory");
+  if (regions_.allows(Region::Kind::kSystem)) response.add_extensions("system_shared_memory");
+  if (regions_.allows(Region::Kind::kCuda)) response.add_extensions("cuda_shared_memory");
   return absl::OkStatus();
 }
 
@@ -201,7 +202,7 @@ void Endpoint::Unload(const inference::RepositoryModelUnloadRequest& request, Do
 
 absl::Status Endpoint::Answer(const inference::SystemSharedMemoryStatusRequest& request,
                               inference::SystemSharedMemoryStatusResponse& response) {
-  ASSIGN_OR_RETURN(const auto listed, regions_.List(request.name()));
+  ASSIGN_OR_RETURN(const auto listed, regions_.List(Region::Kind::kSystem, request.name()));
   for (const auto& region : listed) {
     auto& status = (*response.mutable_regions())[region->name];
     status.set_name(region->name);
@@ -214,32 +215,41 @@ absl::Status Endpoint::Answer(const inference::SystemSharedMemoryStatusRequest& 
 
 absl::Status Endpoint::Answer(const inference::SystemSharedMemoryRegisterRequest& request,
                               inference::SystemSharedMemoryRegisterResponse& /*response*/) {
-  return regions_.Register(request.name(), request.key(), request.offset(), request.byte_size());
+  return regions_.RegisterSystem(request.name(), request.key(), request.offset(),
+                                 request.byte_size());
 }
 
 absl::Status Endpoint::Answer(const inference::SystemSharedMemoryUnregisterRequest& request,
                               inference::SystemSharedMemoryUnregisterResponse& /*response*/) {
-  regions_.Unregister(request.name());
+  regions_.Unregister(Region::Kind::kSystem, request.name());
   return absl::OkStatus();
 }
 
 absl::Status Endpoint::Answer(const inference::CudaSharedMemoryStatusRequest& request,
-                              inference::CudaSharedMemoryStatusResponse& /*response*/) {
-  if (request.name().empty()) return absl::OkStatus();
-  return absl::NotFoundError("CUDA shared memory region " + Quote(request.name()) +
-                             " is not registered");
+                              inference::CudaSharedMemoryStatusResponse& response) {
+  ASSIGN_OR_RETURN(const auto listed, regions_.List(Region::Kind::kCuda, request.name()));
+  for (const auto& region : listed) {
+    auto& status = (*response.mutable_regions())[region->name];
+    status.set_name(region->name);
+    status.set_device_id(region->device_id);
+    status.set_byte_size(region->size);
+  }
+  return absl::OkStatus();
 }
 
-absl::Status Endpoint::Answer(const inference::CudaSharedMemoryRegisterRequest& /*request*/,
-                              inference::CudaSharedMemoryRegisterResponse& /*response*/) {
-  return absl::UnimplementedError(
-      "CUDA shared memory is not supported; use system shared memory, or share device buffers "
-      "through Shunter's own client");
+void Endpoint::Register(const inference::CudaSharedMemoryRegisterRequest& request,
+                        const Done& done) {
+  regions_.RegisterCuda({.name = request.name(),
+                         .key = request.raw_handle(),
+                         .size = request.byte_size(),
+                         .device_id = request.device_id()},
+                        daemon_.services(), done);
 }
 
 // perf_analyzer calls this whichever kind of shared memory it uses.
-absl::Status Endpoint::Answer(const inference::CudaSharedMemoryUnregisterRequest& /*request*/,
+absl::Status Endpoint::Answer(const inference::CudaSharedMemoryUnregisterRequest& request,
                               inference::CudaSharedMemoryUnregisterResponse& /*response*/) {
+  regions_.Unregister(Region::Kind::kCuda, request.name());
   return absl::OkStatus();
 }
 

@@ -23,6 +23,7 @@ namespace shunter::api::kserve {
 
 struct EndpointOptions {
   bool allow_system_shared_memory = false;
+  bool allow_cuda_shared_memory = false;
   // Only reported.
   log::Level log_level = log::Level::kInfo;
 };
@@ -62,6 +63,7 @@ class Endpoint {
   // `done` is called once, perhaps before these return.
   void Load(const inference::RepositoryModelLoadRequest& request, Done done);
   void Unload(const inference::RepositoryModelUnloadRequest& request, Done done);
+  void Register(const inference::CudaSharedMemoryRegisterRequest& request, const Done& done);
 
   absl::Status Answer(const inference::SystemSharedMemoryStatusRequest& request,
                       inference::SystemSharedMemoryStatusResponse& response);
@@ -71,8 +73,6 @@ class Endpoint {
                       inference::SystemSharedMemoryUnregisterResponse& response);
   absl::Status Answer(const inference::CudaSharedMemoryStatusRequest& request,
                       inference::CudaSharedMemoryStatusResponse& response);
-  absl::Status Answer(const inference::CudaSharedMemoryRegisterRequest& request,
-                      inference::CudaSharedMemoryRegisterResponse& response);
   absl::Status Answer(const inference::CudaSharedMemoryUnregisterRequest& request,
                       inference::CudaSharedMemoryUnregisterResponse& response);
 

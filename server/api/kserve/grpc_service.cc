@@ -117,10 +117,12 @@ class GrpcService final : public inference::GRPCInferenceService::CallbackServic
     return Answer(context, "CudaSharedMemoryStatus", endpoint_.Answer(*request, *response));
   }
 
-  Unary* CudaSharedMemoryRegister(Context* context,
-                                  const inference::CudaSharedMemoryRegisterRequest* request,
-                                  inference::CudaSharedMemoryRegisterResponse* response) override {
-    return Answer(context, "CudaSharedMemoryRegister", endpoint_.Answer(*request, *response));
+  Unary* CudaSharedMemoryRegister(
+      Context* /*context*/, const inference::CudaSharedMemoryRegisterRequest* request,
+      inference::CudaSharedMemoryRegisterResponse* /*response*/) override {
+    UnaryReactor* reactor = Defer("CudaSharedMemoryRegister");
+    endpoint_.Register(*request, [reactor](const absl::Status& status) { reactor->End(status); });
+    return reactor;
   }
 
   Unary* CudaSharedMemoryUnregister(

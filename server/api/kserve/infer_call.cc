@@ -8,6 +8,7 @@
 #include "server/api/kserve/classification.h"
 #include "server/api/kserve/contents.h"
 #include "server/api/kserve/elements.h"
+#include "server/api/kserve/in_place.h"
 #include "server/api/kserve/parameters.h"
 #include "server/control/limits.h"
 #include "server/serving/models.h"
@@ -81,7 +82,7 @@ absl::Status InferCall::Decode(std::span<const std::string_view> raw) {
   }
   // A client that has given up may be using its region for something else.
   cheap_ = model_->profile().statistics.cheap() && deliveries_.empty();
-  return absl::OkStatus();
+  return PlaceSharedTensors();
 }
 
 absl::Status InferCall::DecodeInputs(std::span<const std::string_view> raw) {
@@ -118,14 +119,6 @@ absl::Status InferCall::DecodeInput(const inference::ModelInferRequest::InferInp
                                               "raw_input_contents must not have");
   }
   if (range) {
-    if (!share_.Grow(range->size)) {
-      return absl::ResourceExhaustedError(
-          absl::StrCat("its ", FormatBytes(range->size),
-                       " would take the shared memory inputs of the requests in flight past the "
-                       "limit of ",
-                       FormatBytes(kMaxRegionInputBytes)));
-    }
-    shared_input_bytes_ += range->size;
     shared_inputs_.push_back({decoded_.inputs.size() - 1, *std::move(range)});
   } else if (!has_raw) {
     ASSIGN_OR_RETURN(input.data,
@@ -149,12 +142,36 @@ absl::Status InferCall::DecodeOutput(int index) {
   return absl::OkStatus();
 }
 
+absl::Status InferCall::PlaceSharedTensors() {
+  InPlace in_place(*model_);
+  for (const SharedInput& shared : shared_inputs_) {
+    control::Input& input = decoded_.inputs[shared.index];
+    if (input.type != DataType::kString) input.place = in_place.ForInput(shared.range);
+    if (input.place.buffer) continue;
+    if (!share_.Grow(shared.range.size)) {
+      return absl::ResourceExhaustedError(
+          absl::StrCat("input ", Quote(input.name), ": its ", FormatBytes(shared.range.size),
+                       " would take the shared memory inputs of the requests in flight past the "
+                       "limit of ",
+                       FormatBytes(kMaxRegionInputBytes)));
+    }
+    shared_input_bytes_ += shared.range.size;
+  }
+  for (const Delivery& delivery : deliveries_) {
+    decoded_.output_places.push_back(delivery.range ? in_place.ForOutput(*delivery.range)
+                                                    : control::Place());
+  }
+  decoded_.device = in_place.device();
+  return absl::OkStatus();
+}
+
 absl::Status InferCall::ReadSharedInputs() {
   for (SharedInput& shared : shared_inputs_) {
     control::Input& input = decoded_.inputs[shared.index];
+    if (input.place.buffer) continue;
     const uint64_t size = shared.range.size;
     shared.bytes = std::make_unique_for_overwrite<char[]>(size);
-    RETURN_IF_ERROR(About("input", input.name, shared.range.Read({shared.bytes.get(), size})));
+    RETURN_IF_ERROR(About("input", input.name, shared.range.Read(shared.bytes.get(), copies_)));
     input.data = {shared.bytes.get(), size};
   }
   return absl::OkStatus();
@@ -166,14 +183,21 @@ void InferCall::Run() {
   lock.unlock();
   if (cancelled) return Finish(absl::CancelledError("the request was cancelled"));
   if (const absl::Status read = ReadSharedInputs(); !read.ok()) return Finish(read);
+  if (copies_.empty()) return Infer();
+  copies_.Run([self = shared_from_this()](const absl::Status& copied) {
+    if (!copied.ok()) return self->Finish(copied);
+    self->endpoint_.copiers().Post([self] { self->Infer(); });
+  });
+}
 
+void InferCall::Infer() {
   // Finish may let go of model_ before Infer returns.
   const std::shared_ptr<serving::Model> model = model_;
   serving::Cancel cancel = model->Infer(
       std::move(decoded_), [self = shared_from_this()](absl::StatusOr<serving::Outputs> outputs) {
         self->Answered(std::move(outputs));
       });
-  lock.lock();
+  std::unique_lock lock(mutex_);
   const bool withdraw = !outcome_ && cancelled_;
   if (!outcome_ && !cancelled_) cancel_.swap(cancel);
   lock.unlock();
@@ -185,10 +209,15 @@ void InferCall::Answered(absl::StatusOr<serving::Outputs> outputs) {
   // Freeing the inputs takes time too, and gRPC copies the response on the thread that ends a call.
   uint64_t bytes = shared_input_bytes_;
   for (const v1::Tensor& tensor : *outputs) bytes += tensor.data().size();
-  if (bytes <= kLargestQuickCopy) return Finish(Encode(*outputs));
-  endpoint_.copiers().Post([self = shared_from_this(), held = *std::move(outputs)]() mutable {
-    self->Finish(self->Encode(held));
-  });
+  if (bytes <= kLargestQuickCopy) return Conclude(*outputs);
+  endpoint_.copiers().Post(
+      [self = shared_from_this(), held = *std::move(outputs)]() mutable { self->Conclude(held); });
+}
+
+void InferCall::Conclude(serving::Outputs& outputs) {
+  const absl::Status encoded = Encode(outputs);
+  if (!encoded.ok() || copies_.empty()) return Finish(encoded);
+  copies_.Run(std::bind_front(&InferCall::Finish, shared_from_this()));
 }
 
 absl::Status InferCall::Encode(serving::Outputs& outputs) {
@@ -227,11 +256,17 @@ absl::Status InferCall::Deliver(const Delivery& delivery, v1::Tensor& tensor,
   }
   if (!delivery.range) return absl::OkStatus();
   // Taken out, so that the response does not keep its memory.
-  const std::string data = std::exchange(*tensor.mutable_data(), {});
-  RETURN_IF_ERROR(delivery.range->Write(data));
+  const std::string& data = converted_.emplace_front(std::exchange(*tensor.mutable_data(), {}));
+  RETURN_IF_ERROR(delivery.range->Write(data, copies_));
+  // One that was written in place comes without its data.
+  const uint64_t size =
+      data.empty()
+          ? CountElements({tensor.shape().data(), static_cast<size_t>(tensor.shape_size())}) *
+                SizeOf(static_cast<DataType>(tensor.type()))
+          : data.size();
   Parameters& parameters = *described.mutable_parameters();
   parameters["shared_memory_region"].set_string_param(delivery.range->region->name);
-  parameters["shared_memory_byte_size"].set_int64_param(static_cast<int64_t>(data.size()));
+  parameters["shared_memory_byte_size"].set_int64_param(static_cast<int64_t>(size));
   if (delivery.range->offset != 0) {
     parameters["shared_memory_offset"].set_int64_param(
         static_cast<int64_t>(delivery.range->offset));
@@ -245,6 +280,8 @@ void InferCall::Finish(const absl::Status& outcome) {
   converted_.clear();
   shared_inputs_.clear();
   deliveries_.clear();
+  decoded_ = {};
+  copies_ = {};
   share_.Release();
 
   std::unique_lock lock(mutex_);

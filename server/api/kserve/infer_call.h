@@ -40,6 +40,7 @@ class InferCall : public std::enable_shared_from_this<InferCall> {
   struct SharedInput {
     size_t index;
     RegionRange range;
+    // Null if the model reads it in place.
     std::unique_ptr<char[]> bytes;
   };
 
@@ -54,10 +55,13 @@ class InferCall : public std::enable_shared_from_this<InferCall> {
   absl::Status DecodeInput(const inference::ModelInferRequest::InferInputTensor& tensor,
                            bool has_raw);
   absl::Status DecodeOutput(int index);
+  absl::Status PlaceSharedTensors();
   absl::Status ReadSharedInputs();
   void Run();
+  void Infer();
   void Answered(absl::StatusOr<serving::Outputs> outputs);
   absl::Status Encode(serving::Outputs& outputs);
+  void Conclude(serving::Outputs& outputs);
   absl::Status Deliver(const Delivery& delivery, v1::Tensor& tensor,
                        inference::ModelInferResponse::InferOutputTensor& described);
   void Finish(const absl::Status& outcome);
@@ -69,13 +73,15 @@ class InferCall : public std::enable_shared_from_this<InferCall> {
   std::shared_ptr<serving::Model> model_;
   bool cheap_ = false;
   serving::Request decoded_;
-  // A list, since decoded_ has views of its elements.
+  // A list, since decoded_ and copies_ have views of its elements.
   std::forward_list<std::string> converted_;
   std::vector<SharedInput> shared_inputs_;
   uint64_t shared_input_bytes_ = 0;
   ByteBudget::Share share_;
   // Empty, or one for each requested output.
   std::vector<Delivery> deliveries_;
+  // Out of CUDA regions before the call, and into them after it.
+  control::Copies copies_;
 
   std::mutex mutex_;
   bool cancelled_ = false;

@@ -3,6 +3,7 @@
 #include <future>
 #include <map>
 
+#include "absl/strings/escaping.h"
 #include "base/status.h"
 #include "server/api/kserve/endpoint.h"
 #include "server/api/kserve/json_reader.h"
@@ -54,6 +55,13 @@ RestResult ToEmpty(const absl::Status& status) {
   return HttpResponse();
 }
 
+RestResult Await(absl::FunctionRef<void(const Endpoint::Done&)> start) {
+  const auto promise = std::make_shared<std::promise<absl::Status>>();
+  std::future<absl::Status> outcome = promise->get_future();
+  start([promise](const absl::Status& status) { promise->set_value(status); });
+  return ToEmpty(outcome.get());
+}
+
 // Protobuf's maps have no order.
 template <typename Value>
 std::map<std::string, Value> Sorted(const google::protobuf::Map<std::string, Value>& map) {
@@ -90,11 +98,17 @@ RestResult ChangeRepository(const RestCall& call,
       return absl::OkStatus();
     });
   }));
-  const auto promise = std::make_shared<std::promise<absl::Status>>();
-  std::future<absl::Status> outcome = promise->get_future();
-  (call.endpoint.*change)(request,
-                          [promise](const absl::Status& status) { promise->set_value(status); });
-  return ToEmpty(outcome.get());
+  return Await([&](const Endpoint::Done& done) { (call.endpoint.*change)(request, done); });
+}
+
+absl::Status ReadHandle(JsonReader& reader, std::string& handle) {
+  return reader.ReadObject([&](const std::string& key) -> absl::Status {
+    if (key != "b64") return reader.Skip();
+    std::string text;
+    RETURN_IF_ERROR(reader.ReadText(text));
+    if (absl::Base64Unescape(text, &handle)) return absl::OkStatus();
+    return absl::InvalidArgumentError("\"b64\" is not base64");
+  });
 }
 
 absl::Status ReadTraceValue(JsonReader& reader,
@@ -225,8 +239,23 @@ RestResult CudaRegionStatus(const RestCall& call) {
 }
 
 RestResult RegisterCudaRegion(const RestCall& call) {
-  const auto request = Named<inference::CudaSharedMemoryRegisterRequest>(call);
-  return ToEmpty(Ask<inference::CudaSharedMemoryRegisterResponse>(call, request).status());
+  auto request = Named<inference::CudaSharedMemoryRegisterRequest>(call);
+  bool sized = false;
+  RETURN_IF_ERROR(ReadBody(call, [&](JsonReader& reader, const std::string& key) -> absl::Status {
+    if (key == "raw_handle") return ReadHandle(reader, *request.mutable_raw_handle());
+    if (key == "device_id") {
+      ASSIGN_OR_RETURN(const int64_t id, reader.ReadSigned());
+      request.set_device_id(id);
+      return absl::OkStatus();
+    }
+    if (key != "byte_size") return reader.Skip();
+    ASSIGN_OR_RETURN(const uint64_t size, reader.ReadUnsigned());
+    request.set_byte_size(size);
+    sized = true;
+    return absl::OkStatus();
+  }));
+  if (!sized) return absl::InvalidArgumentError("the request has no \"byte_size\"");
+  return Await([&](const Endpoint::Done& done) { call.endpoint.Register(request, done); });
 }
 
 RestResult UnregisterCudaRegion(const RestCall& call) {

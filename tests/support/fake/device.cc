@@ -71,7 +71,7 @@ void Execute(const hal::Run& run) {
 
 Device::Device(const hal::Capabilities& capabilities)
     : info_{.target = "cpu", .capabilities = capabilities},
-      lanes_(capabilities.compute_lanes + 1) {}
+      lanes_(capabilities.compute_lanes + 1 + capabilities.model_lanes) {}
 
 absl::StatusOr<std::unique_ptr<hal::Memory>> Device::Allocate(uint64_t size) {
   if (size > kMemoryBytes - bytes_in_use) return absl::ResourceExhaustedError("the fake is full");
@@ -117,7 +117,8 @@ hal::Ticket Device::Issue(uint32_t lane, std::span<const hal::Ticket> waits,
     EXPECT_LE(wait.sequence, other.ended + other.running.size()) << "a wait was never issued";
   }
   for (const hal::Operation& operation : operations) {
-    EXPECT_FALSE(lane == lanes_.size() - 1 && std::holds_alternative<hal::Run>(operation));
+    EXPECT_FALSE(lane >= info_.capabilities.compute_lanes &&
+                 std::holds_alternative<hal::Run>(operation));
   }
   Lane& own = lanes_.at(lane);
   own.running.push_back({{waits.begin(), waits.end()}, operations});

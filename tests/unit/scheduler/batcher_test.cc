@@ -180,5 +180,40 @@ TEST_P(BatcherTest, RandomCallsAllFinishInQueueOrderWithinThePolicy) {
   }
 }
 
+class ModelLaneTest : public testing::Test {
+ protected:
+  void Add(Submission submission, bool model) {
+    const SubmissionId id = submission.id;
+    submission.kind = WorkKind::kCompute;
+    rig_.scheduler.Submit(std::move(submission));
+    const Membership membership = {.policy = rig_.policy, .takes_model_lane = true};
+    rig_.scheduler.Prepared(id, absl::OkStatus(),
+                            model ? std::make_shared<Membership>(membership) : nullptr);
+    rig_.Step();
+  }
+
+  Calls rig_{{.compute_lanes = 1, .model_lanes = 2, .chains_work = true}, {.instances = 3}};
+};
+
+TEST_F(ModelLaneTest, EachHoldsOneCallAndLeavesOtherWorkFree) {
+  for (const SubmissionId id : {1, 2, 3, 4}) Add({.id = id, .queue = id}, /*model=*/id < 4);
+  EXPECT_THAT(rig_.issued, ElementsAre(1, 2, 4));
+  rig_.End(2);
+  EXPECT_EQ(rig_.tickets.at(1).lane, 2);
+  EXPECT_EQ(rig_.tickets.at(3).lane, 3);
+  EXPECT_EQ(rig_.tickets.at(4).lane, 0);
+}
+
+TEST_F(ModelLaneTest, NothingIsChainedBehindWorkThatCanFail) {
+  Add({.id = 1, .queue = 1, .signals = {{kTimeline, 1}}}, /*model=*/true);
+  Add({.id = 2, .queue = 1}, /*model=*/false);
+  Add({.id = 3, .queue = 2, .waits = {{kTimeline, 1}}}, /*model=*/false);
+  EXPECT_THAT(rig_.issued, ElementsAre(1));
+  rig_.device.End(rig_.tickets.at(1), absl::AbortedError("a bad shape"));
+  rig_.Step();
+  EXPECT_THAT(rig_.issued, ElementsAre(1, 2));
+  EXPECT_TRUE(Fails(rig_.results.at(3), StatusCode::kAborted, "a bad shape"));
+}
+
 }  // namespace
 }  // namespace shunter::scheduler
