@@ -22,7 +22,8 @@ absl::Status Copy(CUstream stream, void* to, const void* from, size_t size) {
   return CUDA_CALL(cuStreamSynchronize, stream);
 }
 
-// The provider waits for the whole context when it makes a session, and when it ends one.
+// The provider waits for the whole context when it makes a session, and when it ends one. It does
+// so after a failed CUDA call too, which a run cannot guard against without stopping every capture.
 class Model final : public hal::Model {
  public:
   explicit Model(const Context& context) : context_(context) {}

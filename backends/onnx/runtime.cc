@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstdlib>
+#include <cstring>
 #include <filesystem>
 
 #include "absl/strings/str_cat.h"
@@ -13,6 +14,9 @@ namespace shunter::onnx {
 namespace {
 
 namespace fs = std::filesystem;
+
+// Earlier ones copy an output between devices without checking that it fits its place.
+constexpr char kOldestForGpus[] = "1.32";
 
 // A wheel has the library only under its release's full number.
 fs::path FindLibrary() {
@@ -25,7 +29,7 @@ fs::path FindLibrary() {
   return given;
 }
 
-absl::StatusOr<Api> OpenApi() {
+absl::StatusOr<const ApiBase*> OpenLibrary() {
   // Never closed, since it has exit handlers.
   void* library = dlopen(FindLibrary().c_str(), RTLD_NOW | RTLD_LOCAL);
   void* entry = library == nullptr ? nullptr : dlsym(library, "OrtGetApiBase");
@@ -34,7 +38,10 @@ absl::StatusOr<Api> OpenApi() {
         "cannot open ONNX Runtime (", Printable(dlerror()),
         "); install the onnxruntime wheel, and set SHUNTER_ONNXRUNTIME to its capi folder"));
   }
-  const ApiBase& base = *reinterpret_cast<const ApiBase* (*)()>(entry)();
+  return reinterpret_cast<const ApiBase* (*)()>(entry)();
+}
+
+absl::StatusOr<Api> FindApi(const ApiBase& base) {
   void* const* table = base.get_table(kApiVersion);
   if (table == nullptr) {
     return absl::FailedPreconditionError(absl::StrCat("ONNX Runtime is ", Quote(base.get_release()),
@@ -46,14 +53,17 @@ absl::StatusOr<Api> OpenApi() {
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<Runtime>> Runtime::Open(size_t threads) {
-  ASSIGN_OR_RETURN(const Api api, OpenApi());
+  ASSIGN_OR_RETURN(const ApiBase* base, OpenLibrary());
+  ASSIGN_OR_RETURN(const Api api, FindApi(*base));
   auto runtime = std::make_unique<Runtime>(api);
   RETURN_IF_ERROR(runtime->Start(threads));
   return runtime;
 }
 
 bool Runtime::HasCudaProvider() {
-  const absl::StatusOr<Api> api = OpenApi();
+  const absl::StatusOr<const ApiBase*> base = OpenLibrary();
+  if (!base.ok() || strverscmp((*base)->get_release(), kOldestForGpus) < 0) return false;
+  const absl::StatusOr<Api> api = FindApi(**base);
   if (!api.ok()) return false;
   const Runtime runtime(*api);
   char** names = nullptr;

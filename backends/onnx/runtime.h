@@ -18,7 +18,7 @@ class Runtime {
   // pool's threads inherit the caller's cores.
   static absl::StatusOr<std::unique_ptr<Runtime>> Open(size_t threads);
 
-  // Whether that library was built with the CUDA provider. False if it cannot be opened.
+  // Whether that library has a CUDA provider that is fit for use. False if it cannot be opened.
   static bool HasCudaProvider();
 
   explicit Runtime(const Api& api) : api_(api) {}

@@ -129,7 +129,13 @@ absl::Status Session::RunAlone(const hal::ModelCall& call, hal::ModelOutcome& ou
   if (!results.ok() && in_place) {
     // Only a run that is free to choose the shapes can tell whether they were the fault.
     results = Execute(call, inputs, false);
-    if (results.ok() && call.max_returned_bytes) misdeclared_ = true;
+    const auto differs = [&](const std::pair<uint32_t, Result>& made) {
+      const hal::ModelTensor& output = call.outputs[made.first];
+      return output.place && output.shape != made.second.shape();
+    };
+    if (results.ok() && call.max_returned_bytes && std::ranges::any_of(*results, differs)) {
+      misdeclared_ = true;
+    }
   }
   RETURN_IF_ERROR(results.status());
   std::vector<Piece> pieces;

@@ -26,7 +26,7 @@ class Copies {
  private:
   struct Copy {
     Place place;
-    const char* from = nullptr;
+    std::string_view from;
     char* to = nullptr;
     uint64_t done = 0;
   };

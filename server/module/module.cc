@@ -70,7 +70,8 @@ absl::Status Module::IndexManifest() {
 bool Module::has_onnx() const { return std::ranges::any_of(entry_points_, &EntryPoint::onnx); }
 
 bool Module::RunsOn(std::string_view target, bool runs_onnx) const {
-  return std::ranges::count(targets_, target) > 0 || (runs_onnx && has_onnx());
+  return std::ranges::count(targets_, target) > 0 ||
+         (runs_onnx && std::ranges::all_of(entry_points_, &EntryPoint::onnx));
 }
 
 absl::StatusOr<const EntryPoint*> Module::FindEntryPoint(std::string_view name) const {

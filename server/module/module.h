@@ -38,7 +38,7 @@ class Module {
   const std::vector<std::string>& targets() const { return targets_; }
   // Whether an entry point is an ONNX model. That counts as one for "cpu" in targets().
   bool has_onnx() const;
-  // Whether a device of this target can run any entry point.
+  // Whether it has a program for a device of this target, or only ONNX models that the device runs.
   bool RunsOn(std::string_view target, bool runs_onnx) const;
 
   // An empty name finds the only entry point, or the one named "forward". NOT_FOUND lists them.

@@ -16,7 +16,7 @@ namespace shunter::module {
 
 inline constexpr char kNoOnnxHere[] =
     "an ONNX model runs on cpu devices, and on cuda devices only if SHUNTER_ONNXRUNTIME names the "
-    "library of onnxruntime-gpu";
+    "library of onnxruntime-gpu 1.32 or later";
 
 // The kernels and weights that a target's programs name, at their places in the manifest, which are
 // the indices that plans use. The bytes point into the Module.

@@ -65,7 +65,8 @@ void Buckets::Make(const Work& work, uint32_t rows) {
   Key key = KeyOf(work, rows);
   if (const auto known = buckets_.find(key); known != buckets_.end()) {
     uint32_t& retry_in = known->second->retry_in;
-    if (retry_in == 0 || --retry_in > 0) return;
+    if (retry_in == 0) return;
+    if (--retry_in > 0) return;
     buckets_.erase(known);
   }
   if (programs_.FindModule(work.module) == nullptr) return;

@@ -17,6 +17,7 @@ import pytest
 REAL = bool(os.environ.get("SHUNTER_REQUIRE_GPU"))
 
 needs_real_card = pytest.mark.skipif(not REAL, reason="the stand-in for a GPU runs no kernels")
+needs_stand_in = pytest.mark.skipif(REAL, reason="only the stand-in can pose as another release")
 
 
 class Card:
@@ -25,6 +26,8 @@ class Card:
     def __init__(self):
         if REAL:
             library = "libcuda.so.1"
+            if "SHUNTER_ONNXRUNTIME_GPU" not in os.environ:
+                pytest.fail("set SHUNTER_ONNXRUNTIME_GPU to onnxruntime-gpu's capi folder")
             self.env = {"SHUNTER_ONNXRUNTIME": os.environ["SHUNTER_ONNXRUNTIME_GPU"]}
         else:
             folder = Path(shutil.which("shunterd")).parents[1] / "tests" / "stand-in"

@@ -33,12 +33,13 @@ class InferStream final : public Reactor<InferStreamReactor> {
 
   void OnReadDone(bool ok) override {
     std::unique_ptr<Exchange> read = std::move(incoming_);
+    const bool malformed = !ok && read->request.id() != kUnread;
     if (ok) Begin(std::move(read));
     std::unique_lock lock(mutex_);
     reading_ = false;
     if (!ok) {
       read_all_ = true;
-      malformed_ = read->request.id() != kUnread;
+      malformed_ = malformed;
     }
     Advance(std::move(lock));
   }

@@ -8,6 +8,7 @@ import shunter
 
 from tests.serving.catalogue import ADD_SUB_SIGNATURE, OPERANDS, A, B, assert_sum_and_difference
 from tests.support import onnx_models
+from tests.support.card import needs_stand_in
 from tests.support.daemon import Daemon
 from tests.support.errors import fails
 from tests.support.kserve import call, infer, rejected, start
@@ -27,7 +28,7 @@ def native(server, monkeypatch):
     ("config", "devices"),
     [
         ("", ("cuda:0",)),
-        ("instance_group { kind: KIND_GPU count: 2 }", ("cuda:0",)),
+        ("instance_group { kind: KIND_GPU count: 2 gpus: 0 }", ("cuda:0",)),
         ("instance_group { kind: KIND_CPU }", ("cpu:0",)),
         ("instance_group [{ kind: KIND_CPU }, { gpus: 0 }]", ("cpu:0", "cuda:0")),
     ],
@@ -51,11 +52,17 @@ def test_outputs_of_every_kind_come_back(client):
 @pytest.mark.parametrize("count", [1, 3, 9])
 @pytest.mark.parametrize("batching", ["", "dynamic_batching {}"])
 def test_calls_at_once_each_get_their_own_answer(grpc, deploy, count, batching):
-    config = f"{ADD_SUB_SIGNATURE} {batching} instance_group {{ count: {count} }}"
+    config = f"{ADD_SUB_SIGNATURE} {batching} instance_group {{ count: {count} gpus: 0 }}"
     name = deploy(onnx_models.add_sub(), config)
     futures = [start(grpc, name, {"a": A + i, "b": B}) for i in range(64)]
     for i, future in enumerate(futures):
         np.testing.assert_array_equal(future.result().as_numpy("sum"), A + i + B)
+
+
+def test_an_output_that_is_declared_wrongly_comes_back_as_it_is(grpc, deploy):
+    for declared in ("1, n", "1, 1"):
+        graph = f"(float[n] x) => (int64[{declared}] y) {{ y = NonZero(x) }}"
+        assert call(grpc, deploy(onnx_models.parse(graph)), X).tolist() == [[1, 3]]
 
 
 def test_a_run_that_fails_costs_only_its_call(grpc):
@@ -85,10 +92,14 @@ def test_work_that_waits_on_a_failed_run_does_not_start(native):
     np.testing.assert_array_equal(untouched.numpy(), X)
 
 
-def test_without_the_provider_models_stay_on_the_cpu(own_repository, card, tmp_path, monkeypatch):
+@pytest.mark.parametrize("old", [False, pytest.param(True, marks=needs_stand_in)])
+def test_without_a_recent_provider_models_stay_on_the_cpu(
+    own_repository, card, tmp_path, monkeypatch, old
+):
     monkeypatch.setenv("SHUNTER_TRANSPORT", "grpc")
     own_repository.add("model", onnx_models.adds(1), "instance_group { kind: KIND_GPU }")
-    env = card.env | {"SHUNTER_ONNXRUNTIME": os.environ["SHUNTER_ONNXRUNTIME"]}
+    for_cpu = {"SHUNTER_ONNXRUNTIME": os.environ["SHUNTER_ONNXRUNTIME"]}
+    env = card.env | ({"STAND_IN_RELEASE": "1.24.2"} if old else for_cpu)
     with (
         Daemon(tmp_path / "daemon", own_repository.flags, env) as daemon,
         shunter.connect(daemon.address) as client,

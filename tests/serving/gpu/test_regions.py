@@ -171,6 +171,7 @@ def test_a_region_that_went_with_its_worker_can_be_registered_again(own_server, 
         region.register(client)
         region.call(client, "gpu", X, 0, 256)
         np.testing.assert_array_equal(region.read(X, 256), X + 1)
+        client.unregister_cuda_shared_memory()
 
 
 @needs_real_card

@@ -107,7 +107,10 @@ auto MakeTable() {
 extern "C" const onnx::ApiBase* OrtGetApiBase() {
   static const auto table = MakeTable();
   static const onnx::ApiBase base = {[](uint32_t) { return table.data(); },
-                                     [] { return "a stand-in"; }};
+                                     [] {
+                                       const char* release = std::getenv("STAND_IN_RELEASE");
+                                       return release != nullptr ? release : "1.32.0";
+                                     }};
   return &base;
 }
 
