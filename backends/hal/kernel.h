@@ -9,9 +9,27 @@
 
 namespace shunter::hal {
 
+// What a SPIR-V entry point asks of a device. The code is valid, and its dispatches match it.
+struct SpirvInterface {
+  struct Capability {
+    // As the SPIR-V specification numbers and names it.
+    uint32_t number = 0;
+    std::string name;
+  };
+
+  std::vector<Capability> capabilities;
+  std::vector<std::string> extensions;
+  std::array<uint32_t, 3> workgroup = {1, 1, 1};
+  uint64_t shared_bytes = 0;
+  // It uses at most this many of a dispatch's first buffers.
+  uint32_t buffers = 0;
+  // Zero if it reads none of a dispatch's numbers.
+  uint32_t push_constant_bytes = 0;
+};
+
 // One form of a kernel. The fields mean what they do in the module format.
 struct KernelCode {
-  enum class Format { kElf, kCubin, kPtx };
+  enum class Format { kElf, kCubin, kPtx, kSpirv };
 
   Format format = Format::kElf;
   std::string architecture;
@@ -23,6 +41,7 @@ struct KernelCode {
   std::array<uint32_t, 3> cluster = {1, 1, 1};
   bool cooperative = false;
   bool programmatic_launch = false;
+  SpirvInterface spirv;
 };
 
 // A kernel's forms for one target.

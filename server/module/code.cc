@@ -160,14 +160,32 @@ absl::StatusOr<std::optional<Symbols>> CheckPtx(std::string_view text) {
   return exported;
 }
 
+absl::StatusOr<std::optional<Symbols>> CheckSpirvHeader(std::string_view file) {
+  if (!file.starts_with("\x03\x02\x23\x07")) {
+    return Invalid("the code is not little-endian SPIR-V: it starts with ",
+                   Quote(file.substr(0, 8)));
+  }
+  if (file.size() % sizeof(uint32_t) != 0) {
+    return Invalid("the code is truncated or corrupt: its ", file.size(),
+                   " bytes are not a whole number of words");
+  }
+  if (file.size() > kMaxSpirvBytes) {
+    return Invalid("the code has ", file.size(), " bytes; the limit is ", kMaxSpirvBytes);
+  }
+  return std::nullopt;
+}
+
 }  // namespace
 
 std::string_view TargetOf(const v1::Code& code) {
+  if (code.format() == v1::Code::SPIRV) return "vulkan";
   return code.format() == v1::Code::ELF ? "cpu" : "cuda";
 }
 
 const std::string& SymbolOf(const v1::Kernel& kernel, const v1::Code& code) {
-  return code.symbol().empty() ? kernel.name() : code.symbol();
+  static const std::string kMain = "main";
+  if (!code.symbol().empty()) return code.symbol();
+  return code.format() == v1::Code::SPIRV ? kMain : kernel.name();
 }
 
 absl::Status CheckArchitecture(v1::Code::Format format, const std::string& architecture) {
@@ -178,16 +196,20 @@ absl::Status CheckArchitecture(v1::Code::Format format, const std::string& archi
     return Invalid("architecture is ", Quote(architecture), ", expected one of ",
                    absl::StrJoin(kCpuArchitectures, ", "));
   }
+  if (format == v1::Code::SPIRV) {
+    if (architecture == "vulkan1.2" || architecture == "vulkan1.3") return absl::OkStatus();
+    return Invalid("architecture is ", Quote(architecture), ", expected vulkan1.2 or vulkan1.3");
+  }
   if (IsCudaArchitecture(architecture)) return absl::OkStatus();
   return Invalid("architecture is ", Quote(architecture), ", expected a name such as sm_90");
 }
 
 absl::Status CheckCodeFields(const v1::Code& code) {
   if (code.format() == v1::Code::FORMAT_UNSPECIFIED) {
-    return Invalid("format is missing; it is ELF, CUBIN or PTX");
+    return Invalid("format is missing; it is ELF, CUBIN, PTX or SPIRV");
   }
   RETURN_IF_ERROR(CheckArchitecture(code.format(), code.architecture()));
-  if (code.format() == v1::Code::ELF &&
+  if (TargetOf(code) != "cuda" &&
       (!code.block().empty() || !code.cluster().empty() || code.shared_bytes() != 0 ||
        code.cooperative() || code.programmatic_launch())) {
     return Invalid(
@@ -205,6 +227,7 @@ absl::StatusOr<std::optional<Symbols>> CheckCodeBytes(const v1::Code& code,
                                                       std::span<const std::byte> bytes) {
   if (bytes.empty()) return Invalid("the code is empty");
   const std::string_view file(reinterpret_cast<const char*>(bytes.data()), bytes.size());
+  if (code.format() == v1::Code::SPIRV) return CheckSpirvHeader(file);
   return code.format() == v1::Code::PTX ? CheckPtx(file) : CheckElf(code, file);
 }
 

@@ -1,6 +1,7 @@
 // What the module format knows about compiled kernels.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <optional>
 #include <span>
@@ -13,7 +14,9 @@
 
 namespace shunter::module {
 
-// "cpu" or "cuda".
+inline constexpr std::array<const char*, 3> kTargets = {"cpu", "cuda", "vulkan"};
+
+// One of kTargets.
 std::string_view TargetOf(const v1::Code& code);
 
 const std::string& SymbolOf(const v1::Kernel& kernel, const v1::Code& code);
@@ -28,6 +31,7 @@ using Symbols = absl::flat_hash_set<std::string_view>;
 
 // Checks that `bytes` have the code's format and that their tables lie within them, which loaders
 // take on trust. Returns the functions that they export, or nothing if they have no symbol table.
+// Of SPIR-V it checks only the header: see spirv_kernels.h.
 absl::StatusOr<std::optional<Symbols>> CheckCodeBytes(const v1::Code& code,
                                                       std::span<const std::byte> bytes);
 

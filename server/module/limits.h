@@ -32,6 +32,7 @@ inline constexpr int64_t kMaxWorkgroups = int64_t{1} << 48;
 inline constexpr uint32_t kMaxBlockThreads = 1024;
 inline constexpr uint32_t kMaxClusterBlocks = 16;
 inline constexpr uint32_t kMaxSharedBytes = 1 << 20;
+inline constexpr size_t kMaxSpirvBytes = 16 << 20;
 // Of a convolution's stride, padding, dilation and groups.
 inline constexpr int64_t kMaxConvolutionSetting = INT32_MAX;
 

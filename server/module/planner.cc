@@ -14,6 +14,7 @@
 #include "server/module/limits.h"
 #include "server/module/operands.h"
 #include "server/module/scratch_layout.h"
+#include "server/module/spirv_kernels.h"
 
 namespace shunter::module {
 namespace {
@@ -279,6 +280,7 @@ hal::KernelSource SourceOf(const Module& module, const v1::Kernel& kernel,
                             .programmatic_launch = code.programmatic_launch()};
     if (code.format() == v1::Code::CUBIN) form.format = Format::kCubin;
     if (code.format() == v1::Code::PTX) form.format = Format::kPtx;
+    if (code.format() == v1::Code::SPIRV) form.format = Format::kSpirv;
     std::ranges::copy(code.block(), form.block.begin());
     std::ranges::copy(code.cluster(), form.cluster.begin());
     source.code.push_back(std::move(form));
@@ -322,6 +324,17 @@ absl::Status AddNeeds(const Module& module, const v1::Command& command,
   return absl::OkStatus();
 }
 
+absl::Status AddSpirvInterfaces(const Module& module, Needs& needs) {
+  ASSIGN_OR_RETURN(SpirvInterfaces interfaces, CheckSpirvKernels(module));
+  for (size_t kernel = 0; kernel < needs.kernels.size(); ++kernel) {
+    if (!needs.kernels[kernel]) continue;
+    for (size_t form = 0; form < interfaces[kernel].size(); ++form) {
+      needs.kernels[kernel]->code[form].spirv = std::move(interfaces[kernel][form]);
+    }
+  }
+  return absl::OkStatus();
+}
+
 }  // namespace
 
 absl::StatusOr<Needs> ListNeeds(const Module& module, const hal::DeviceInfo& device) {
@@ -348,6 +361,7 @@ absl::StatusOr<Needs> ListNeeds(const Module& module, const hal::DeviceInfo& dev
       }
     }
   }
+  if (device.target == "vulkan") RETURN_IF_ERROR(AddSpirvInterfaces(module, needs));
   return needs;
 }
 

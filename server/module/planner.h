@@ -27,7 +27,7 @@ struct Needs {
 };
 
 // FAILED_PRECONDITION if the module has no program for the device, or uses a library call that the
-// device lacks.
+// device lacks. INVALID_ARGUMENT if the device would be given bad SPIR-V.
 absl::StatusOr<Needs> ListNeeds(const Module& module, const hal::DeviceInfo& device);
 
 // Chooses the program, evaluates it at `layout`, checks every range, lays out scratch by lifetime

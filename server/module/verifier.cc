@@ -272,10 +272,11 @@ class Verifier {
   }
 
   absl::Status CheckTargets(const v1::Program& program) {
-    if (program.targets().empty()) return Invalid("targets is missing; list cpu, cuda or both");
+    if (program.targets().empty())
+      return Invalid("targets is missing; list any of cpu, cuda and vulkan");
     for (const std::string& target : program.targets()) {
-      if (target != "cpu" && target != "cuda") {
-        return Invalid("target ", Quote(target), " is unknown; there are cpu and cuda");
+      if (std::count(kTargets.begin(), kTargets.end(), target) == 0) {
+        return Invalid("target ", Quote(target), " is unknown; there are cpu, cuda and vulkan");
       }
       if (std::ranges::count(program.targets(), target) > 1) {
         return Invalid("target ", target, " is listed twice");

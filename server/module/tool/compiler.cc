@@ -10,6 +10,7 @@
 
 #include "abi_header.h"
 #include "absl/cleanup/cleanup.h"
+#include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_split.h"
 #include "base/file.h"
@@ -91,8 +92,8 @@ absl::Status Stage(const fs::path& source, const fs::path& directory, const char
 }  // namespace
 
 absl::StatusOr<CommandLine> FindCompiler(std::string_view target) {
-  const char* variable = target == "cpu" ? "CC" : "NVCC";
-  const std::string setting = Environment(variable, target == "cpu" ? "cc" : "nvcc");
+  const char* variable = target == "cpu" ? "CC" : target == "cuda" ? "NVCC" : "GLSLC";
+  const std::string setting = Environment(variable, absl::AsciiStrToLower(variable).c_str());
   if (const fs::path path = FindProgram(setting); !path.empty()) return CommandLine{path};
   CommandLine command = absl::StrSplit(setting, ' ', absl::SkipEmpty());
   if (!command.empty()) command[0] = FindProgram(command[0]);
@@ -145,6 +146,17 @@ absl::StatusOr<std::vector<CompiledCode>> Compile(std::string_view target, const
                "-fno-math-errno", "-fopenmp-simd", "-fPIC", "-shared", "-s", "-iquote", "source",
                "-Werror=implicit-function-declaration", "-Werror=return-type",
                "-Wl,--no-undefined,-Bsymbolic", "shunter-kernel.c", "-lm"}));
+  } else if (target == "vulkan") {
+    // #version must come first, so no #line can name a copy. SPIR-V keeps no paths.
+    std::error_code error;
+    const fs::path absolute = fs::absolute(source, error);
+    if (!error) fs::create_directories(directory, error);
+    if (error) return SystemError("cannot prepare " + Quote(directory.native()), error.value());
+    if (fs::file_size(absolute, error) > kMaxSourceSize) {
+      return Invalid("the source is over the limit of ", FormatBytes(kMaxSourceSize));
+    }
+    RETURN_IF_ERROR(build(v1::Code::SPIRV, "shunter-kernel.spv",
+                          {"--target-env=" + architecture, "-fshader-stage=compute", absolute}));
   } else {
     RETURN_IF_ERROR(Stage(source, directory, "shunter-kernel.cu"));
     const std::string flag = "-arch=" + architecture;

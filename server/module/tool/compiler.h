@@ -14,7 +14,8 @@ namespace shunter::module {
 // A program's path, then any arguments that always go with it.
 using CommandLine = std::vector<std::string>;
 
-// For "cpu", $CC or cc; for "cuda", $NVCC or nvcc. NOT_FOUND says what to install or set.
+// For "cpu", $CC or cc; for "cuda", $NVCC or nvcc; for "vulkan", $GLSLC or glslc. NOT_FOUND says
+// what to install or set.
 absl::StatusOr<CommandLine> FindCompiler(std::string_view target);
 
 // What C sources are compiled for by default: every level that matters on this kind of machine.
@@ -25,8 +26,8 @@ struct CompiledCode {
   std::string bytes;
 };
 
-// C becomes a shared object, and CUDA a cubin and PTX. The compiler's messages go to stderr, its
-// warnings only if `warn` is set.
+// C becomes a shared object, CUDA a cubin and PTX, and GLSL SPIR-V. The compiler's messages go to
+// stderr, its warnings only if `warn` is set.
 absl::StatusOr<std::vector<CompiledCode>> Compile(std::string_view target,
                                                   const std::filesystem::path& source,
                                                   const std::string& architecture, bool warn);

@@ -9,6 +9,7 @@
 #include "base/status.h"
 #include "google/protobuf/text_format.h"
 #include "server/module/module.h"
+#include "server/module/spirv_kernels.h"
 #include "server/module/tool/inspect.h"
 #include "server/module/tool/pack.h"
 
@@ -26,6 +27,7 @@ absl::Status Inspect(const InspectOptions& options) {
   const auto opened = Module::Open(fd.get(), Module::Checksum::kVerify);
   RETURN_IF_ERROR(WithContext(opened.status(), Quote(options.file)));
   const Module& module = **opened;
+  RETURN_IF_ERROR(WithContext(CheckSpirvKernels(module).status(), Quote(options.file)));
   std::string text;
   if (options.manifest) {
     google::protobuf::TextFormat::Printer printer;
@@ -55,11 +57,12 @@ int Main(int argc, char** argv) {
           "The targets to build, joined by commas (default: all whose compiler is present)")
       ->delimiter(',')
       ->allow_extra_args(false)
-      ->check(CLI::IsMember({"cpu", "cuda"}));
+      ->check(CLI::IsMember({"cpu", "cuda", "vulkan"}));
   pack->add_option("--cuda-architecture", pack_options.cuda_architectures,
                    "What to compile .cu files for (default: sm_80,sm_90)")
       ->delimiter(',');
-  pack->footer("C files are compiled with $CC or cc, and CUDA files with $NVCC or nvcc.");
+  pack->footer(
+      "C is compiled with $CC or cc, CUDA with $NVCC or nvcc, and GLSL with $GLSLC or glslc.");
 
   InspectOptions inspect_options;
   CLI::App* inspect = app.add_subcommand("inspect", "Verify a module file and describe it");

@@ -12,6 +12,7 @@
 #include "base/status.h"
 #include "server/module/code.h"
 #include "server/module/invalid.h"
+#include "server/module/spirv_kernels.h"
 #include "server/module/tool/compiler.h"
 #include "server/module/tool/npy.h"
 #include "server/module/tool/output_file.h"
@@ -30,9 +31,11 @@ std::string ExtensionOf(const v1::Data& data) {
   return absl::AsciiStrToLower(fs::path(data.file()).extension().native());
 }
 
+bool IsGlsl(const std::string& extension) { return extension == ".comp" || extension == ".glsl"; }
+
 bool IsSource(const v1::Code& code) {
   const std::string extension = ExtensionOf(code.data());
-  return extension == ".c" || extension == ".cu";
+  return extension == ".c" || extension == ".cu" || IsGlsl(extension);
 }
 
 absl::Status CheckDeclaredData(const v1::Data& data) {
@@ -66,6 +69,7 @@ class Packer {
     const auto module = WriteModule(manifest_, files_, output.fd());
     if (absl::IsInvalidArgument(module.status())) return text_.At({}, module.status());
     RETURN_IF_ERROR(WithContext(module.status(), Quote(options_.output.native())));
+    RETURN_IF_ERROR(text_.At({}, CheckSpirvKernels(**module).status()));
     const auto warnings = TryPlanning(**module);
     RETURN_IF_ERROR(text_.At({}, warnings.status()));
     for (const std::string& warning : *warnings) notes_ << "warning: " << warning << "\n";
@@ -98,6 +102,7 @@ class Packer {
     if (extension == ".c" || extension == ".so") formats = {v1::Code::ELF};
     if (extension == ".cu" || extension == ".cubin") formats = {v1::Code::CUBIN};
     if (extension == ".cu" || extension == ".ptx") formats.push_back(v1::Code::PTX);
+    if (IsGlsl(extension) || extension == ".spv") formats = {v1::Code::SPIRV};
     if (code.format() != v1::Code::FORMAT_UNSPECIFIED) {
       if (IsSource(code) && std::ranges::count(formats, code.format()) == 0) {
         return Invalid(Quote(code.data().file()), " does not compile to ",
@@ -107,10 +112,13 @@ class Packer {
     }
     if (formats.empty()) {
       return Invalid(Quote(code.data().file()),
-                     " does not end in .c, .cu, .so, .cubin or .ptx, so its format must be given");
+                     " does not end in .c, .cu, .comp, .glsl, .so, .cubin, .ptx or .spv, so its "
+                     "format must be given");
     }
     std::set<std::string> architectures = {code.architecture()};
-    if (IsSource(code) && code.architecture().empty()) {
+    if (formats.front() == v1::Code::SPIRV && code.architecture().empty()) {
+      architectures = {"vulkan1.2"};
+    } else if (IsSource(code) && code.architecture().empty()) {
       const auto defaults =
           extension == ".c" ? DefaultCpuArchitectures() : options_.cuda_architectures;
       architectures = {defaults.begin(), defaults.end()};
@@ -135,7 +143,7 @@ class Packer {
   }
 
   absl::Status ChooseTargets() {
-    for (const std::string target : {"cpu", "cuda"}) {
+    for (const std::string target : kTargets) {
       const bool listed = HasTarget(manifest_, target);
       const absl::Status buildable = CanBuild(target);
       if (std::ranges::count(options_.targets, target) != 0) {

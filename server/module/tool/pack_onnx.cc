@@ -14,7 +14,7 @@ namespace shunter::module {
 
 absl::Status PackOnnx(const PackOptions& options, std::ostream& notes) {
   namespace fs = std::filesystem;
-  if (std::ranges::count(options.targets, "cuda") > 0) {
+  if (std::ranges::any_of(options.targets, [](const auto& target) { return target != "cpu"; })) {
     return Invalid("an ONNX model runs only on cpu devices");
   }
   std::deque<Mapping> mappings;
