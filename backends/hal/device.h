@@ -43,7 +43,7 @@ struct Capabilities {
 };
 
 struct DeviceInfo {
-  // "cpu" or "cuda".
+  // "cpu", "cuda" or "vulkan".
   std::string target;
   std::string description;
   std::string uuid;
@@ -51,6 +51,8 @@ struct DeviceInfo {
   uint64_t memory_bytes = 0;
   int numa_node = -1;
   Capabilities capabilities;
+  // A GPU emulated on the CPU.
+  bool software = false;
 };
 
 struct DeviceOptions {

@@ -25,7 +25,7 @@ enum class FdKind { kHost, kCuda };
 struct SharedMemory {
   std::unique_ptr<Memory> memory;
   FdKind kind = FdKind::kHost;
-  // Absent if the memory is empty.
+  // Absent if the memory is empty, or if the device cannot export it and only copies reach it.
   UniqueFd fd;
   uint64_t mapped_size = 0;
 };

@@ -101,6 +101,11 @@ class LocalServer::Peer : public std::enable_shared_from_this<Peer> {
     Reply reply;
     *reply.mutable_memory() = buffer->memory();
     const int fd = buffer->fd();
+    if (fd < 0 && buffer->size() > 0) {
+      return absl::FailedPreconditionError(absl::StrCat(
+          "buffer ", handle, " is in the memory of ", buffer->device(),
+          ", which cannot be mapped or exported; read and write it, or use a host buffer"));
+    }
     return Send(reply, {&fd, fd >= 0 ? 1U : 0U});
   }
 

@@ -36,7 +36,7 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
   uint64_t handle() const { return handle_; }
   uint64_t size() const { return size_; }
   const std::string& device() const { return link_.worker->device(); }
-  // For exporting. The fd is negative if the buffer is empty.
+  // For exporting. The fd is negative if the buffer is empty, or its device exports nothing.
   const local::v1::Memory& memory() const { return memory_; }
   int fd() const { return fd_.get(); }
 

@@ -29,6 +29,7 @@ Device::Device(internal::Start start, std::unique_ptr<WorkerProcess> process,
                const internal::Hello& hello, std::function<void()> changed)
     : start_(std::move(start)),
       changed_(std::move(changed)),
+      software_(hello.software()),
       description_(hello.device()),
       runs_onnx_(hello.runs_onnx()),
       process_(std::move(process)),

@@ -34,6 +34,8 @@ class Device {
   const std::string& name() const { return description_.name(); }
   const std::string& target() const { return description_.target(); }
   bool CanRun(const module::Module& module) const { return module.RunsOn(target(), runs_onnx_); }
+  // Whether it is a GPU emulated on the CPU.
+  bool software() const { return software_; }
   v1::Device Describe() const;
   uint64_t restarts() const;
 
@@ -51,6 +53,7 @@ class Device {
 
   const internal::Start start_;
   const std::function<void()> changed_;
+  const bool software_;
   v1::Device description_;
   const bool runs_onnx_;
 

@@ -10,6 +10,16 @@
 #include "proto/ipc/status_message.h"
 
 namespace shunter::control {
+namespace {
+
+// Lower is better. A card seen through both CUDA and Vulkan is faster through CUDA.
+int RankOf(const std::unique_ptr<Device>& device) {
+  if (device->software()) return 3;
+  if (device->target() == "cpu") return 2;
+  return device->target() == "cuda" ? 0 : 1;
+}
+
+}  // namespace
 
 absl::Status Supervisor::Start(std::span<const std::string> targets,
                                const internal::Start& common) {
@@ -25,7 +35,7 @@ absl::Status Supervisor::Start(std::span<const std::string> targets,
     }
     return absl::FailedPreconditionError(message);
   }
-  std::ranges::stable_partition(devices_, [](const auto& one) { return one->target() != "cpu"; });
+  std::ranges::stable_sort(devices_, {}, RankOf);
   for (const auto& device : devices_) {
     log::Info(device->name() + " is " + device->Describe().description());
   }

@@ -24,7 +24,7 @@ class Supervisor {
 
   ~Supervisor() { Stop(); }
 
-  // Accelerators first.
+  // CUDA's GPUs, then Vulkan's, then the CPUs, then emulated GPUs.
   const std::vector<std::unique_ptr<Device>>& devices() const { return devices_; }
   v1::ListDevicesResponse Describe() const;
 

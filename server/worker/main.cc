@@ -9,6 +9,7 @@
 #include "absl/strings/str_cat.h"
 #include "backends/cpu/backend.h"
 #include "backends/cuda/backend.h"
+#include "backends/vulkan/backend.h"
 #include "base/log/log.h"
 #include "base/status.h"
 #include "proto/ipc/socket.h"
@@ -22,7 +23,8 @@ namespace {
 absl::StatusOr<std::unique_ptr<hal::Device>> OpenDevice(const internal::Start& start,
                                                         ipc::Channel& channel,
                                                         internal::Hello& hello) {
-  for (const hal::Backend& backend : {cpu::GetBackend(), cuda::GetBackend()}) {
+  for (const hal::Backend& backend :
+       {cpu::GetBackend(), cuda::GetBackend(), vulkan::GetBackend()}) {
     if (start.target() != backend.target) continue;
     ASSIGN_OR_RETURN(const uint32_t count, backend.count_devices());
     hello.set_device_count(count);
@@ -69,6 +71,7 @@ absl::Status Run() {
   if (device.ok()) {
     Describe((*device)->info(), *hello.mutable_device());
     hello.set_runs_onnx((*device)->info().capabilities.onnx);
+    hello.set_software((*device)->info().software);
   } else {
     ipc::ToMessage(device.status(), *hello.mutable_failure());
   }

@@ -21,7 +21,7 @@ from shunter._queue import Queue, Timeline
 
 @dataclass(frozen=True)
 class Device:
-    """`name`, such as "cuda:0", is what other calls take. `target` is "cpu" or "cuda"."""
+    """`name`, such as "cuda:0", is what other calls take. `target` is its part before the colon."""
 
     name: str
     target: str

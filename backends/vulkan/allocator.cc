@@ -1,0 +1,161 @@
+#include "backends/vulkan/allocator.h"
+
+#include <algorithm>
+#include <array>
+#include <cstring>
+
+namespace shunter::vulkan {
+namespace {
+
+constexpr uint64_t kSlabBytes = 64 << 20;
+constexpr uint64_t kMostCarvedBytes = kSlabBytes / 4;
+constexpr uint64_t kStagingBytes = 8 << 20;
+
+}  // namespace
+
+absl::StatusOr<std::unique_ptr<Allocator>> Allocator::Create(Context& context) {
+  auto allocator = std::make_unique<Allocator>(context);
+  constexpr uint64_t kPatternBytes = 256 * Commands::kPatternRun;
+  ASSIGN_OR_RETURN(allocator->patterns_,
+                   allocator->heaps_.Allocate(Heaps::Place::kHost, kPatternBytes));
+  for (uint64_t i = 0; i < kPatternBytes; ++i) {
+    allocator->patterns_->mapped[i] = static_cast<std::byte>(i / Commands::kPatternRun);
+  }
+  ASSIGN_OR_RETURN(allocator->upload_pool_, context.CreateCommandPool(context.upload_queue()));
+  ASSIGN_OR_RETURN(allocator->uploaded_, context.CreateTimeline());
+  return allocator;
+}
+
+std::unique_ptr<Memory> Allocator::Describe(const std::shared_ptr<Block>& block, uint64_t offset,
+                                            uint64_t size) {
+  auto memory = std::make_unique<Memory>();
+  memory->serial = ++serial_;
+  if (!block) return memory;
+  memory->region = {block->buffer.get(), offset, size};
+  if (block->mapped != nullptr) memory->mapped = block->mapped + offset;
+  memory->owner = block;
+  return memory;
+}
+
+Allocator::Result Allocator::Allocate(uint64_t size) {
+  RETURN_IF_ERROR(context_.health());
+  if (size == 0) return Describe(nullptr, 0, 0);
+  if (size <= kMostCarvedBytes) {
+    if (std::unique_ptr<Memory> memory = Carve(size)) return memory;
+  }
+  ASSIGN_OR_RETURN(const auto block,
+                   Insist([&] { return heaps_.Allocate(Heaps::Place::kDevice, size); }));
+  return Describe(block, 0, size);
+}
+
+std::unique_ptr<Memory> Allocator::Carve(uint64_t size) {
+  const uint64_t taken = RoundUp(size, hal::kAlignment);
+  const std::lock_guard lock(slab_mutex_);
+  for (auto slab = slabs_.begin();; ++slab) {
+    if (slab == slabs_.end()) {
+      auto block = heaps_.Allocate(Heaps::Place::kDevice, kSlabBytes);
+      if (!block.ok()) return nullptr;
+      slab = slabs_.insert(slab, {*std::move(block), FreeList(kSlabBytes)});
+    }
+    if (const std::optional<uint64_t> offset = slab->holes.Take(taken)) {
+      std::unique_ptr<Memory> memory = Describe(slab->block, *offset, size);
+      memory->owner = {nullptr, [=, this](void*) { Return(slab, *offset, taken); }};
+      return memory;
+    }
+  }
+}
+
+void Allocator::Return(Slabs::iterator slab, uint64_t offset, uint64_t size) {
+  const std::lock_guard lock(slab_mutex_);
+  slab->holes.Return(offset, size);
+  const auto unused = [](const Slab& one) { return one.holes.unused(); };
+  // One is kept, so that a buffer made and released in turn costs no allocation.
+  if (unused(*slab) && std::ranges::count_if(slabs_, unused) > 1) slabs_.erase(slab);
+}
+
+absl::StatusOr<std::shared_ptr<Block>> Allocator::Insist(
+    const std::function<absl::StatusOr<std::shared_ptr<Block>>()>& make) {
+  auto block = make();
+  if (!absl::IsResourceExhausted(block.status())) return block;
+  const std::lock_guard lock(slab_mutex_);
+  const size_t freed = slabs_.remove_if([](const Slab& slab) { return slab.holes.unused(); });
+  return freed > 0 ? make() : block;
+}
+
+Allocator::Result Allocator::AllocateZeroed(uint64_t size) {
+  ASSIGN_OR_RETURN(std::unique_ptr<Memory> memory, Allocate(size));
+  if (memory->mapped != nullptr) {
+    std::memset(memory->mapped, 0, size);
+  } else if (size > 0) {
+    const std::lock_guard lock(upload_mutex_);
+    RETURN_IF_ERROR(Upload([&](const Commands& commands) { commands.Fill(memory->region, 0); }));
+  }
+  return memory;
+}
+
+Allocator::Result Allocator::AllocateCopy(std::span<const std::byte> bytes) {
+  ASSIGN_OR_RETURN(std::unique_ptr<Memory> memory, Allocate(bytes.size()));
+  if (memory->mapped != nullptr) {
+    std::memcpy(memory->mapped, bytes.data(), bytes.size());
+    return memory;
+  }
+  for (uint64_t offset = 0; offset < bytes.size(); offset += kStagingBytes) {
+    const uint64_t size = std::min(kStagingBytes, bytes.size() - offset);
+    // For each piece, so that a large weight does not hold up a new buffer.
+    const std::lock_guard lock(upload_mutex_);
+    if (!staging_) {
+      ASSIGN_OR_RETURN(staging_, heaps_.Allocate(Heaps::Place::kHost, kStagingBytes));
+    }
+    std::memcpy(staging_->mapped, &bytes[offset], size);
+    RETURN_IF_ERROR(Upload([&](const Commands& commands) {
+      commands.Copy({staging_->buffer.get()}, memory->Part(offset, size));
+    }));
+  }
+  return memory;
+}
+
+absl::Status Allocator::Upload(const std::function<void(const Commands&)>& record) {
+  ASSIGN_OR_RETURN(Commands commands,
+                   Commands::Begin(context_, upload_pool_.get(), patterns(), /*reused=*/false));
+  record(commands);
+  RETURN_IF_ERROR(commands.End());
+  const TimelinePoint end = {uploaded_.get(), ++uploads_};
+  RETURN_IF_ERROR(context_.Submit(context_.upload_queue(), {}, std::array{commands.handle()}, end));
+  // If the wait fails, nothing says when the memory would be safe to use again.
+  const absl::Status waited = ToStatus(context_.Wait(end), "wait for an upload");
+  if (!waited.ok()) context_.Lose(waited);
+  return context_.health();
+}
+
+absl::StatusOr<hal::SharedMemory> Allocator::AllocateShared(uint64_t size) {
+  hal::SharedMemory shared;
+  if (!context_.card().unified || size == 0) {
+    ASSIGN_OR_RETURN(shared.memory, AllocateZeroed(size));
+    return shared;
+  }
+  RETURN_IF_ERROR(heaps_.CheckSize(size));
+  ASSIGN_OR_RETURN(shared.fd, CreateSharedMemory("shunter-buffer", size));
+  ASSIGN_OR_RETURN(Mapping pages,
+                   Mapping::Shared(shared.fd.get(), size, Mapping::Access::kReadWrite));
+  ASSIGN_OR_RETURN(std::unique_ptr<Memory> memory, ImportHost(pages.bytes()));
+  memory->pages = std::move(pages);
+  shared.memory = std::move(memory);
+  shared.mapped_size = size;
+  return shared;
+}
+
+Allocator::Result Allocator::ImportHost(std::span<std::byte> bytes) {
+  RETURN_IF_ERROR(context_.health());
+  if (bytes.empty()) return Describe(nullptr, 0, 0);
+  if (const auto block = Insist([&] { return heaps_.Import(bytes); }); block.ok()) {
+    return Describe(*block, 0, bytes.size());
+  }
+  // AMD's kernel driver, for one, takes only anonymous pages.
+  ASSIGN_OR_RETURN(const auto block,
+                   Insist([&] { return heaps_.Allocate(Heaps::Place::kHost, bytes.size()); }));
+  std::unique_ptr<Memory> memory = Describe(block, 0, bytes.size());
+  memory->shadow = std::make_unique<Shadow>(Shadow{bytes.data()});
+  return memory;
+}
+
+}  // namespace shunter::vulkan

@@ -1,0 +1,74 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <functional>
+#include <list>
+#include <memory>
+#include <mutex>
+#include <span>
+
+#include "backends/vulkan/commands.h"
+#include "backends/vulkan/free_list.h"
+#include "backends/vulkan/heaps.h"
+#include "backends/vulkan/memory.h"
+
+namespace shunter::vulkan {
+
+// Makes each kind of Memory, and outlives it. Small ones share slabs, since a driver's allocations
+// are slow and may be few. Thread-safe.
+class Allocator {
+ public:
+  using Result = absl::StatusOr<std::unique_ptr<Memory>>;
+
+  static absl::StatusOr<std::unique_ptr<Allocator>> Create(Context& context);
+  explicit Allocator(Context& context) : context_(context), heaps_(context) {}
+
+  uint64_t device_bytes() const { return heaps_.device_bytes(); }
+  // For Commands.
+  VkBuffer patterns() const { return patterns_->buffer.get(); }
+
+  // With arbitrary contents.
+  Result Allocate(uint64_t size);
+  Result AllocateZeroed(uint64_t size);
+  Result AllocateCopy(std::span<const std::byte> bytes);
+  // A memfd if the device's memory is the host's. Otherwise it has no fd.
+  absl::StatusOr<hal::SharedMemory> AllocateShared(uint64_t size);
+  // Has a Shadow if the driver will not take the pages.
+  Result ImportHost(std::span<std::byte> bytes);
+
+ private:
+  struct Slab {
+    std::shared_ptr<Block> block;
+    FreeList holes;
+  };
+  using Slabs = std::list<Slab>;
+
+  std::unique_ptr<Memory> Describe(const std::shared_ptr<Block>& block, uint64_t offset,
+                                   uint64_t size);
+  // Null if no slab has room and there is none for another.
+  std::unique_ptr<Memory> Carve(uint64_t size);
+  void Return(Slabs::iterator slab, uint64_t offset, uint64_t size);
+  // Tries again without the slab that is kept for reuse.
+  absl::StatusOr<std::shared_ptr<Block>> Insist(
+      const std::function<absl::StatusOr<std::shared_ptr<Block>>()>& make);
+  // Runs commands on the upload queue, and waits for them. `upload_mutex_` is held.
+  absl::Status Upload(const std::function<void(const Commands&)>& record);
+
+  Context& context_;
+  Heaps heaps_;
+  std::shared_ptr<Block> patterns_;
+  std::atomic<uint64_t> serial_ = 0;
+
+  std::mutex slab_mutex_;
+  Slabs slabs_;
+
+  std::mutex upload_mutex_;
+  // Made when it is first needed.
+  std::shared_ptr<Block> staging_;
+  Owned<VkCommandPool> upload_pool_;
+  Owned<VkSemaphore> uploaded_;
+  uint64_t uploads_ = 0;
+};
+
+}  // namespace shunter::vulkan

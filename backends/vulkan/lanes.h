@@ -1,0 +1,62 @@
+#pragma once
+
+#include <atomic>
+#include <cstdint>
+#include <deque>
+#include <functional>
+#include <span>
+#include <thread>
+#include <vector>
+
+#include "backends/hal/device.h"
+#include "backends/vulkan/command_cache.h"
+
+namespace shunter::vulkan {
+
+// A timeline semaphore per lane, which each ticket raises to its own number. Other lanes wait on
+// it, and Poll reads it. Belongs to the scheduler thread.
+class Lanes {
+ public:
+  explicit Lanes(Context& context) : context_(context) {}
+  // Waits for all issued work.
+  ~Lanes();
+
+  // Given a `wake`, a thread for each lane calls it as tickets end.
+  absl::Status Open(VkBuffer patterns, bool plain_replay, const std::function<void()>& wake);
+
+  // As in hal::Device.
+  hal::Ticket Issue(uint32_t lane, std::span<const hal::Ticket> waits,
+                    std::span<const hal::Operation> operations);
+  void Poll(std::vector<hal::Completion>& completions);
+
+ private:
+  struct Issued {
+    std::vector<hal::Ticket> waits;
+    std::vector<CommandCache::Recorded> commands;
+    // What it writes of memory that has a Shadow.
+    std::vector<hal::Span> shadowed;
+  };
+
+  struct Lane {
+    Queue& queue;
+    Owned<VkSemaphore> progress;
+    CommandCache cache;
+    // The last ticket that the driver took, and the last that Poll returned.
+    uint64_t submitted = 0;
+    uint64_t retired = 0;
+    // One for each ticket after `retired`.
+    std::deque<Issued> issued;
+  };
+
+  absl::Status Submit(Lane& lane, std::span<const hal::Operation> operations);
+  // The last ticket that the device has no more to do with.
+  uint64_t FindEnded(const Lane& lane);
+  void Watch(VkSemaphore progress, const std::function<void()>& wake);
+
+  Context& context_;
+  std::deque<Lane> lanes_;
+  std::atomic<bool> closing_ = false;
+  std::vector<std::thread> watchers_;
+};
+
+}  // namespace shunter::vulkan

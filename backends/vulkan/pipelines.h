@@ -1,0 +1,57 @@
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <filesystem>
+#include <memory>
+#include <mutex>
+#include <string>
+
+#include "backends/hal/kernel.h"
+#include "backends/vulkan/context.h"
+#include "base/data_type.h"
+
+namespace shunter::vulkan {
+
+struct Kernel final : hal::Kernel {
+  uint32_t buffers = 0;
+  uint32_t push_constant_bytes = 0;
+  Owned<VkDescriptorSetLayout> bindings;
+  Owned<VkPipelineLayout> layout;
+  Owned<VkPipeline> pipeline;
+};
+
+// Compiles kernels, through a cache that lasts from one worker to the next. Thread-safe.
+class Pipelines {
+ public:
+  // `directory` may be empty.
+  static absl::StatusOr<std::unique_ptr<Pipelines>> Create(Context& context,
+                                                           const std::filesystem::path& directory);
+  explicit Pipelines(Context& context) : context_(context) {}
+
+  // The newest form that the device can run.
+  absl::StatusOr<std::unique_ptr<Kernel>> Load(const hal::KernelSource& source);
+
+  // Compiled when it is first asked for, and kept.
+  absl::StatusOr<const Kernel*> Gemm(DataType type);
+
+  // Writes the cache, if anything has been compiled since it last was. A failure is only logged.
+  void Save();
+
+ private:
+  absl::StatusOr<std::unique_ptr<Kernel>> Compile(const hal::KernelCode& code);
+
+  Context& context_;
+  std::filesystem::path path_;
+  Owned<VkPipelineCache> cache_;
+  std::atomic<bool> compiled_ = false;
+
+  std::mutex file_mutex_;
+  // Of the driver's data, as the file holds it.
+  size_t saved_hash_ = 0;
+
+  std::mutex gemm_mutex_;
+  std::array<std::unique_ptr<Kernel>, 4> gemms_;
+};
+
+}  // namespace shunter::vulkan
