@@ -20,6 +20,7 @@ ALLOWED = {
     "backends/onnx/": ("base/", "backends/hal/"),
     "backends/cpu/": ("base/", "backends/hal/", "backends/onnx/", "kernels/abi.h", "kernels/cpu/"),
     "backends/cuda/": ("base/", "backends/hal/", "backends/onnx/", "kernels/cuda/"),
+    "backends/vulkan/": ("base/", "backends/hal/", "kernels/vulkan/"),
     "server/module/": ("base/", "backends/hal/", "shunter/module/", *MESSAGES),
     "server/scheduler/": ("base/", "backends/hal/"),
     "server/worker/": ("base/", "backends/hal/", "server/module/", "server/scheduler/", *WORKER),
@@ -30,7 +31,9 @@ ALLOWED = {
 }
 EXCEPTIONS = {
     "server/api/kserve/elements.h": ("kernels/cpu/element.h",),
-    "server/worker/main.cc": ("backends/cpu/backend.h", "backends/cuda/backend.h"),
+    "server/worker/main.cc": tuple(
+        f"backends/{name}/backend.h" for name in ("cpu", "cuda", "vulkan")
+    ),
     "server/module/onnx_import.cc": ("shunter/internal/onnx.pb.h",),
 }
 TOPS = ("base", "kernels", "proto", "backends", "server", "clients")

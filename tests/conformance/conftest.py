@@ -12,6 +12,7 @@ import shunter
 
 from tests.conformance import manifests
 from tests.conformance.calls import Call, invoke, submit
+from tests.support import vulkan
 from tests.support.daemon import Daemon
 from tests.support.modules import pack
 
@@ -22,7 +23,7 @@ TWO_NODES = {"HWLOC_SYNTHETIC": "pack:2 numa:1 core:1 pu:1"}
 def _devices() -> list[str]:
     with (
         tempfile.TemporaryDirectory() as directory,
-        Daemon(Path(directory)) as daemon,
+        vulkan.start(Path(directory), others="cpu,cuda") as daemon,
         shunter.connect(daemon.address) as client,
     ):
         return [device.name for device in client.devices()]
@@ -37,9 +38,33 @@ def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
         metafunc.parametrize("pair", pairs, ids=["-".join(pair) for pair in pairs], indirect=True)
 
 
+def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
+    """A backend sees the transport only in the memory that it is given, so Vulkan repeats over
+    gRPC only the tests of that."""
+
+    def repeats(item: pytest.Item) -> bool:
+        given = item.callspec.params if hasattr(item, "callspec") else {}
+        if not given.get("device", "").startswith("vulkan"):
+            return False
+        about_memory = item.path.stem in ("test_buffers", "test_entry_points")
+        return given.get("address") in (("unix",) if about_memory else ("unix", "tcp"))
+
+    items[:] = itertools.filterfalse(repeats, items)
+
+
+@pytest.fixture(scope="session")
+def shared_daemon(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Daemon]:
+    """Unlike the other suites', it has Vulkan's devices too."""
+    with vulkan.start(tmp_path_factory.mktemp("daemon"), others="cpu,cuda") as daemon:
+        yield daemon
+
+
 @pytest.fixture(scope="session")
 def plain_daemon(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Daemon]:
-    with Daemon(tmp_path_factory.mktemp("plain"), ["--plain-replay"]) as daemon:
+    """If lavapipe is Vulkan's only device, it poses here as a discrete card."""
+    alone = len(vulkan.survey().devices) == 1 and vulkan.find_lavapipe()
+    options = {"others": "cpu,cuda", "stand_in": "plain" if alone else None}
+    with vulkan.start(tmp_path_factory.mktemp("plain"), "--plain-replay", **options) as daemon:
         yield daemon
 
 

@@ -1,4 +1,4 @@
-// The conformance suite's CUDA kernels.
+// The conformance suite's CUDA kernels. glsl/ has the same ones for Vulkan.
 #include <cstdint>
 
 __device__ int64_t Element() { return int64_t{blockIdx.x} * blockDim.x + threadIdx.x; }

@@ -13,6 +13,7 @@ FLOATS = ("F16", "BF16", "F32", "F64")
 TABLE = np.arange(1000, dtype=np.float32) * 3
 FILES = {
     **{name: Path(__file__).with_name(name).read_text() for name in ("kernels.c", "kernels.cu")},
+    **{path.name: path.read_text() for path in Path(__file__).with_name("glsl").iterdir()},
     "table.npy": TABLE,
 }
 
@@ -39,7 +40,7 @@ def _dimensions(names: str, most: int = MAX_N) -> str:
     return " ".join(f'dimensions {{ name: "{name}" min: 0 max: {most} }}' for name in names)
 
 
-def _program(*parts: str, targets: Sequence[str] = ("cpu", "cuda")) -> str:
+def _program(*parts: str, targets: Sequence[str] = ("cpu", "cuda", "vulkan")) -> str:
     return f"programs {{ targets: {_strings(targets)} {' '.join(parts)} }}"
 
 
@@ -73,7 +74,8 @@ def _scratch(names: str) -> str:
 def _kernel(name: str, block: int) -> str:
     return f"""kernels {{ name: "{name}"
       code {{ data {{ file: "kernels.c" }} }}
-      code {{ data {{ file: "kernels.cu" }} block: {block} }} }}"""
+      code {{ data {{ file: "kernels.cu" }} block: {block} }}
+      code {{ data {{ file: "{name}.comp" }} }} }}"""
 
 
 def _reverse(name: str, type_name: str, axes: str) -> str:

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import shunter
 
+from tests.support import vulkan
 from tests.support.errors import fails
 
 
@@ -16,6 +17,12 @@ def test_the_suite_covers_a_gpu(shared_daemon):
                 pytest.fail(f"SHUNTER_REQUIRE_GPU is set, and there is no GPU: {reason}")
             pytest.skip(f"the suite ran on no GPU: {reason}")
         assert "cuda:0" in [device.name for device in client.devices()]
+
+
+def test_the_suite_covers_vulkan_with_validation(shared_daemon):
+    vulkan.check_coverage()
+    with shunter.connect(shared_daemon.address) as client:
+        assert "vulkan:0" in [device.name for device in client.devices()]
 
 
 def test_a_device_describes_itself(client, device):
@@ -30,12 +37,13 @@ def test_a_device_describes_itself(client, device):
 def test_each_device_has_its_own_worker_and_uuid(pair):
     devices = pair[0].devices()
     assert len({device.worker_pid for device in devices}) == len(devices) > 1
-    assert len({device.uuid for device in devices}) == len(devices)
+    # One card may be seen through both CUDA and Vulkan.
+    assert len({(device.target, device.uuid) for device in devices}) == len(devices)
 
 
 def test_a_module_runs_only_where_it_has_code(client, device, module_files):
     model = client.load(module_files["cpu_only"])
     assert model(np.int32(0)) == 0
     if not device.startswith("cpu"):
-        with fails("FAILED_PRECONDITION", "cpu_only", "cuda"):
+        with fails("FAILED_PRECONDITION", "cpu_only", device.split(":")[0]):
             model.using(device=device)(np.int32(0))

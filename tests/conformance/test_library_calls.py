@@ -26,7 +26,7 @@ CALLS = {"convolution": (CONVOLUTION, convolve), "attention": (ATTENTION, attend
 def test_a_library_call_is_right_or_refused_by_name(client, device, call, tmp_path, kind):
     manifest, reference = CALLS[kind]
     file = pack(tmp_path, manifest)
-    if device.startswith("cpu"):
+    if not device.startswith("cuda"):
         with fails("FAILED_PRECONDITION", f" {kind}"):
             client.load(file, device=device)
         return

@@ -23,7 +23,7 @@ def constant(tmp_path):
             name: "get"
             outputs {{ name: "y" type: I32 }}
             programs {{
-              targets: ["cpu", "cuda"]
+              targets: ["cpu", "cuda", "vulkan"]
               commands {{ copy {{ from {{ buffer: "w" }} to {{ buffer: "y" }} }} }}
             }}
           }}"""

@@ -61,7 +61,8 @@ def start(state, *flags):
     return subprocess.run(command, capture_output=True, text=True, timeout=60)
 
 
-def test_a_daemon_that_cannot_start_says_why_on_its_last_line(own_daemon, tmp_path):
+def test_a_daemon_that_cannot_start_says_why_on_its_last_line(own_daemon, tmp_path, monkeypatch):
+    monkeypatch.setenv("VK_DRIVER_FILES", str(tmp_path / "no-driver.json"))
     (tmp_path / "file").write_text("precious")
     for flag, value, reason in [
         ("--listen", own_daemon.address, "Address already in use"),

@@ -3,6 +3,7 @@
 $SHUNTER_TEST_WRAPPER is a command to run it under, such as
 "compute-sanitizer --target-processes all". The daemon then fails its test if the wrapper reports
 errors. One given `--devices cpu` runs bare, since that tool fails a program that never calls CUDA.
+An error from Vulkan's validation layer fails the test in the same way.
 """
 
 from __future__ import annotations
@@ -26,7 +27,7 @@ START_SECONDS = 120
 STOP_SECONDS = 60
 
 _READY = re.compile(r"^shunterd ready grpc=(\S+) http=(\S+)\n", re.MULTILINE)
-_WRAPPER_ERRORS = re.compile(r"ERROR SUMMARY: [1-9]")
+_CHECKER_ERRORS = re.compile(r"ERROR SUMMARY: [1-9]|Vulkan validation error.*")
 
 
 def eventually(condition: Callable[[], object], seconds: float = 30) -> None:
@@ -104,7 +105,9 @@ class Daemon:
             return
         code = self._end(signal.SIGTERM)
         report = self._output.read_text(errors="replace") + self.log
-        if code != 0 or _WRAPPER_ERRORS.search(report):
+        if found := _CHECKER_ERRORS.search(report):
+            raise RuntimeError(f"a checker reported: {found[0]}\n{report[-20000:]}")
+        if code != 0:
             raise RuntimeError(f"shunterd did not end cleanly (status {code}):\n{report[-20000:]}")
 
     def kill(self) -> None:

@@ -1,0 +1,128 @@
+"""The corners of the backend's own gemm."""
+
+import math
+
+import numpy as np
+import pytest
+import shunter
+
+from tests.conformance.test_gemm import ACTIVATIONS, narrow, widen
+from tests.support import vulkan
+from tests.support.errors import fails
+from tests.support.modules import DTYPES, pack
+
+DEVICE = "vulkan:0"
+
+
+def view(role, type_name, shape, strides=(), offset=0):
+    listed = [str([str(each) for each in values]) for values in (shape, strides)]
+    return (
+        f'{role} {{ buffer: "{role}" offset: "{offset * DTYPES[type_name].itemsize}" '
+        f"type: {type_name} shape: {listed[0]} strides: {listed[1]} }}"
+    )
+
+
+def load(client, directory, type_name, sizes, *fields, device=DEVICE):
+    """One gemm over flat tensors of the given sizes, after `out` is zeroed."""
+    width = DTYPES[type_name].itemsize
+    parameters = " ".join(
+        f'{"outputs" if role == "out" else "inputs"} {{ name: "{role}" type: {type_name} '
+        f'shape: "{size}" alignment: {width} }}'
+        for role, size in sizes.items()
+    )
+    manifest = f"""name: "gemm" entry_points {{ name: "forward" {parameters}
+      programs {{ targets: "vulkan" commands {{ fill {{ to {{ buffer: "out" }} }} }}
+        commands {{ gemm {{ {" ".join(fields)} }} }} }} }}"""
+    return client.load(pack(directory, manifest), device=device)
+
+
+def outer(client, directory, type_name, a, b, *fields):
+    """Each of `a` times the one number `b`."""
+    count = len(a)
+    shapes = {"a": [count, 1], "b": [1, 1], "out": [count, 1]}
+    views = [view(role, type_name, shape) for role, shape in shapes.items()]
+    model = load(client, directory, type_name, {"a": count, "b": 1, "out": count}, *views, *fields)
+    return model(a, narrow(np.array([b]), type_name))
+
+
+@pytest.mark.parametrize("type_name", ["F16", "F32", "F64"])
+def test_padded_operands_at_any_element_across_several_tiles(client, tmp_path, type_name):
+    m, n, k, dtype = 130, 67, 35, DTYPES[type_name]
+    layouts = {
+        "a": ([2, m, k], [5000, 1, m + 1], 1),
+        "b": ([2, k, n], [2500, n + 2, 1], 3),
+        "bias": ([n], [1], 5),
+        "addend": ([2, m, n], [0, n + 3, 1], 7),
+        "out": ([2, m, n], [9501, n + 4, 1], 9),
+    }
+    views = [view(role, type_name, *layout) for role, layout in layouts.items()]
+    model = load(client, tmp_path, type_name, dict.fromkeys(layouts, 20_000), *views)
+    # Small whole numbers, so that every type is exact.
+    flat = {role: np.random.default_rng(len(role)).integers(-3, 4, 20_000) for role in layouts}
+    flat["out"] = np.zeros(20_000, int)
+    seen = {
+        role: np.lib.stride_tricks.as_strided(flat[role][at:], shape, np.multiply(strides, 8))
+        for role, (shape, strides, at) in layouts.items()
+    }
+    seen["out"][...] = seen["a"] @ seen["b"] + seen["bias"] + seen["addend"]
+
+    # Each tensor also starts one element into its buffer.
+    tensors = {}
+    for role in layouts:
+        buffer = client.buffer(DEVICE, 20_001 * dtype.itemsize)
+        tensors[role] = buffer.view(dtype, [20_000], dtype.itemsize)
+        tensors[role].write((flat[role] * (role != "out")).astype(dtype))
+    out = tensors.pop("out")
+    client.queue(DEVICE).call(model, tensors, [out]).wait()
+    np.testing.assert_array_equal(out.numpy(), flat["out"])
+
+
+def test_every_f16_is_read_exactly_and_rounded_to_nearest_even(client, tmp_path):
+    a = np.arange(1 << 16, dtype=np.uint16).view(np.float16)
+    with np.errstate(over="ignore", invalid="ignore"):
+        expected = (a.astype(np.float32) * 1.5).astype(np.float16)
+    np.testing.assert_array_equal(outer(client, tmp_path, "F16", a, 1.5), expected)
+
+
+def test_bf16_is_rounded_to_nearest_even(client, tmp_path):
+    # The whole numbers from 128 to 255 fill bf16's significand, so thrice them does not fit.
+    a = np.arange(128, 256.0)
+    step = np.where(3 * a < 512, 2, 4)
+    out = outer(client, tmp_path, "BF16", narrow(a, "BF16"), 3)
+    np.testing.assert_array_equal(widen(out), np.round(3 * a / step) * step)
+
+
+@pytest.mark.parametrize(("type_name", "tolerance"), [("F32", 1e-6), ("F64", 1e-14)])
+@pytest.mark.parametrize("activation", ["RELU", "GELU", "GELU_TANH"])
+def test_activations_over_their_whole_range(client, tmp_path, activation, type_name, tolerance):
+    a = np.concatenate([np.linspace(-12, 12, 481), [-1e30, -100, 100, 1e30, math.inf, math.nan]])
+    a = a.astype(DTYPES[type_name])
+    out = outer(client, tmp_path, type_name, a, 1, f"activation: {activation}")
+    np.testing.assert_allclose(out, ACTIVATIONS[activation](widen(a)), tolerance, tolerance)
+
+
+def test_a_sum_is_never_cut_short_by_lavapipes_limit_on_loops(client, lavapipe, tmp_path):
+    def dot(k):
+        views = view("a", "F32", [1, k], [1, 0]), view("b", "F32", [k, 1], [0, 1])
+        sizes = {"a": 1, "b": 1, "out": 1}
+        out = view("out", "F32", [1, 1])
+        model = load(client, tmp_path, "F32", sizes, *views, out, device=lavapipe)
+        return model(np.float32([1]), np.float32([1]))
+
+    assert dot(1 << 19) == 1 << 19
+    with fails("FAILED_PRECONDITION", "k is 524289", "is 524288"):
+        dot((1 << 19) + 1)
+
+
+def test_a_validation_error_fails_the_run(lavapipe, tmp_path):
+    """`out` is bound from the aligned place before it, so the layer sees the fill as a race."""
+    vulkan.check_coverage()
+    fields = [view(role, "F32", [1, 1], offset=role == "out") for role in ("a", "b", "out")]
+    fields.append('} } commands { fill { to { buffer: "out" size: "4" }')
+    with (
+        pytest.raises(RuntimeError, match=r"Vulkan validation error.*SYNC-HAZARD"),
+        vulkan.start(tmp_path / "daemon") as daemon,
+        shunter.connect(daemon.address) as client,
+    ):
+        model = load(client, tmp_path, "F32", {"a": 1, "b": 1, "out": 2}, *fields, device=lavapipe)
+        model(np.float32([2]), np.float32([3]))
