@@ -40,6 +40,9 @@ struct Capabilities {
   // Library calls besides gemm.
   bool convolution = false;
   bool attention = false;
+  // The types of gemm besides f32.
+  bool gemm_16_bit = true;
+  bool gemm_f64 = true;
 };
 
 struct DeviceInfo {

@@ -36,7 +36,9 @@ class Device final : public hal::Device {
                          .chains_work = true,
                          .shares_host_memory = card.unified,
                          // Polling is quicker, but would take a core from a software device.
-                         .wakes = card.software},
+                         .wakes = card.software,
+                         .gemm_16_bit = card.Has(kStorageBuffer16BitAccess),
+                         .gemm_f64 = card.Has(kFloat64)},
         .software = card.software};
     return lanes_.Open(allocator_->patterns(), plain_replay_,
                        info_.capabilities.wakes ? options.wake : nullptr);

@@ -170,7 +170,7 @@ absl::Status Card::CheckCanRun(const hal::KernelCode& code) const {
   }
   const hal::SpirvInterface& needs = code.spirv;
   for (const auto& capability : needs.capabilities) {
-    if (std::ranges::count(capabilities, capability.number) != 0) continue;
+    if (Has(capability.number)) continue;
     return Lacks("it needs the capability ", capability.name, ", which is not available on ", name);
   }
   for (const std::string_view extension : needs.extensions) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <string>
 #include <vector>
@@ -54,6 +55,7 @@ struct Card {
   static absl::StatusOr<Card> Examine(const Instance& instance, uint32_t index);
 
   const char* architecture() const { return has_version_1_3 ? "vulkan1.3" : "vulkan1.2"; }
+  bool Has(uint32_t capability) const { return std::ranges::count(capabilities, capability) != 0; }
   bool has_null_descriptors() const { return features.robustness2.nullDescriptor != 0; }
 
   // FAILED_PRECONDITION names the version, capability or size that the code needs and this lacks.

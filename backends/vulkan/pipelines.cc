@@ -102,18 +102,15 @@ absl::StatusOr<const Kernel*> Pipelines::Gemm(DataType type) {
   const std::lock_guard lock(gemm_mutex_);
   std::unique_ptr<Kernel>& kernel = gemms_.at(static_cast<size_t>(variant));
   if (kernel) return kernel.get();
-  hal::KernelCode code = {.architecture = "vulkan1.2",
-                          .bytes = std::as_bytes(GemmCode(variant)),
-                          .symbol = "main",
-                          .spirv = {.workgroup = {kGemmThreads, 1, 1},
-                                    .shared_bytes = kGemmSharedNumbers *
-                                                    std::max<uint64_t>(SizeOf(type), sizeof(float)),
-                                    .buffers = kGemmBuffers,
-                                    .push_constant_bytes = sizeof(GemmConstants)}};
-  if (type == DataType::kF64) code.spirv.capabilities = {{kFloat64, "Float64"}};
-  if (SizeOf(type) == 2) {
-    code.spirv.capabilities = {{kStorageBuffer16BitAccess, "StorageBuffer16BitAccess"}};
-  }
+  const hal::KernelCode code = {
+      .architecture = "vulkan1.2",
+      .bytes = std::as_bytes(GemmCode(variant)),
+      .symbol = "main",
+      .spirv = {
+          .workgroup = {kGemmThreads, 1, 1},
+          .shared_bytes = kGemmSharedNumbers * std::max<uint64_t>(SizeOf(type), sizeof(float)),
+          .buffers = kGemmBuffers,
+          .push_constant_bytes = sizeof(GemmConstants)}};
   RETURN_IF_ERROR(
       WithContext(context_.card().CheckCanRun(code), absl::StrCat("a gemm of ", NameOf(type))));
   ASSIGN_OR_RETURN(kernel, Compile(code));

@@ -32,7 +32,7 @@ class Pipelines {
   // The newest form that the device can run.
   absl::StatusOr<std::unique_ptr<Kernel>> Load(const hal::KernelSource& source);
 
-  // Compiled when it is first asked for, and kept.
+  // Compiled when it is first asked for, and kept. The device's Capabilities allow the type.
   absl::StatusOr<const Kernel*> Gemm(DataType type);
 
   // Writes the cache, if anything has been compiled since it last was. A failure is only logged.

@@ -309,6 +309,12 @@ absl::Status AddNeeds(const Module& module, const v1::Command& command,
         absl::StrCat("a ", device.target, " device cannot run ",
                      command.has_attention() ? "attention" : "convolution", " commands"));
   }
+  if (const auto type = static_cast<DataType>(command.gemm().out().type());
+      (SizeOf(type) == 2 && !device.capabilities.gemm_16_bit) ||
+      (type == DataType::kF64 && !device.capabilities.gemm_f64)) {
+    return absl::FailedPreconditionError(
+        absl::StrCat(device.description, " cannot run a gemm of ", NameOf(type)));
+  }
   if (command.has_dispatch()) {
     const int index = static_cast<int>(*module.FindKernel(command.dispatch().kernel()));
     if (!needs.kernels[index]) {

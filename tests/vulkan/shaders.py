@@ -1,6 +1,7 @@
 """Small modules with one GLSL kernel, which tests vary."""
 
 import hashlib
+import os
 import subprocess
 from pathlib import Path
 
@@ -59,7 +60,7 @@ def scale(directory: Path, edits: dict[str, str] | None = None, **files: bytes) 
 
 
 def compile_glsl(source: str, *flags: str) -> bytes:
-    command = ["glslc", "-fshader-stage=compute", *flags, "-o", "-", "-"]
+    command = [os.environ.get("GLSLC", "glslc"), "-fshader-stage=compute", *flags, "-o", "-", "-"]
     return subprocess.run(command, input=source.encode(), capture_output=True, check=True).stdout
 
 

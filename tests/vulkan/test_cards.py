@@ -10,7 +10,7 @@ from tests.support import vulkan
 from tests.support.daemon import eventually
 from tests.support.errors import fails
 from tests.vulkan.shaders import scale
-from tests.vulkan.test_gemm import outer
+from tests.vulkan.test_gemm import load, outer, view
 
 DEVICE = "vulkan:0"
 X = np.arange(1000, dtype=np.float32)
@@ -66,9 +66,10 @@ def test_a_bare_card_runs_what_it_can_and_names_what_it_lacks(tmp_path):
     with connect(tmp_path, "bare") as client:
         assert client.devices()[0].architecture == "vulkan1.2"
         np.testing.assert_array_equal(outer(client, tmp_path, "F32", X, 3), 3 * X)
-        for name, dtype, lacked in [("F64", "f8", "Float64"), ("F16", "f2", "16BitAccess")]:
-            with fails("FAILED_PRECONDITION", f"gemm of {name.lower()}", lacked):
-                outer(client, tmp_path, name, X.astype(dtype), 3)
+        for name in ("F16", "BF16", "F64"):
+            sizes = {"a": 1, "b": 1, "out": 1}
+            with fails("FAILED_PRECONDITION", f"cannot run a gemm of {name.lower()}"):
+                load(client, tmp_path, name, sizes, *(view(role, name, [1, 1]) for role in sizes))
         for edits, cause in [
             ({"factor * x[i]": "float(0.1LF * x[i])"}, "capability Float64"),
             ({'comp" }': 'comp" } architecture: "vulkan1.3"'}, "it is for vulkan1.3"),

@@ -78,7 +78,7 @@ struct ExportedMemory {
 struct Device {
   // What other calls name it by, such as "cpu:0" or "cuda:1".
   std::string name;
-  // The module target that it runs: "cpu" or "cuda".
+  // The module target that it runs: "cpu", "cuda" or "vulkan".
   std::string target;
   std::string description;
   std::string uuid;
