@@ -14,9 +14,6 @@
 namespace shunter::vulkan {
 namespace {
 
-// Scratch is rounded up so that programs share it: to a power of two, or a multiple of this.
-constexpr uint64_t kScratchStep = 64 << 20;
-
 class Device final : public hal::Device {
  public:
   Device(std::unique_ptr<Context> context, bool plain_replay)
@@ -86,17 +83,23 @@ class Device final : public hal::Device {
   void Poll(std::vector<hal::Completion>& completions) override { lanes_.Poll(completions); }
 
  private:
-  // Issue may neither wait nor fail, so every lane gets its scratch now.
+  // Issue may neither wait nor fail, so every lane gets its scratch now. Programs share the
+  // smallest block that will do, and blocks double, so that all of them take at most twice the
+  // largest.
   absl::StatusOr<std::shared_ptr<const Program::Scratch>> FindScratch(uint64_t needed) {
-    const uint64_t rounded = std::min(std::bit_ceil(needed), RoundUp(needed, kScratchStep));
-    const uint64_t size =
-        std::max(needed, std::min(rounded, context_->card().most_allocation_bytes));
     const std::lock_guard lock(scratch_mutex_);
     std::erase_if(scratch_, [](const auto& entry) { return entry.second.expired(); });
-    if (auto known = scratch_[size].lock()) return known;
+    // One that needs none should not keep a large block alive.
+    const auto fits = needed == 0 ? scratch_.find(0) : scratch_.lower_bound(needed);
+    if (auto known = fits == scratch_.end() ? nullptr : fits->second.lock()) return known;
+    auto scratch = MakeScratch(needed == 0 ? 0 : std::bit_ceil(needed));
+    return scratch.ok() ? scratch : MakeScratch(needed);
+  }
+
+  absl::StatusOr<std::shared_ptr<const Program::Scratch>> MakeScratch(uint64_t size) {
     auto scratch = std::make_shared<Program::Scratch>(info_.capabilities.compute_lanes);
     for (std::unique_ptr<Memory>& memory : *scratch) {
-      ASSIGN_OR_RETURN(memory, allocator_->Allocate(size));
+      ASSIGN_OR_RETURN(memory, allocator_->AllocateZeroed(size));
     }
     scratch_[size] = scratch;
     return scratch;

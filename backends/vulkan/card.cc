@@ -79,6 +79,8 @@ void TakeFeatures(const Features& offered, Card& card) {
   SHUNTER_TAKE(v13.shaderZeroInitializeWorkgroupMemory);
   SHUNTER_TAKE(v13.shaderIntegerDotProduct, kDotProduct, kDotProductInputAll,
                kDotProductInput4x8Bit, kDotProductInput4x8BitPacked);
+  // Otherwise it may still reach the rest of its slab.
+  SHUNTER_TAKE(robustness2.robustBufferAccess2);
   SHUNTER_TAKE(robustness2.nullDescriptor);
 #undef SHUNTER_TAKE
 }

@@ -139,6 +139,11 @@ uint64_t Lanes::FindEnded(const Lane& lane) {
       context_.api().vkGetSemaphoreCounterValue(context_.device(), lane.progress.get(), &reached);
   // A driver may release the waiters of a lost device by raising its semaphores all the way.
   if (result == VK_SUCCESS && reached > lane.submitted) result = VK_ERROR_DEVICE_LOST;
+  // Work that a reset has killed still raises its semaphore, and in Mesa only a wait asks the
+  // kernel.
+  if (result == VK_SUCCESS && reached > lane.retired) {
+    result = context_.Wait({lane.progress.get(), reached});
+  }
   if (result != VK_SUCCESS) context_.Lose(ToStatus(result, "finish work"));
   // A refused submission leaves earlier ones running, and their memory must outlast them.
   const bool idle = result != VK_SUCCESS || reached == lane.submitted;

@@ -1,6 +1,8 @@
 #include "server/module/spirv_file.h"
 
+#include <algorithm>
 #include <memory>
+#include <set>
 #include <string_view>
 
 #include "base/status.h"
@@ -16,6 +18,8 @@ using Context = std::unique_ptr<spv_context_t, decltype(&spvContextDestroy)>;
 
 constexpr size_t kHeaderWords = 5;
 constexpr uint32_t kComputeModel = 5;
+constexpr size_t kMaxSpirvExtensions = 64;
+constexpr size_t kMaxExtensionBytes = 128;
 
 absl::Status Validate(const Context& context, Words words, const std::string& architecture) {
   spv_diagnostic raw = nullptr;
@@ -75,10 +79,12 @@ class Indexer {
     const auto text = [&](size_t at) { return reinterpret_cast<const char*>(&words[at]); };
     switch (SpirvFile::OpOf(words)) {
       case SpirvOp::kCapability:
+        // Each kernel gets a copy of these, so a repeat is left out.
+        if (!capabilities_.insert(words[1]).second) break;
         file_.capabilities.push_back({words[1], NameCapability(context_, header_, words)});
         break;
       case SpirvOp::kExtension:
-        file_.extensions.emplace_back(text(1));
+        if (extensions_.insert(text(1)).second) file_.extensions.emplace_back(text(1));
         break;
       case SpirvOp::kEntryPoint:
         if (words[1] == kComputeModel) file_.entry_points[text(3)] = words[2];
@@ -131,6 +137,8 @@ class Indexer {
   SpirvFile& file_;
   SpirvFile::Function* function_ = nullptr;
   std::map<Id, Id> roots_;
+  std::set<uint32_t> capabilities_;
+  std::set<std::string_view> extensions_;
 };
 
 }  // namespace
@@ -152,6 +160,12 @@ absl::StatusOr<SpirvFile> SpirvFile::Read(std::span<const std::byte> bytes,
   if (spvBinaryParse(context.get(), &indexer, words.data(), words.size(), nullptr, add, nullptr) !=
       SPV_SUCCESS) {
     return Invalid("the code cannot be parsed as SPIR-V");
+  }
+  if (file.extensions.size() > kMaxSpirvExtensions ||
+      std::ranges::any_of(file.extensions,
+                          [](const auto& name) { return name.size() > kMaxExtensionBytes; })) {
+    return Invalid("the code names ", file.extensions.size(), " extensions; the limit is ",
+                   kMaxSpirvExtensions, ", of ", kMaxExtensionBytes, " bytes each");
   }
   return file;
 }

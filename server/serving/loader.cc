@@ -107,8 +107,11 @@ std::vector<std::string> FindDevices(const ModelInstanceGroup& group, const modu
       if (names.empty() && !on_gpu) names.push_back(device->name());
       break;
     }
+    // One card may be there under two targets, of which the first is the better.
+    if (device->software() || (!names.empty() && !names.front().starts_with(device->target())))
+      continue;
     const auto listed = [&](int32_t index) {
-      return device->name() == absl::StrCat("cuda:", index);
+      return device->name() == absl::StrCat(device->target(), ":", index);
     };
     if (group.kind() != ModelInstanceGroup::KIND_CPU &&
         (group.gpus().empty() || std::ranges::any_of(group.gpus(), listed))) {

@@ -4,7 +4,8 @@
 // allow.
 //
 // $STAND_IN_VULKAN varies it. With "imports" it takes host pages. With "bare" it has Vulkan 1.2 and
-// no f64, 16-bit storage or null descriptors. A dispatch of depth 13 loses the device.
+// no f64, 16-bit storage or null descriptors. A dispatch of depth 13 loses the device, which
+// with "resets" only a wait reports.
 #define VK_NO_PROTOTYPES
 #include <dlfcn.h>
 #include <vulkan/vk_icd.h>
@@ -209,7 +210,7 @@ void Release() {
 }
 
 VkResult GetCounter(VkDevice device, VkSemaphore semaphore, uint64_t* value) {
-  if (lost) return VK_ERROR_DEVICE_LOST;
+  if (lost && !Is("resets")) return VK_ERROR_DEVICE_LOST;
   Release();
   return REAL(vkGetSemaphoreCounterValue)(device, semaphore, value);
 }

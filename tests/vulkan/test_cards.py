@@ -3,6 +3,7 @@
 import contextlib
 
 import numpy as np
+import pytest
 import shunter
 
 from tests.conformance.calls import PATIENCE
@@ -54,6 +55,16 @@ def test_lanes_wait_for_each_other_and_have_their_own_scratch(discrete, tmp_path
         np.testing.assert_array_equal(x.numpy(), (X + start) * 2**10)
 
 
+def test_shapes_of_many_sizes_share_scratch(tmp_path):
+    """A block for each of these sizes on each lane would not fit."""
+    fill = 'commands { fill { to { buffer: "s" } } }'
+    edits = {"commands": f'scratch {{ name: "s" size: "1048576 * n" }} {fill} commands'}
+    with connect(tmp_path, "plain") as client:
+        model = client.load(scale(tmp_path, edits))
+        for n in (192, 128, 64, 32):
+            np.testing.assert_array_equal(model(X[:n]), 2 * X[:n])
+
+
 def test_a_card_that_imports_host_memory_uses_it_in_place(tmp_path):
     with connect(tmp_path, "imports") as client:
         model = client.load(scale(tmp_path))
@@ -79,8 +90,9 @@ def test_a_bare_card_runs_what_it_can_and_names_what_it_lacks(tmp_path):
                 client.load(scale(tmp_path, edits))(X)
 
 
-def test_a_lost_device_fails_its_work_and_gets_a_new_worker(tmp_path):
-    with connect(tmp_path, "plain") as client:
+@pytest.mark.parametrize("variant", ["plain", "resets"])
+def test_a_lost_device_fails_its_work_and_gets_a_new_worker(tmp_path, variant):
+    with connect(tmp_path, variant) as client:
         good = client.load(scale(tmp_path / "good"))
         fatal = client.load(scale(tmp_path / "fatal", {'"cdiv(n, 64)"': '["1", "1", "13"]'}))
         worker = client.devices()[0].worker_pid

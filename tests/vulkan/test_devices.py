@@ -8,6 +8,7 @@ from tests.support import vulkan
 from tests.support.daemon import Daemon
 from tests.support.errors import fails
 from tests.support.modules import pack
+from tests.support.repository import Repository
 from tests.vulkan.shaders import scale
 
 X = np.arange(100, dtype=np.float32)
@@ -168,3 +169,15 @@ def test_the_pipeline_cache_outlives_the_daemon_and_may_be_damaged(tmp_path):
         run()
         assert daemon.log.count("read the pipeline cache") == 1 and "is damaged" in daemon.log
         assert cache.read_bytes() != damaged
+
+
+@pytest.mark.parametrize("group", ["kind: KIND_GPU", "count: 2"])
+def test_a_repository_puts_no_instance_on_a_software_device(tmp_path, lavapipe, group):
+    repository = Repository(tmp_path / "models")
+    repository.add("copy", pack(tmp_path / "copy", COPY), f"instance_group {{ {group} }}")
+    with (
+        vulkan.start(tmp_path / "daemon", *repository.flags) as daemon,
+        shunter.connect(daemon.address) as client,
+    ):
+        devices = client.model("copy").info.devices
+        assert devices and lavapipe not in devices

@@ -129,6 +129,18 @@ def test_invalid_spirv_is_not_packed(tmp_path, case):
         scale(tmp_path, AS_BINARY, scale=spoil(compile_glsl(SOURCE)))
 
 
+def test_extensions_are_limited_but_their_repeats_are_not(tmp_path):
+    def naming(names):
+        code = compile_glsl(SOURCE)
+        declarations = b"".join(struct.pack("<I4s", 2 << 16 | 10, name) for name in names)
+        # After the header and the one capability.
+        return code[:28] + declarations + code[28:]
+
+    assert inspect(scale(tmp_path, AS_BINARY, scale=naming([b"e"] * 1000))).returncode == 0
+    with pytest.raises(RuntimeError, match="65 extensions; the limit is 64"):
+        scale(tmp_path, AS_BINARY, scale=naming(b"e%d" % number for number in range(65)))
+
+
 def test_invalid_spirv_from_another_writer_is_refused_at_load(client, tmp_path):
     module = scale(tmp_path)
     tamper(module, ENDING, NO_RETURN)
