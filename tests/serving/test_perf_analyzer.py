@@ -10,8 +10,6 @@ from tests.support.onnx_models import adds
 
 pytestmark = pytest.mark.skipif(not perf_analyzer.PROGRAM, reason=perf_analyzer.WHY_MISSING)
 
-REQUESTS = 50
-
 
 @pytest.fixture
 def profile(server, grpc):
@@ -19,10 +17,10 @@ def profile(server, grpc):
 
     def profile(model, *flags, protocol="grpc"):
         before = statistics(grpc, model).inference_stats
-        flags = "--request-count", REQUESTS, *flags
+        flags = *perf_analyzer.BRIEFLY, *flags
         report = perf_analyzer.profile(server, model, *flags, protocol=protocol, clients=4)
         after = statistics(grpc, model).inference_stats
-        assert after.success.count - before.success.count >= REQUESTS
+        assert after.success.count > before.success.count
         assert after.fail.count == before.fail.count
         return report
 
@@ -53,9 +51,4 @@ def test_it_validates_the_outputs_of_a_model_without_a_config(profile, deploy, t
     (tmp_path / "data.json").write_text(json.dumps(data))
     model = deploy(adds(1, "[2]"))
     report = profile(model, "--input-data", tmp_path / "data.json", protocol=protocol)
-    assert report["Inferences/Second"] > 0
-
-
-def test_it_measures_in_windows_of_time(server):
-    report = perf_analyzer.profile(server, "add_sub", "--measurement-interval", 200, clients=2)
     assert report["Inferences/Second"] > 0

@@ -16,6 +16,8 @@ _HOME = os.environ.get("SHUNTER_PERF_ANALYZER")
 
 PROGRAM = f"{_HOME}/bin/perf_analyzer" if _HOME else shutil.which("perf_analyzer")
 WHY_MISSING = "perf_analyzer is not on PATH, and SHUNTER_PERF_ANALYZER is not set"
+# Not --request-count, with which it waits for ever if an answer comes before it starts to count.
+BRIEFLY = "--measurement-interval", 250
 
 
 def _environment() -> dict[str, str]:

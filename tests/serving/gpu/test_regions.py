@@ -188,7 +188,7 @@ def test_a_compiled_module_uses_regions(server, grpc, region, name, tmp_path):
 @pytest.mark.skipif(not perf_analyzer.PROGRAM, reason=perf_analyzer.WHY_MISSING)
 @pytest.mark.parametrize("protocol", ["grpc", "http"])
 def test_perf_analyzer_uses_regions(server, grpc, protocol):
-    flags = "--request-count", 50, "--shared-memory", "cuda"
+    flags = *perf_analyzer.BRIEFLY, "--shared-memory", "cuda"
     report = perf_analyzer.profile(server, "add_sub", *flags, protocol=protocol, clients=4)
     assert report["Inferences/Second"] > 0
     assert statistics(grpc, "add_sub").inference_stats.fail.count == 0
