@@ -61,7 +61,8 @@ absl::Status Allocator::Populate(std::span<std::byte> bytes, uint64_t absent, bo
   if (bytes.empty()) return absl::OkStatus();
   const uint64_t reserved = std::max(absent, kPage);
   RETURN_IF_ERROR(Reserve(reserved));
-  node_.BindMemory(bytes);
+  // A refusal has been reported when the device was opened.
+  node_.BindMemory(bytes).IgnoreError();
   if (bytes.size() >= kHugePage) madvise(bytes.data(), bytes.size(), MADV_HUGEPAGE);
   // Page by page: one call for all of them would hold up every other mapping in the process. A
   // shared page comes into being when it is read, and a private one only when it is written.

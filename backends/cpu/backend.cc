@@ -13,6 +13,7 @@
 #include "backends/cpu/node.h"
 #include "backends/cpu/system_limits.h"
 #include "backends/cpu/thread_pool.h"
+#include "base/log/log.h"
 #include "base/status.h"
 
 namespace shunter::cpu {
@@ -31,7 +32,7 @@ ThreadPool::Placement PlaceHelpers(const Node& node, size_t threads) {
 
 class Device final : public hal::Device {
  public:
-  Device(hal::DeviceOptions options, Node node, size_t threads)
+  Device(hal::DeviceOptions options, Node node, size_t threads, const std::string& part)
       : options_(std::move(options)),
         node_(std::move(node)),
         allocator_(node_),
@@ -39,7 +40,7 @@ class Device final : public hal::Device {
     info_ = {.target = "cpu",
              .description =
                  absl::StrCat(node_.processor(), ", ", threads, threads == 1 ? " core" : " cores"),
-             .uuid = absl::StrCat("cpu-node-", node_.number()),
+             .uuid = absl::StrCat("cpu-node-", node_.number(), part),
              .architecture = NameOf(level_),
              .memory_bytes = allocator_.capacity(),
              .numa_node = node_.number(),
@@ -69,6 +70,12 @@ class Device final : public hal::Device {
 
   absl::StatusOr<std::unique_ptr<hal::Memory>> LoadWeight(
       std::span<const std::byte> bytes) override {
+    // The file's cached pages are on whichever node first read them.
+    if (!node_.alone()) {
+      ASSIGN_OR_RETURN(std::unique_ptr<HostMemory> copy, allocator_.Allocate(bytes.size()));
+      std::ranges::copy(bytes, copy->data());
+      return copy;
+    }
     // No plan writes to a weight.
     return std::make_unique<HostMemory>(
         std::span(const_cast<std::byte*>(bytes.data()), bytes.size()));
@@ -134,6 +141,21 @@ absl::StatusOr<uint32_t> CountDevices() {
   return nodes.size();
 }
 
+void WarnOfRefusal(const Node& node, const absl::Status& status) {
+  if (status.ok()) return;
+  log::Warning(absl::StrCat("cannot bind to NUMA node ", node.number(), " (", status.message(),
+                            "), so some memory may be on a farther one; a container needs "
+                            "CAP_SYS_NICE for this"));
+}
+
+// Threads that start later inherit the binding.
+void SettleOn(const Node& node) {
+  node.BindAllThreads();
+  if (node.alone()) return;
+  const absl::StatusOr<Mapping> page = Mapping::Anonymous(1);
+  if (page.ok()) WarnOfRefusal(node, node.BindMemory(page->bytes()));
+}
+
 absl::StatusOr<std::unique_ptr<hal::Device>> Open(hal::DeviceOptions options) {
   ASSIGN_OR_RETURN(const std::vector<Node> nodes, Node::FindAll());
   if (options.index >= nodes.size()) {
@@ -141,13 +163,35 @@ absl::StatusOr<std::unique_ptr<hal::Device>> Open(hal::DeviceOptions options) {
         absl::StrCat("there is no cpu:", options.index, "; the last is cpu:", nodes.size() - 1));
   }
   const Node& node = nodes[options.index];
-  node.BindThread();
+  SettleOn(node);
+  size_t all_cores = 0;
+  for (const Node& each : nodes) all_cores += each.cores();
   return std::make_unique<Device>(std::move(options), node,
-                                  std::min<uint64_t>(node.cores(), ReadCpuQuota()));
+                                  ShareOfQuota(ReadCpuQuota(), node.cores(), all_cores), "");
 }
 
 }  // namespace
 
 hal::Backend GetBackend() { return {"cpu", &CountDevices, &Open}; }
+
+absl::StatusOr<std::unique_ptr<hal::Device>> OpenCores(hal::DeviceOptions options, uint32_t first,
+                                                       uint32_t last) {
+  ASSIGN_OR_RETURN(const Node node, Node::FindCores(first, last));
+  SettleOn(node);
+  return std::make_unique<Device>(std::move(options), node,
+                                  std::min<uint64_t>(node.cores(), ReadCpuQuota()),
+                                  absl::StrCat("-cores-", first, "-", last));
+}
+
+void MoveToNode(int number) {
+  if (number < 0) return;
+  const absl::StatusOr<std::vector<Node>> nodes = Node::FindAll();
+  if (!nodes.ok()) return;
+  const auto node = std::ranges::find(*nodes, number, &Node::number);
+  if (node != nodes->end() && !node->alone()) {
+    node->BindAllThreads();
+    WarnOfRefusal(*node, node->PreferMemory());
+  }
+}
 
 }  // namespace shunter::cpu

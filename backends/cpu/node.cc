@@ -6,6 +6,7 @@
 #include <cerrno>
 
 #include "absl/strings/ascii.h"
+#include "absl/strings/str_cat.h"
 #include "base/status.h"
 
 namespace shunter::cpu {
@@ -65,6 +66,36 @@ absl::StatusOr<std::vector<Node>> Node::FindAll() {
   return nodes;
 }
 
+absl::StatusOr<Node> Node::FindCores(uint32_t first, uint32_t last) {
+  ASSIGN_OR_RETURN(std::vector<Node> nodes, FindAll());
+  size_t start = 0;
+  for (Node& node : nodes) {
+    const size_t end = start + node.cores();
+    if (first < end && last >= end && &node != &nodes.back()) {
+      return absl::InvalidArgumentError(absl::StrCat("a device's cores must be on one NUMA node; ",
+                                                     "node ", node.number(), " has cores ", start,
+                                                     " to ", end - 1));
+    }
+    if (last < end) {
+      node.cores_.resize(last - start + 1);
+      node.cores_.erase(node.cores_.begin(),
+                        node.cores_.begin() + static_cast<ptrdiff_t>(first - start));
+      hwloc_bitmap_zero(node.cpus_.get());
+      for (const CpuSet& core : node.cores_) {
+        hwloc_bitmap_or(node.cpus_.get(), node.cpus_.get(), core.get());
+      }
+      return std::move(node);
+    }
+    start = end;
+  }
+  return absl::InvalidArgumentError(
+      absl::StrCat("there is no core ", last, "; this process may use cores 0 to ", start - 1));
+}
+
+bool Node::alone() const {
+  return hwloc_bitmap_weight(hwloc_topology_get_complete_nodeset(topology_.get())) <= 1;
+}
+
 int Node::number() const { return static_cast<int>(node_->os_index); }
 
 uint64_t Node::memory_bytes() const { return node_->attr->numanode.local_memory; }
@@ -88,14 +119,28 @@ void Node::PinThread(size_t core) const {
   hwloc_set_cpubind(topology_.get(), cores_[core].get(), HWLOC_CPUBIND_THREAD);
 }
 
+void Node::BindAllThreads() const {
+  hwloc_set_cpubind(topology_.get(), cpus_.get(), HWLOC_CPUBIND_PROCESS);
+}
+
+absl::Status Node::PreferMemory() const {
+  if (hwloc_set_membind(topology_.get(), node_->nodeset, HWLOC_MEMBIND_BIND,
+                        HWLOC_MEMBIND_BYNODESET | HWLOC_MEMBIND_THREAD) != 0) {
+    return SystemError("set_mempolicy", errno);
+  }
+  return absl::OkStatus();
+}
+
 bool Node::RunningOn(size_t core) const {
   const int cpu = sched_getcpu();
   return cpu >= 0 && hwloc_bitmap_isset(cores_[core].get(), cpu) != 0;
 }
 
-void Node::BindMemory(std::span<std::byte> pages) const {
-  hwloc_set_area_membind(topology_.get(), pages.data(), pages.size(), node_->nodeset,
-                         HWLOC_MEMBIND_BIND, HWLOC_MEMBIND_BYNODESET);
+absl::Status Node::BindMemory(std::span<std::byte> pages) const {
+  const int result =
+      hwloc_set_area_membind(topology_.get(), pages.data(), pages.size(), node_->nodeset,
+                             HWLOC_MEMBIND_BIND, HWLOC_MEMBIND_BYNODESET);
+  return result == 0 ? absl::OkStatus() : SystemError("mbind", errno);
 }
 
 }  // namespace shunter::cpu

@@ -15,13 +15,18 @@ struct hwloc_topology;
 
 namespace shunter::cpu {
 
-// A NUMA node, as far as this process may use it. Binding only affects speed, so a system that
-// refuses it is no error. Thread-safe.
+// A NUMA node or some of its cores, as far as this process may use it. Binding only affects speed,
+// so a system that refuses it is no error. Thread-safe.
 class Node {
  public:
   // The nodes that have a core which this process may run on; at least one.
   static absl::StatusOr<std::vector<Node>> FindAll();
 
+  // Cores `first` to `last` of all those, counted from 0. They must be on one node.
+  static absl::StatusOr<Node> FindCores(uint32_t first, uint32_t last);
+
+  // Whether the machine has no other node, so that all memory is equally near.
+  bool alone() const;
   // The operating system's number for it.
   int number() const;
   uint64_t memory_bytes() const;
@@ -33,11 +38,15 @@ class Node {
   void BindThread() const;
   void PinThread(size_t core) const;
 
+  void BindAllThreads() const;
+  // Prefers this node for the pages that the calling thread and its later children first touch.
+  absl::Status PreferMemory() const;
+
   // Whether the calling thread was on that core just now.
   bool RunningOn(size_t core) const;
 
   // Prefers this node for pages not yet touched. When it is full they go to another.
-  void BindMemory(std::span<std::byte> pages) const;
+  absl::Status BindMemory(std::span<std::byte> pages) const;
 
  private:
   using CpuSet = std::shared_ptr<hwloc_bitmap_s>;

@@ -92,4 +92,8 @@ uint64_t ReadCpuQuota(const fs::path& root) {
   return cores;
 }
 
+uint64_t ShareOfQuota(uint64_t quota, uint64_t cores, uint64_t all_cores) {
+  return std::max<uint64_t>(std::min(quota, all_cores) * cores / all_cores, 1);
+}
+
 }  // namespace shunter::cpu

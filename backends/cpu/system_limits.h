@@ -18,4 +18,8 @@ MemoryLimits ReadMemoryLimits(const std::filesystem::path& root = "/");
 // The quota of processor time, in cores, rounded up.
 uint64_t ReadCpuQuota(const std::filesystem::path& root = "/");
 
+// The threads for a node with `cores` of `all_cores`, so that the nodes together keep to the quota
+// as nearly as whole threads can. At least one.
+uint64_t ShareOfQuota(uint64_t quota, uint64_t cores, uint64_t all_cores);
+
 }  // namespace shunter::cpu

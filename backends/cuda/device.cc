@@ -108,8 +108,8 @@ absl::StatusOr<hal::SharedMemory> Device::AllocateShared(uint64_t size) {
   return Guarded([&] { return cuda::AllocateShared(*context_, allocator_->stream(), size); });
 }
 
-absl::StatusOr<hal::SharedMemory> Device::ImportFd(hal::FdKind /*kind*/, int fd, uint64_t size) {
-  return Guarded([&] { return ImportShared(*context_, fd, size); });
+absl::StatusOr<hal::SharedMemory> Device::ImportFd(hal::FdKind kind, int fd, uint64_t size) {
+  return Guarded([&] { return ImportShared(*context_, kind, fd, size); });
 }
 
 absl::StatusOr<std::unique_ptr<hal::Memory>> Device::ImportIpcHandle(std::string_view handle,

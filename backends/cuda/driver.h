@@ -13,6 +13,7 @@
 #define SHUNTER_DRIVER_FUNCTIONS(X)              \
   X(cuCtxGetStreamPriorityRange)                 \
   X(cuCtxSetCurrent)                             \
+  X(cuDeviceCanAccessPeer)                       \
   X(cuDeviceGet)                                 \
   X(cuDeviceGetAttribute)                        \
   X(cuDeviceGetCount)                            \

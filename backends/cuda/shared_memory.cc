@@ -53,6 +53,13 @@ class IpcMemory final : public Memory {
   const Context& context_;
 };
 
+bool MayMap(const Card& card, CUdevice owner, hal::FdKind kind) {
+  if (owner == card.device) return true;
+  int reaches = 0;
+  return kind == hal::FdKind::kCudaPeer &&
+         Cu().cuDeviceCanAccessPeer(&reaches, card.device, owner) == CUDA_SUCCESS && reaches != 0;
+}
+
 // The mapping keeps the memory once the handle is released.
 absl::StatusOr<std::unique_ptr<Memory>> Map(const Context& context,
                                             CUmemGenericAllocationHandle handle, uint64_t size,
@@ -94,7 +101,8 @@ absl::StatusOr<hal::SharedMemory> AllocateShared(const Context& context, CUstrea
   return shared;
 }
 
-absl::StatusOr<hal::SharedMemory> ImportShared(const Context& context, int fd, uint64_t size) {
+absl::StatusOr<hal::SharedMemory> ImportShared(const Context& context, hal::FdKind kind, int fd,
+                                               uint64_t size) {
   CUmemGenericAllocationHandle handle = 0;
   const absl::Status imported =
       CUDA_CALL(cuMemImportFromShareableHandle, &handle, reinterpret_cast<void*>(intptr_t{fd}),
@@ -107,7 +115,7 @@ absl::StatusOr<hal::SharedMemory> ImportShared(const Context& context, int fd, u
   CUmemAllocationProp properties = {};
   RETURN_IF_ERROR(CUDA_CALL(cuMemGetAllocationPropertiesFromHandle, &properties, handle));
   if (properties.location.type != CU_MEM_LOCATION_TYPE_DEVICE ||
-      properties.location.id != context.card().device) {
+      !MayMap(context.card(), properties.location.id, kind)) {
     return absl::InvalidArgumentError("the fd's memory is not on this GPU");
   }
   ASSIGN_OR_RETURN(const uint64_t mapped_size, MappedSize(context.card(), size));

@@ -13,7 +13,8 @@ absl::StatusOr<hal::SharedMemory> AllocateShared(const Context& context, CUstrea
                                                  uint64_t size);
 
 // The first `size` bytes of an allocation on this card that another process has exported.
-absl::StatusOr<hal::SharedMemory> ImportShared(const Context& context, int fd, uint64_t size);
+absl::StatusOr<hal::SharedMemory> ImportShared(const Context& context, hal::FdKind kind, int fd,
+                                               uint64_t size);
 
 // The same from cudaIpcGetMemHandle, which is what Triton's clients send.
 absl::StatusOr<std::unique_ptr<Memory>> ImportIpcHandle(const Context& context,

@@ -19,7 +19,12 @@ class Memory {
 };
 
 // What kind of fd stands for memory in another process.
-enum class FdKind { kHost, kCuda };
+enum class FdKind {
+  kHost,
+  kCuda,
+  // For importing only: as kCuda, but it may be on any GPU that this one can reach.
+  kCudaPeer,
+};
 
 // Memory with an allocation to itself, which its fd keeps alive and exposes in full.
 struct SharedMemory {

@@ -164,16 +164,17 @@ void DirectCalls::CheckResolution(const Invocation& invocation, std::span<const 
 }
 
 void DirectCalls::ForgetResolutions() {
+  replicas_.Forget();
   const std::lock_guard lock(mutex_);
   resolutions_.clear();
 }
 
 absl::StatusOr<DirectCalls::Placement> DirectCalls::Place(
-    const Invocation& invocation, const Resolution& resolution,
+    const Invocation& invocation, const Resolution& resolution, const std::string& device,
     std::span<const std::span<std::byte>> outputs, int cuda_device) {
   Placement placement;
   // A GPU could read mapped host memory in place, but only at the speed of the bus.
-  const bool reaches = cuda_device >= 0 || resolution.device.starts_with("cpu");
+  const bool reaches = cuda_device >= 0 || device.starts_with("cpu");
   const auto place = [&](const auto& tensor, std::span<std::byte> bytes, BoundTensors& bound,
                          auto& copies) -> absl::Status {
     if (const uint64_t size = BytesOf(tensor.type, tensor.shape); bytes.size() != size) {
@@ -183,7 +184,7 @@ absl::StatusOr<DirectCalls::Placement> DirectCalls::Place(
     BoundTensor& binding =
         bound.emplace_back(BoundTensor{&tensor.name, 0, 0, tensor.type, tensor.shape});
     std::shared_ptr<Resource> buffer = reaches ? FindMapped(bytes) : nullptr;
-    if (buffer && buffer->device == resolution.device && buffer->cuda_device == cuda_device) {
+    if (buffer && buffer->device == device && buffer->cuda_device == cuda_device) {
       binding.buffer = buffer->handle;
       binding.offset = bytes.data() - buffer->memory.get();
       placement.in_place.push_back(std::move(buffer));
@@ -239,9 +240,23 @@ std::optional<absl::StatusOr<std::vector<Tensor>>> DirectCalls::Invoke(const Inv
     output.data.resize(size);
     spans.push_back(std::as_writable_bytes(std::span(output.data)));
   }
-  absl::StatusOr<Placement> placement = Place(invocation, **resolution, spans, -1);
+  const auto has_data = [&](const std::string& device) {
+    return std::ranges::any_of(invocation.inputs, [&](const TensorView& input) {
+      const std::shared_ptr<Resource> buffer = FindMapped(input.data);
+      return buffer && buffer->device == device;
+    });
+  };
+  Replicas::Choice choice;
+  if (invocation.device.empty()) {
+    const absl::Status chosen =
+        replicas_.Choose((*link)->socket(), invocation.module, has_data, patience, choice);
+    if (GaveUp(chosen)) return chosen;
+    if (!chosen.ok()) return std::nullopt;
+  }
+  const std::string& device = choice.claim ? choice.device : (*resolution)->device;
+  absl::StatusOr<Placement> placement = Place(invocation, **resolution, device, spans, -1);
   if (!placement.ok()) return std::nullopt;
-  auto block = TakeBlock((*resolution)->device, placement->block_size, patience);
+  auto block = TakeBlock(device, placement->block_size, patience);
   if (GaveUp(block.status())) return block.status();
   if (!block.ok()) return std::nullopt;
 
@@ -253,6 +268,7 @@ std::optional<absl::StatusOr<std::vector<Tensor>>> DirectCalls::Invoke(const Inv
   Transport& ring = *(*block)->ring;
   ring.Submit(outcome, placement->Encode(invocation, (*block)->handle));
   const absl::Status status = ring.WaitOrCancel(*outcome, patience);
+  choice.claim.reset();
   if (!outcome->done) return status;
   for (const auto& [to, offset] : placement->copies_out) {
     if (status.ok()) std::copy_n(staged + offset, to.size(), to.data());

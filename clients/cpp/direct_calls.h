@@ -9,6 +9,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "clients/cpp/connection.h"
 #include "clients/cpp/encoding.h"
+#include "clients/cpp/replicas.h"
 
 namespace shunter::client::internal {
 
@@ -95,6 +96,7 @@ class DirectCalls {
 
   // `cuda_device` is where the caller's memory is; negative for the host.
   absl::StatusOr<Placement> Place(const Invocation& invocation, const Resolution& resolution,
+                                  const std::string& device,
                                   std::span<const std::span<std::byte>> outputs, int cuda_device);
   std::shared_ptr<Resource> FindMapped(std::span<const std::byte> bytes);
 
@@ -112,6 +114,7 @@ class DirectCalls {
   std::shared_ptr<StreamState> StateOf(uint64_t stream);
 
   Connection& connection_;
+  Replicas replicas_;
   std::mutex mutex_;
   std::map<const std::byte*, std::weak_ptr<Resource>> mapped_;
   absl::flat_hash_map<std::string, absl::StatusOr<std::shared_ptr<const Resolution>>> resolutions_;

@@ -72,7 +72,8 @@ absl::StatusOr<Submission> DirectCalls::InvokeOn(const std::shared_ptr<Connectio
         "the tensors are on ", device, ", but the call is for ", Quote(invocation.device)));
   }
   ASSIGN_OR_RETURN(const auto resolution, Resolve(invocation, device, patience));
-  ASSIGN_OR_RETURN(Placement placement, Place(invocation, *resolution, outputs, given.device));
+  ASSIGN_OR_RETURN(Placement placement,
+                   Place(invocation, *resolution, device, outputs, given.device));
   ASSIGN_OR_RETURN(const std::shared_ptr<Transport> ring, link->RingTo(device, patience));
   ASSIGN_OR_RETURN(const auto stream, cuda::Stream::Enter(given));
   ASSIGN_OR_RETURN(const uint64_t id, stream->Id());

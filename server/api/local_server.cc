@@ -8,6 +8,7 @@
 #include "base/status.h"
 #include "proto/ipc/status_message.h"
 #include "server/control/client_ring.h"
+#include "server/control/placement.h"
 #include "server/control/timeline_page.h"
 #include "shunter/local/v1/local.pb.h"
 
@@ -73,6 +74,8 @@ class LocalServer::Peer : public std::enable_shared_from_this<Peer> {
       case Request::kSettleTimeline:
         Settle(request.settle_timeline());
         return absl::OkStatus();
+      case Request::kFindReplicas:
+        return FindReplicas(request.find_replicas());
       case Request::kPing:
         return Send({});
       default:
@@ -93,6 +96,23 @@ class LocalServer::Peer : public std::enable_shared_from_this<Peer> {
     session_ = std::move(session);
     const UniqueFd page = page_->TakeFd();
     return Send({}, std::array{page.get()});
+  }
+
+  absl::Status FindReplicas(const std::string& reference) {
+    const control::Supervisor& supervisor = daemon_.supervisor();
+    if (!supervisor.has_peers()) return Send({});
+    ASSIGN_OR_RETURN(const auto module, daemon_.services().catalog.Find(reference));
+    ASSIGN_OR_RETURN(const control::Devices devices, control::FindReplicas(supervisor, *module));
+    Reply reply;
+    if (devices.size() > 1 || (!module->confined() && supervisor.HasPeer(*devices[0]))) {
+      for (const control::Device* device : devices) {
+        local::v1::Replica& replica = *reply.add_replicas();
+        replica.set_device(device->name());
+        replica.set_slot(device->slot());
+      }
+    }
+    ASSIGN_OR_RETURN(const UniqueFd board, supervisor.ShareBoard());
+    return Send(reply, std::array{board.get()});
   }
 
   absl::Status Export(uint64_t handle) {

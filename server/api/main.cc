@@ -2,7 +2,6 @@
 #include <sys/resource.h>
 
 #include <CLI/CLI.hpp>
-#include <algorithm>
 #include <csignal>
 #include <cstdlib>
 #include <iostream>
@@ -84,9 +83,10 @@ void Declare(CLI::App& app, Flags& flags) {
                "this user can");
   app.add_flag("--allow-cuda-shared-memory", flags.allow_cuda_shared_memory,
                "Let KServe clients register CUDA memory, which any client can then use");
-  app.add_option("--devices", flags.devices, "The kinds of device to look for")
-      ->delimiter(',')
-      ->check(CLI::IsMember({"cpu", "cuda", "vulkan"}));
+  app.add_option("--devices", flags.devices,
+                 "What to serve: any of cpu, cuda, vulkan and cpu@FIRST-LAST, a device of those "
+                 "cores. One that is repeated gets further workers")
+      ->delimiter(',');
   app.add_option("--lease", flags.lease_seconds,
                  "How long a client may be silent before its session ends")
       ->type_name("SECONDS")
@@ -161,8 +161,6 @@ absl::Status Run(const Flags& flags) {
       .log_format = flags.log_format == "json" ? log::Format::kJson : log::Format::kText,
       .log_level = LogLevels().at(flags.log_level)};
   log::Configure("shunterd", options.log_format, options.log_level);
-  std::ranges::sort(options.targets);
-  options.targets.erase(std::ranges::unique(options.targets).begin(), options.targets.end());
   ASSIGN_OR_RETURN(options.state_directory, FindStateDirectory(flags));
   ASSIGN_OR_RETURN(Address grpc_address, ParseAddress("--listen", flags.listen, flags.insecure));
   ASSIGN_OR_RETURN(Address http_address, ParseAddress("--http", flags.http, flags.insecure));

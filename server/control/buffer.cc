@@ -66,7 +66,9 @@ void Buffer::Create(const Link& link, uint64_t handle, Source source, const Crea
       request,
       [buffer, created](const absl::Status& status) {
         if (!status.ok()) return created(WithContext(status, buffer->device()));
-        buffer->link_.worker->buffer_bytes += buffer->counted_ = buffer->size_;
+        if ((buffer->handle_ & kOwnHandle) == 0) {
+          buffer->link_.worker->buffer_bytes += buffer->counted_ = buffer->size_;
+        }
         created(buffer);
       },
       {&imported, imported >= 0 ? 1U : 0U},
@@ -85,6 +87,10 @@ Buffer::~Buffer() {
   internal::Request request;
   request.set_release_buffer(handle_);
   link_.worker->Send(request);
+  for (const Alias& alias : aliases_) {
+    request.set_release_buffer(alias.handle);
+    alias.worker->Send(request);
+  }
 }
 
 absl::Status Buffer::CheckAlive() const {

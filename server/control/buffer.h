@@ -4,8 +4,11 @@
 #include <cstdint>
 #include <functional>
 #include <memory>
+#include <mutex>
+#include <optional>
 #include <string>
 #include <string_view>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "server/control/device.h"
@@ -17,6 +20,9 @@ namespace shunter::control {
 class Buffer : public std::enable_shared_from_this<Buffer> {
  public:
   using Created = std::function<void(absl::StatusOr<std::shared_ptr<Buffer>>)>;
+
+  // With a worker's NewId, this makes a handle for the front's own use. No client's has this bit.
+  static constexpr uint64_t kOwnHandle = uint64_t{1} << 62;
 
   struct Source {
     uint64_t size = 0;
@@ -36,6 +42,8 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
   uint64_t handle() const { return handle_; }
   uint64_t size() const { return size_; }
   const std::string& device() const { return link_.worker->device(); }
+  const Link& link() const { return link_; }
+  const std::shared_ptr<Worker>& worker() const { return link_.worker; }
   // For exporting. The fd is negative if the buffer is empty, or its device exports nothing.
   const local::v1::Memory& memory() const { return memory_; }
   int fd() const { return fd_.get(); }
@@ -52,7 +60,21 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
   void Write(uint64_t offset, std::string_view bytes, Done done);
   void Read(uint64_t offset, uint64_t size, std::string& bytes, Done done);
 
+  // In buffer_alias.cc. Calls `reached`, perhaps at once, with a handle by which copies on `worker`
+  // can use this memory, or with why they cannot. Either answer stands while the buffer does.
+  using Reached = std::function<void(const absl::StatusOr<uint64_t>&)>;
+  void ReachFrom(const std::shared_ptr<Worker>& worker, const Reached& reached);
+
  private:
+  // This memory, as another worker has imported it.
+  struct Alias {
+    std::shared_ptr<Worker> worker;
+    uint64_t handle = 0;
+    std::optional<absl::Status> outcome;
+    std::vector<Reached> waiting;
+  };
+
+  void SettleAlias(const std::shared_ptr<Worker>& worker, const absl::Status& status);
   // Copies between `offset` here and the start of a block.
   void Copy(const Staging::Lease& block, bool to_block, uint64_t offset, uint64_t size,
             const Done& done);
@@ -64,6 +86,8 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
   UniqueFd fd_;
   // Its part of the worker's buffer_bytes.
   uint64_t counted_ = 0;
+  std::mutex mutex_;
+  std::vector<Alias> aliases_;
 };
 
 }  // namespace shunter::control

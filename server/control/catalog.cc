@@ -6,6 +6,7 @@
 #include "base/log/log.h"
 #include "base/status.h"
 #include "server/control/limits.h"
+#include "server/control/placement.h"
 #include "server/module/onnx_import.h"
 
 namespace shunter::control {
@@ -101,7 +102,8 @@ absl::Status Catalog::VerifyAndPlace(const std::shared_ptr<Upload>& given, const
   ASSIGN_OR_RETURN(UniqueFd file, OpenFile(upload->path(), O_RDONLY));
   ASSIGN_OR_RETURN(std::shared_ptr<StoredModule> module, Verify(std::move(file)));
   if (auto known = Find(module->file().id()); known.ok()) module = *std::move(known);
-  ASSIGN_OR_RETURN(const Device* device, supervisor_.Choose(options.device, module->file()));
+  ASSIGN_OR_RETURN(const Device* device, options.device.empty() ? FindHome(supervisor_, *module)
+                                                                : supervisor_.Find(options.device));
   ASSIGN_OR_RETURN(const Link link, device->link());
   return module->PlaceOn(link.worker, [=, this](const absl::Status& placed) {
     disk_.Post([=, this] {

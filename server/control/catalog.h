@@ -28,7 +28,7 @@ class Catalog {
     std::string name;
     // Take a hold, to be ended with DropHolds.
     bool hold = false;
-    // Empty to let the supervisor choose.
+    // Empty to let the daemon choose.
     std::string device;
     // Set once the caller has given up, after which the load changes nothing.
     std::shared_ptr<std::atomic<bool>> cancelled = std::make_shared<std::atomic<bool>>();

@@ -17,6 +17,7 @@ namespace shunter::control {
 
 struct DaemonOptions {
   std::filesystem::path state_directory;
+  // The entries of --devices.
   std::vector<std::string> targets;
   bool plain_replay = false;
   log::Format log_format = log::Format::kText;
@@ -32,7 +33,7 @@ class Daemon {
   explicit Daemon(Store store) : catalog_(std::move(store), supervisor_) {}
   ~Daemon() { supervisor_.Stop(); }
 
-  Services services() { return {supervisor_, catalog_, handles_, metrics_, copiers_}; }
+  Services services() { return {supervisor_, catalog_, handles_, metrics_, copiers_, relays_}; }
   Supervisor& supervisor() { return supervisor_; }
 
   absl::StatusOr<std::shared_ptr<Session>> OpenSession(std::string_view client_name);
@@ -49,6 +50,7 @@ class Daemon {
  private:
   Metrics metrics_;
   Handles handles_;
+  Relays relays_;
   Supervisor supervisor_;
   Catalog catalog_;
 

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/log/log.h"
+#include "proto/ipc/load_board.h"
 #include "proto/ipc/status_message.h"
 
 namespace shunter::control {
@@ -26,8 +27,9 @@ Link LinkTo(const WorkerProcess& process) {
 }  // namespace
 
 Device::Device(internal::Start start, std::unique_ptr<WorkerProcess> process,
-               const internal::Hello& hello, std::function<void()> changed)
+               const internal::Hello& hello, Board board, std::function<void()> changed)
     : start_(std::move(start)),
+      board_(board),
       changed_(std::move(changed)),
       software_(hello.software()),
       description_(hello.device()),
@@ -92,6 +94,7 @@ void Device::Serve(std::unique_lock<std::mutex>& lock) {
   const std::string cause =
       expected ? "the daemon is shutting down" : absl::StrCat(name(), "'s worker ", ending);
   link_ = absl::UnavailableError(expected ? cause : cause + " and is being replaced");
+  board_.load = ipc::LoadSlot::kDown;
   process_.reset();
   state_changed_.notify_all();
   lock.unlock();
@@ -104,7 +107,7 @@ void Device::Serve(std::unique_lock<std::mutex>& lock) {
 }
 
 bool Device::Replace(std::unique_lock<std::mutex>& lock) {
-  absl::StatusOr<std::unique_ptr<WorkerProcess>> spawned = WorkerProcess::Spawn(start_);
+  absl::StatusOr<std::unique_ptr<WorkerProcess>> spawned = WorkerProcess::Spawn(start_, board_.fd);
   absl::Status status = spawned.status();
   if (status.ok()) {
     process_ = *std::move(spawned);
@@ -120,6 +123,7 @@ bool Device::Replace(std::unique_lock<std::mutex>& lock) {
     return false;
   }
   link_ = LinkTo(*process_);
+  board_.load = 0;
   ++restarts_;
   lock.unlock();
   log::Info(name() + " has a new worker");

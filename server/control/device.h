@@ -26,9 +26,15 @@ struct Link {
 // Thread-safe.
 class Device {
  public:
+  // The LoadBoard's memory, and the device's place in it. Both outlive the device.
+  struct Board {
+    int fd;
+    std::atomic<uint32_t>& load;
+  };
+
   // `process` has said `hello`. `changed` is called, from any thread, when readiness has changed.
   Device(internal::Start start, std::unique_ptr<WorkerProcess> process,
-         const internal::Hello& hello, std::function<void()> changed);
+         const internal::Hello& hello, Board board, std::function<void()> changed);
   ~Device() { Stop(); }
 
   const std::string& name() const { return description_.name(); }
@@ -36,6 +42,12 @@ class Device {
   bool CanRun(const module::Module& module) const { return module.RunsOn(target(), runs_onnx_); }
   // Whether it is a GPU emulated on the CPU.
   bool software() const { return software_; }
+  bool SameKindAs(const Device& other) const {
+    return target() == other.target() && software_ == other.software_;
+  }
+  // All that does not change.
+  const v1::Device& description() const { return description_; }
+  uint32_t slot() const { return start_.slot(); }
   v1::Device Describe() const;
   uint64_t restarts() const;
 
@@ -52,6 +64,7 @@ class Device {
   bool Replace(std::unique_lock<std::mutex>& lock);
 
   const internal::Start start_;
+  const Board board_;
   const std::function<void()> changed_;
   const bool software_;
   v1::Device description_;

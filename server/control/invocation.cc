@@ -8,6 +8,7 @@
 #include "base/string_tensor.h"
 #include "proto/ipc/submission.h"
 #include "server/control/limits.h"
+#include "server/control/placement.h"
 
 namespace shunter::control {
 namespace {
@@ -103,10 +104,9 @@ absl::Status Invocation::Match() {
     if (call_.outputs.empty()) wanted_.push_back(index);
     if (!entry_point_->onnx() || std::ranges::count(wanted_, index) > 0) bound_.push_back(index);
   }
-  ASSIGN_OR_RETURN(
-      const Device* device,
-      services_.supervisor.Choose(call_.device.empty() ? module_->NextDevice() : call_.device,
-                                  module_->file()));
+  ASSIGN_OR_RETURN(const Device* device, call_.device.empty()
+                                             ? PlaceCall(services_.supervisor, *module_, claim_)
+                                             : services_.supervisor.Find(call_.device));
   ASSIGN_OR_RETURN(link_, device->link());
   return absl::OkStatus();
 }
@@ -255,6 +255,8 @@ absl::Status Invocation::ReadReturned() {
 
 void Invocation::Finish(const absl::Status& status) {
   const Duration taken = Clock::now() - started_;
+  // Before the client hears, so that its next call finds the device free.
+  claim_.reset();
   module_->quick = taken < kPatience;
   if (status.ok()) services_.metrics.TimeInvoke(link_.worker->device(), taken);
   std::unique_lock lock(mutex_);

@@ -68,6 +68,7 @@ class Invocation : public std::enable_shared_from_this<Invocation> {
   std::shared_ptr<StoredModule> module_;
   const module::EntryPoint* entry_point_ = nullptr;
   Link link_;
+  ipc::LoadBoard::Claim claim_;
   module::CallLayout layout_;
   // Places in the signature: the outputs to return, in the call's order, and those to bind, rising.
   absl::InlinedVector<uint32_t, 8> wanted_, bound_;

@@ -14,6 +14,8 @@ inline constexpr uint64_t kMaxInvokeOutputBytes = kMaxMessageBytes - (1 << 20);
 inline constexpr uint64_t kMaxStagingBytes = uint64_t{8} << 30;
 // Per device: staging kept for reuse.
 inline constexpr uint64_t kMaxIdleStagingBytes = uint64_t{256} << 20;
+// Copies between devices that go through host memory. More wait their turn.
+inline constexpr size_t kMaxStagedCopies = 16;
 
 inline constexpr size_t kMaxSessions = 16384;
 // Per session.

@@ -17,6 +17,7 @@
 #include "server/control/catalog.h"
 #include "server/control/handles.h"
 #include "server/control/metrics.h"
+#include "server/control/relays.h"
 #include "server/control/shared_timeline.h"
 #include "server/control/supervisor.h"
 
@@ -30,6 +31,7 @@ struct Services {
   Metrics& metrics;
   // For copies that would hold up a worker's other replies.
   TaskRunner& copiers;
+  Relays& relays;
 };
 
 // One client: the handles that it owns, the modules that it holds and the work that it has pending.
@@ -108,6 +110,8 @@ class Session : public std::enable_shared_from_this<Session> {
     std::vector<std::pair<std::shared_ptr<SharedTimeline>, uint64_t>> waits;
     std::vector<std::pair<std::shared_ptr<SharedTimeline>, uint64_t>> signals;
     Done done;
+    // For a copy with a buffer on another device.
+    std::shared_ptr<Relays::Copy> relayed;
   };
 
   absl::StatusOr<uint64_t> Add(uint64_t handle, const Object& object);
@@ -116,10 +120,11 @@ class Session : public std::enable_shared_from_this<Session> {
   template <typename T>
   absl::StatusOr<std::shared_ptr<T>> FindLocked(uint64_t handle, HandleKind kind) const;
 
-  // In submit.cc. The three that check do so under the lock.
+  // In submit.cc. The four that check do so under the lock.
   absl::Status CheckSignals(v1::Submission& submission, Pending& pending);
   absl::Status CheckWaits(v1::Submission& submission, Pending& pending);
   absl::Status CheckWork(internal::Submit& submit, Pending& pending);
+  absl::Status CheckRelayed(internal::Submit& submit, Pending& pending);
   // `ring` is the one that it came by, if any, and `no_room` that worker's refusal.
   absl::Status Forward(uint64_t number, v1::Submission submission, Pending& pending,
                        const Ring* ring = nullptr, const absl::Status& no_room = {});

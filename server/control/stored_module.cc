@@ -10,14 +10,28 @@ StoredModule::~StoredModule() {
   for (const Placement& placement : placements_) Unload(*placement.worker);
 }
 
-void StoredModule::Configure(internal::Policy policy, std::map<std::string, uint32_t> instances) {
+void StoredModule::Configure(internal::Policy policy, std::map<std::string, uint32_t> instances,
+                             bool confined) {
   policy_ = std::move(policy);
   instances_ = std::move(instances);
+  confined_ = confined;
 }
 
-std::string_view StoredModule::NextDevice() {
-  if (instances_.empty()) return {};
-  return std::next(instances_.begin(), static_cast<ptrdiff_t>(turn_++ % instances_.size()))->first;
+bool StoredModule::MeantFor(const std::string& device) const {
+  if (instances_.empty() || instances_.contains(device)) return true;
+  const std::lock_guard lock(mutex_);
+  return !confined_ && std::ranges::any_of(placements_, [&](const Placement& placement) {
+    return placement.loaded && placement.worker->device() == device;
+  });
+}
+
+Presence StoredModule::PresenceOn(const Worker& worker) const {
+  const std::lock_guard lock(mutex_);
+  for (const Placement& placement : placements_) {
+    if (placement.worker.get() != &worker) continue;
+    return placement.loaded ? Presence::kLoaded : Presence::kLoading;
+  }
+  return refused_.contains(worker.device()) ? Presence::kRefused : Presence::kAbsent;
 }
 
 absl::Status StoredModule::PlaceOn(const std::shared_ptr<Worker>& worker, Done loaded) {
@@ -40,6 +54,7 @@ absl::Status StoredModule::PlaceOn(const std::shared_ptr<Worker>& worker, Done l
         },
         std::array{fd_.get()}));
     placement = placements_.insert(placements_.end(), {.worker = worker});
+    worker->module_bytes += file_->size();
   }
   if (!loaded) return absl::OkStatus();
   if (placement->loaded) {
@@ -57,7 +72,8 @@ void StoredModule::Settle(const std::shared_ptr<Worker>& worker, const absl::Sta
   const std::vector<Done> waiting = std::exchange(placement->waiting, {});
   placement->loaded = true;
   if (!status.ok()) {
-    // The next use tries again.
+    // The next call that comes to this device tries again.
+    refused_.insert(worker->device());
     placements_.erase(placement);
     Unload(*worker);
   }
@@ -66,6 +82,7 @@ void StoredModule::Settle(const std::shared_ptr<Worker>& worker, const absl::Sta
 }
 
 void StoredModule::Unload(Worker& worker) const {
+  worker.module_bytes -= file_->size();
   internal::Request request;
   request.set_unload_module(key_);
   worker.Send(request);

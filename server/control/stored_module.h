@@ -5,10 +5,12 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <string>
 #include <vector>
 
 #include "base/file.h"
+#include "server/control/spread.h"
 #include "server/control/worker.h"
 #include "server/module/module.h"
 
@@ -27,14 +29,14 @@ class StoredModule : public std::enable_shared_from_this<StoredModule> {
   const module::Module& file() const { return *file_; }
 
   // For a module that nobody else has yet. `instances` names the devices that it is meant for, and
-  // has the policy's count for each.
-  void Configure(internal::Policy policy, std::map<std::string, uint32_t> instances);
-  // Each of those devices in turn. Empty if there are none.
-  std::string_view NextDevice();
-  // Whether the device is one of those, or there are none.
-  bool MeantFor(const std::string& device) const {
-    return instances_.empty() || instances_.contains(device);
-  }
+  // has the policy's count for each. If `confined`, a call that names no device goes to no other.
+  void Configure(internal::Policy policy, std::map<std::string, uint32_t> instances, bool confined);
+  bool confined() const { return confined_; }
+  const std::map<std::string, uint32_t>& instances() const { return instances_; }
+  // Whether the device is one of those, or there are none, or the module has spread to it.
+  bool MeantFor(const std::string& device) const;
+
+  Presence PresenceOn(const Worker& worker) const;
 
   // Sends it to the worker unless it is already there or on its way. Submissions that name it can
   // follow at once. If this returns OK, a `loaded` that is not null is called, perhaps before it
@@ -62,9 +64,11 @@ class StoredModule : public std::enable_shared_from_this<StoredModule> {
   const UniqueFd fd_;
   internal::Policy policy_;
   std::map<std::string, uint32_t> instances_;
-  std::atomic<size_t> turn_ = 0;
+  bool confined_ = false;
   mutable std::mutex mutex_;
   std::vector<Placement> placements_;
+  // The devices on which a load has failed.
+  std::set<std::string> refused_;
 };
 
 }  // namespace shunter::control

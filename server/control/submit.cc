@@ -131,9 +131,13 @@ absl::Status Session::Forward(uint64_t number, v1::Submission submission, Pendin
   for (const auto& [timeline, value] : pending.signals) timeline->ShareWith(pending.worker);
   request.set_id(pending.worker->NewId());
   RETURN_IF_ERROR(pending.worker->Call(
-      request, [self = shared_from_this(), number](const absl::Status& status) {
+      request,
+      [self = shared_from_this(), number](const absl::Status& status) {
         self->Finish(number, status, true);
-      }));
+      },
+      {},
+      pending.relayed ? services_.relays.Serve(std::move(pending.relayed), pending.worker)
+                      : nullptr));
   pending.request = request.id();
   return absl::OkStatus();
 }
@@ -181,6 +185,7 @@ absl::Status Session::CheckWork(internal::Submit& submit, Pending& pending) {
   if (ipc::HasUnknownField(submission)) {
     return absl::UnimplementedError("the submission has a field that this daemon does not know");
   }
+  if (submission.has_copy()) RETURN_IF_ERROR(CheckRelayed(submit, pending));
   absl::Status status;
   ipc::TranslateBuffers(submission, [&](uint64_t handle) {
     const auto buffer = FindLocked<Buffer>(handle, HandleKind::kBuffer);
@@ -192,6 +197,24 @@ absl::Status Session::CheckWork(internal::Submit& submit, Pending& pending) {
   ASSIGN_OR_RETURN(pending.module, services_.catalog.Find(submission.call().module()));
   submit.set_module(pending.module->key());
   return pending.module->PlaceOn(pending.worker);
+}
+
+// Takes the copy out of the submission if the queue's worker cannot do it alone.
+absl::Status Session::CheckRelayed(internal::Submit& submit, Pending& pending) {
+  const v1::Copy& copy = submit.submission().copy();
+  ASSIGN_OR_RETURN(auto from, FindLocked<Buffer>(copy.source(), HandleKind::kBuffer));
+  ASSIGN_OR_RETURN(auto to, FindLocked<Buffer>(copy.destination(), HandleKind::kBuffer));
+  if (from->worker() == pending.worker && to->worker() == pending.worker) return absl::OkStatus();
+  RETURN_IF_ERROR(
+      WithContext(from->CheckRange(copy.source_offset(), copy.size()), "the copy's source"));
+  RETURN_IF_ERROR(WithContext(to->CheckRange(copy.destination_offset(), copy.size()),
+                              "the copy's destination"));
+  pending.relayed = std::make_shared<Relays::Copy>(
+      Relays::Copy{std::move(from), copy.source_offset(), std::move(to), copy.destination_offset(),
+                   copy.size(), submit.priority()});
+  submit.set_relayed(true);
+  submit.mutable_submission()->clear_copy();
+  return absl::OkStatus();
 }
 
 void Session::Cancel(uint64_t number) {

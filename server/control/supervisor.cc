@@ -1,10 +1,15 @@
 #include "server/control/supervisor.h"
 
+#include <fcntl.h>
+
 #include <algorithm>
 #include <thread>
 
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
+#include "absl/strings/str_split.h"
+#include "absl/strings/strip.h"
 #include "base/log/log.h"
 #include "base/status.h"
 #include "proto/ipc/status_message.h"
@@ -19,14 +24,39 @@ int RankOf(const std::unique_ptr<Device>& device) {
   return device->target() == "cuda" ? 0 : 1;
 }
 
+// An entry of --devices is a target, or "cpu@" and a core or a range of them.
+absl::Status ParseEntry(const std::string& entry, internal::Start& start) {
+  absl::string_view range = entry;
+  if (!absl::ConsumePrefix(&range, "cpu@")) {
+    start.set_target(entry);
+    if (entry == "cpu" || entry == "cuda" || entry == "vulkan") return absl::OkStatus();
+    return absl::InvalidArgumentError("expected cpu, cuda, vulkan, cpu@CORE or cpu@FIRST-LAST");
+  }
+  const std::vector<absl::string_view> ends = absl::StrSplit(range, absl::MaxSplits('-', 1));
+  uint32_t first = 0;
+  uint32_t last = 0;
+  if (!absl::SimpleAtoi(ends.front(), &first) || !absl::SimpleAtoi(ends.back(), &last) ||
+      first > last) {
+    return absl::InvalidArgumentError("expected a core or a rising range, such as cpu@0-3");
+  }
+  start.set_target("cpu");
+  start.mutable_cores()->set_first(first);
+  start.mutable_cores()->set_last(last);
+  return absl::OkStatus();
+}
+
 }  // namespace
 
-absl::Status Supervisor::Start(std::span<const std::string> targets,
+absl::Status Supervisor::Start(std::span<const std::string> entries,
                                const internal::Start& common) {
-  for (const std::string& target : targets) {
+  ASSIGN_OR_RETURN(board_memory_, ipc::LoadBoard::CreateMemory());
+  ASSIGN_OR_RETURN(board_, ipc::LoadBoard::Open(board_memory_.get(), Mapping::Access::kReadWrite));
+  for (const std::string& entry : entries) {
     internal::Start start = common;
-    start.set_target(target);
-    if (const absl::Status status = StartTarget(start); !status.ok()) AddMissing(target, status);
+    absl::Status status = ParseEntry(entry, start);
+    if (status.ok()) status = StartEntry(start);
+    if (absl::IsInvalidArgument(status)) return WithContext(status, "--devices " + Quote(entry));
+    if (!status.ok()) AddMissing(start.target(), status);
   }
   if (devices_.empty()) {
     std::string message = "there is no device to serve";
@@ -37,6 +67,8 @@ absl::Status Supervisor::Start(std::span<const std::string> targets,
   }
   std::ranges::stable_sort(devices_, {}, RankOf);
   for (const auto& device : devices_) {
+    has_peer_[device->slot()] = std::ranges::any_of(
+        devices_, [&](const auto& other) { return other != device && other->SameKindAs(*device); });
     log::Info(device->name() + " is " + device->Describe().description());
   }
   for (const auto& missing : missing_) {
@@ -45,33 +77,55 @@ absl::Status Supervisor::Start(std::span<const std::string> targets,
   return absl::OkStatus();
 }
 
-absl::Status Supervisor::StartTarget(internal::Start start) {
+absl::StatusOr<std::unique_ptr<WorkerProcess>> Supervisor::Spawn(internal::Start& start) {
+  if (slots_ == ipc::kMaxDevices) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("it passes the limit of ", ipc::kMaxDevices, " devices"));
+  }
+  start.set_slot(slots_++);
+  start.set_name(absl::StrCat(start.target(), ":", named_[start.target()]++));
+  return WorkerProcess::Spawn(start, board_memory_.get());
+}
+
+absl::Status Supervisor::StartEntry(internal::Start start) {
   // The front loads no driver, so the first worker counts the devices. The rest open theirs
   // together.
+  std::vector<internal::Start> starts = {start};
   std::vector<std::unique_ptr<WorkerProcess>> processes;
-  ASSIGN_OR_RETURN(processes.emplace_back(), WorkerProcess::Spawn(start));
+  ASSIGN_OR_RETURN(processes.emplace_back(), Spawn(starts.back()));
   for (uint32_t index = 0; index < processes.size(); ++index) {
     ASSIGN_OR_RETURN(const internal::Hello hello, processes[index]->AwaitHello());
     while (processes.size() < hello.device_count()) {
       start.set_index(processes.size());
-      ASSIGN_OR_RETURN(processes.emplace_back(), WorkerProcess::Spawn(start));
+      ASSIGN_OR_RETURN(processes.emplace_back(), Spawn(starts.emplace_back(start)));
     }
-    start.set_index(index);
+    const internal::Start& own = starts[index];
     if (const absl::Status failure = ipc::FromMessage(hello.failure()); !failure.ok()) {
-      const std::string& name = processes[index]->worker()->device();
-      AddMissing(start.target(), hello.device_count() > 0 ? WithContext(failure, name) : failure);
+      if (own.has_cores()) return failure;
+      AddMissing(own.target(),
+                 hello.device_count() > 0 ? WithContext(failure, own.name()) : failure);
       continue;
     }
-    devices_.push_back(std::make_unique<Device>(start, std::move(processes[index]), hello,
+    const Device::Board board = {board_memory_.get(), board_->published(own.slot())};
+    devices_.push_back(std::make_unique<Device>(own, std::move(processes[index]), hello, board,
                                                 [this] { ReportReadiness(); }));
   }
   return absl::OkStatus();
 }
 
+absl::StatusOr<UniqueFd> Supervisor::ShareBoard() const {
+  return OpenFile(absl::StrCat("/proc/self/fd/", board_memory_.get()), O_RDONLY);
+}
+
 void Supervisor::AddMissing(const std::string& target, const absl::Status& reason) {
+  const std::string text = Printable(std::string(reason.message()));
+  // A kind that is listed twice is missing only once.
+  for (const auto& known : missing_) {
+    if (known.target() == target && known.reason() == text) return;
+  }
   auto& missing = missing_.emplace_back();
   missing.set_target(target);
-  missing.set_reason(Printable(std::string(reason.message())));
+  missing.set_reason(text);
 }
 
 v1::ListDevicesResponse Supervisor::Describe() const {
@@ -97,9 +151,7 @@ absl::StatusOr<Device*> Supervisor::Find(std::string_view name) const {
   return absl::NotFoundError(message);
 }
 
-absl::StatusOr<Device*> Supervisor::Choose(std::string_view name,
-                                           const module::Module& module) const {
-  if (!name.empty()) return Find(name);
+absl::StatusOr<Device*> Supervisor::FindFirstFor(const module::Module& module) const {
   for (const auto& device : devices_) {
     if (device->CanRun(module)) return device.get();
   }

@@ -1,7 +1,9 @@
 #pragma once
 
 #include <atomic>
+#include <bitset>
 #include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <span>
@@ -10,6 +12,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "proto/ipc/load_board.h"
 #include "server/control/device.h"
 #include "server/module/module.h"
 
@@ -18,9 +21,9 @@ namespace shunter::control {
 // The machine's devices, found once at start. Thread-safe after Start.
 class Supervisor {
  public:
-  // Starts a worker for each device of each target; `common` holds their other settings. Fails only
-  // if there is no device at all.
-  absl::Status Start(std::span<const std::string> targets, const internal::Start& common);
+  // Starts a worker for each device of each of the entries of --devices; `common` holds their other
+  // settings. A kind of device may be missing, so long as there is some device.
+  absl::Status Start(std::span<const std::string> entries, const internal::Start& common);
 
   ~Supervisor() { Stop(); }
 
@@ -30,8 +33,15 @@ class Supervisor {
 
   // The error for an unknown name lists the devices, or says why that kind is missing.
   absl::StatusOr<Device*> Find(std::string_view name) const;
-  // Find, or for an empty name the first device that the module has code for.
-  absl::StatusOr<Device*> Choose(std::string_view name, const module::Module& module) const;
+  // The first device that the module has code for.
+  absl::StatusOr<Device*> FindFirstFor(const module::Module& module) const;
+
+  // Whether another device is of its kind, so that they can share a module's calls.
+  bool HasPeer(const Device& device) const { return has_peer_[device.slot()]; }
+  bool has_peers() const { return has_peer_.any(); }
+  ipc::LoadBoard& board() const { return *board_; }
+  // For a client, which can only read it.
+  absl::StatusOr<UniqueFd> ShareBoard() const;
 
   // Whether every device has a worker, nothing is starting, and Drain has not been called.
   bool ready() const;
@@ -45,11 +55,20 @@ class Supervisor {
   void Stop();
 
  private:
-  absl::Status StartTarget(internal::Start start);
+  absl::Status StartEntry(internal::Start start);
+  // Names the device, and gives it a slot.
+  absl::StatusOr<std::unique_ptr<WorkerProcess>> Spawn(internal::Start& start);
   void AddMissing(const std::string& target, const absl::Status& reason);
   std::string ListNames() const;
   void ReportReadiness();
 
+  UniqueFd board_memory_;
+  std::unique_ptr<ipc::LoadBoard> board_;
+  uint32_t slots_ = 0;
+  // By target: how many names have been given out.
+  std::map<std::string, uint32_t> named_;
+  // By slot.
+  std::bitset<ipc::kMaxDevices> has_peer_;
   std::vector<std::unique_ptr<Device>> devices_;
   std::vector<v1::ListDevicesResponse::Missing> missing_;
   std::atomic<bool> starting_ = false;

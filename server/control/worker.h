@@ -60,6 +60,8 @@ class Worker {
 
   // What clients' buffers take on the device.
   std::atomic<uint64_t> buffer_bytes = 0;
+  // The sizes of the modules that it has.
+  std::atomic<uint64_t> module_bytes = 0;
   // Clients' rings, each of which is an unanswered request, and the work that has come by them.
   std::atomic<int64_t> rings = 0;
   std::atomic<uint64_t> ring_submissions = 0;

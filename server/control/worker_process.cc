@@ -55,13 +55,15 @@ absl::StatusOr<pid_t> Execute(std::string name, int socket, int rings) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<WorkerProcess>> WorkerProcess::Spawn(const internal::Start& start) {
-  const std::string name = absl::StrCat(start.target(), ":", start.index());
+absl::StatusOr<std::unique_ptr<WorkerProcess>> WorkerProcess::Spawn(const internal::Start& start,
+                                                                    int board) {
+  const std::string& name = start.name();
   ASSIGN_OR_RETURN(auto sockets, ipc::CreateSocketPair());
   ASSIGN_OR_RETURN(const UniqueFd rings, ipc::Channel::CreateMemory());
   ASSIGN_OR_RETURN(ipc::Channel channel,
                    ipc::Channel::Open(rings.get(), ipc::Channel::Side::kCaller));
-  RETURN_IF_ERROR(ipc::SendPacket(sockets.first.get(), start.SerializeAsString()));
+  RETURN_IF_ERROR(
+      ipc::SendPacket(sockets.first.get(), start.SerializeAsString(), std::array{board}));
   ASSIGN_OR_RETURN(const pid_t pid, Execute(name, sockets.second.get(), rings.get()));
   return std::make_unique<WorkerProcess>(
       pid, std::make_shared<Worker>(name, std::move(channel), std::move(sockets.first)));

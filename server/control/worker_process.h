@@ -16,7 +16,9 @@ namespace shunter::control {
 // A child running shunter-worker, which is found beside this program.
 class WorkerProcess {
  public:
-  static absl::StatusOr<std::unique_ptr<WorkerProcess>> Spawn(const internal::Start& start);
+  // `board` is the LoadBoard's memory.
+  static absl::StatusOr<std::unique_ptr<WorkerProcess>> Spawn(const internal::Start& start,
+                                                              int board);
 
   WorkerProcess(pid_t pid, std::shared_ptr<Worker> worker)
       : pid_(pid), worker_(std::move(worker)) {}

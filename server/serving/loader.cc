@@ -11,6 +11,7 @@
 #include "absl/strings/str_split.h"
 #include "base/log/log.h"
 #include "base/status.h"
+#include "server/control/placement.h"
 #include "server/module/invalid.h"
 #include "server/module/limits.h"
 #include "server/module/onnx_import.h"
@@ -96,50 +97,60 @@ absl::Status ReadLabels(const fs::path& folder, Profile& profile, Watch& watch) 
   return absl::OkStatus();
 }
 
-// Those of the group's devices that exist and can run the module.
-std::vector<std::string> FindDevices(const ModelInstanceGroup& group, const module::Module& file,
-                                     const control::Supervisor& supervisor) {
-  std::vector<std::string> names;
+// Those of the group's devices that exist and can run the module. They are all of one kind, the
+// fastest, so that no request lands on a far slower device.
+std::vector<const control::Device*> FindDevices(const ModelInstanceGroup& group,
+                                                const module::Module& file,
+                                                const control::Supervisor& supervisor) {
+  std::vector<const control::Device*> found;
   const bool on_gpu = group.kind() == ModelInstanceGroup::KIND_GPU || !group.gpus().empty();
   for (const auto& device : supervisor.devices()) {
     if (!device->CanRun(file)) continue;
-    if (device->target() == "cpu") {
-      if (names.empty() && !on_gpu) names.push_back(device->name());
-      break;
-    }
+    if (!found.empty() && !found.front()->SameKindAs(*device)) break;
     const auto listed = [&](int32_t index) {
       return device->name() == absl::StrCat("cuda:", index);
     };
-    if (group.kind() != ModelInstanceGroup::KIND_CPU &&
-        (group.gpus().empty() || std::ranges::any_of(group.gpus(), listed))) {
-      names.push_back(device->name());
+    if (device->target() == "cpu") {
+      if (on_gpu) break;
+      found.push_back(device.get());
+    } else if (group.kind() != ModelInstanceGroup::KIND_CPU &&
+               (group.gpus().empty() || std::ranges::any_of(group.gpus(), listed))) {
+      found.push_back(device.get());
     }
   }
-  return names;
+  return found;
 }
 
 absl::StatusOr<Instances> PlanInstances(const inference::ModelConfig& config,
-                                        const module::Module& file,
+                                        const control::StoredModule& module,
                                         const control::Supervisor& supervisor,
                                         std::vector<std::string>& ignored) {
-  ASSIGN_OR_RETURN(const control::Device* usual, supervisor.Choose("", file));
+  ASSIGN_OR_RETURN(const control::Device* usual, control::FindHome(supervisor, module));
   if (config.instance_group().empty()) return Instances{{usual->name(), 0}};
   Instances instances;
   for (const ModelInstanceGroup& group : config.instance_group()) {
-    std::vector<std::string> devices = FindDevices(group, file, supervisor);
+    std::vector<const control::Device*> devices = FindDevices(group, module.file(), supervisor);
     if (devices.empty()) {
-      devices = {usual->name()};
+      devices = {usual};
       ignored.push_back(absl::StrCat("instance_group ", ModelInstanceGroup::Kind_Name(group.kind()),
                                      " (it runs on ", usual->name(), ")"));
     } else if (std::cmp_less(devices.size(), group.gpus_size())) {
-      ignored.push_back("instance_group.gpus (it runs on " + absl::StrJoin(devices, ", ") + ")");
+      const auto name = [](std::string* list, const auto* device) { *list += device->name(); };
+      ignored.push_back("instance_group.gpus (it runs on " + absl::StrJoin(devices, ", ", name) +
+                        ")");
     }
-    for (const std::string& device : devices) {
-      const int64_t count = int64_t{instances[device]} + (group.count() == 0 ? 1 : group.count());
-      if (group.count() < 0 || count > kMaxInstances) {
-        return Invalid("instance_group's count is ", count, ", expected 1 to ", kMaxInstances);
+    const int64_t asked = group.count() == 0 ? 1 : group.count();
+    // As in Triton, the count is for each GPU, but for the CPUs together.
+    const int64_t sharers = devices.front()->target() == "cpu" ? std::ssize(devices) : 1;
+    for (int64_t index = 0; index < std::ssize(devices); ++index) {
+      const int64_t share = asked < 0 ? asked : (asked + sharers - 1 - index % sharers) / sharers;
+      if (share == 0) break;
+      uint32_t& count = instances[devices[index]->name()];
+      if (share < 0 || count + share > kMaxInstances) {
+        return Invalid("instance_group's count is ", count + share, ", expected 1 to ",
+                       kMaxInstances);
       }
-      instances[device] = count;
+      count += share;
     }
   }
   return instances;
@@ -195,8 +206,12 @@ absl::StatusOr<Version> LoadVersion(const VersionSource& source, control::Servic
     const module::Module& file = version.module->file();
     ASSIGN_OR_RETURN(const module::EntryPoint* entry_point, file.FindEntryPoint(""));
     RETURN_IF_ERROR(CompleteProfile(*entry_point, *profile, ignored));
-    ASSIGN_OR_RETURN(instances, PlanInstances(profile->config, file, services.supervisor, ignored));
-    version.module->Configure(PolicyOf(profile->config), instances);
+    ASSIGN_OR_RETURN(instances,
+                     PlanInstances(profile->config, *version.module, services.supervisor, ignored));
+    // A replica that came later would take traffic with no warm-up.
+    const bool confined =
+        !profile->config.instance_group().empty() || !profile->config.model_warmup().empty();
+    version.module->Configure(PolicyOf(profile->config), instances, confined);
     for (const auto& [device, count] : instances) {
       RETURN_IF_ERROR(Place(*version.module, device, services.supervisor, source.stopping));
     }
@@ -206,7 +221,8 @@ absl::StatusOr<Version> LoadVersion(const VersionSource& source, control::Servic
     log::Warning(absl::StrCat("model ", Quote(source.config.name()),
                               ": these settings are not honoured: ", absl::StrJoin(ignored, ", ")));
   }
-  version.devices = std::max<size_t>(instances.size(), 1);
+  for (const auto& [device, count] : instances) version.devices.push_back(device);
+  if (instances.empty()) version.devices = {""};
   return version;
 }
 

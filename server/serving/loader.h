@@ -17,8 +17,8 @@ struct Version {
   std::shared_ptr<Model> model;
   // Null for an ensemble.
   std::shared_ptr<control::StoredModule> module;
-  // Which calls take in turn.
-  size_t devices = 1;
+  // An ensemble has one, with no name.
+  std::vector<std::string> devices;
 };
 
 struct VersionSource {

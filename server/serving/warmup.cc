@@ -51,7 +51,8 @@ absl::StatusOr<std::string> MakeData(const inference::ModelWarmup::Input& sample
 }
 
 absl::Status RunSample(Model& model, const inference::ModelWarmup& sample,
-                       const std::filesystem::path& folder, size_t rounds, Watch& watch) {
+                       const std::filesystem::path& folder, std::span<const std::string> devices,
+                       Watch& watch) {
   if (sample.count() > kMaxWarmupCount) {
     return Invalid("count is ", sample.count(), "; the limit is ", kMaxWarmupCount);
   }
@@ -74,7 +75,8 @@ absl::Status RunSample(Model& model, const inference::ModelWarmup& sample,
   }
   // The queue policy's timeout is not for a first call, which may spend seconds on tuning.
   request.timeout_microseconds = Request::kNoTimeout;
-  for (size_t round = 0; round < rounds * std::max(sample.count(), 1U); ++round) {
+  for (size_t round = 0; round < devices.size() * std::max(sample.count(), 1U); ++round) {
+    request.device = devices[round % devices.size()];
     const auto outcome = std::make_shared<std::promise<absl::Status>>();
     model.Infer(request, [outcome](const auto& outputs) { outcome->set_value(outputs.status()); });
     RETURN_IF_ERROR(outcome->get_future().get());
@@ -84,10 +86,10 @@ absl::Status RunSample(Model& model, const inference::ModelWarmup& sample,
 
 }  // namespace
 
-absl::Status WarmUp(Model& model, const std::filesystem::path& folder, size_t rounds,
-                    Watch& watch) {
+absl::Status WarmUp(Model& model, const std::filesystem::path& folder,
+                    std::span<const std::string> devices, Watch& watch) {
   for (const inference::ModelWarmup& sample : model.config().model_warmup()) {
-    RETURN_IF_ERROR(WithContext(RunSample(model, sample, folder, rounds, watch),
+    RETURN_IF_ERROR(WithContext(RunSample(model, sample, folder, devices, watch),
                                 "model_warmup " + Quote(sample.name())));
   }
   model.profile().statistics.Reset();

@@ -40,10 +40,10 @@ absl::StatusOr<std::unique_ptr<Buffer>> Buffer::Create(hal::Device& device,
       ASSIGN_OR_RETURN(buffer->mirror, device.Allocate(request.size()));
     }
   } else {
-    ASSIGN_OR_RETURN(hal::SharedMemory shared,
-                     request.imported() == Memory::CUDA
-                         ? device.ImportFd(hal::FdKind::kCuda, fd, request.size())
-                         : device.AllocateShared(request.size()));
+    const hal::FdKind kind = request.peer() ? hal::FdKind::kCudaPeer : hal::FdKind::kCuda;
+    ASSIGN_OR_RETURN(hal::SharedMemory shared, request.imported() == Memory::CUDA
+                                                   ? device.ImportFd(kind, fd, request.size())
+                                                   : device.AllocateShared(request.size()));
     buffer->memory = std::move(shared.memory);
     buffer->fd = std::move(shared.fd);
     buffer->description.set_kind(shared.kind == hal::FdKind::kHost ? Memory::HOST : Memory::CUDA);

@@ -34,7 +34,8 @@ constexpr int kRequestsPerTurn = 64;
 
 }  // namespace
 
-Endpoint::Endpoint(hal::Device& device, ipc::Channel& front, int socket)
+Endpoint::Endpoint(hal::Device& device, ipc::Channel& front, int socket,
+                   std::atomic<uint32_t>* load)
     : device_(device),
       front_(front),
       socket_(socket),
@@ -44,7 +45,9 @@ Endpoint::Endpoint(hal::Device& device, ipc::Channel& front, int socket)
                            ASSIGN_OR_RETURN(auto fds, ipc::ReceiveFds(socket, 1));
                            return std::move(fds[0]);
                          },
-                         .wake = [&front] { front.Wake(); }}),
+                         .wake = [&front] { front.Wake(); },
+                         .relay = std::bind_front(&Endpoint::ReportTurn, this),
+                         .load = load}),
       doorbells_([&front] { front.Wake(); }) {}
 
 absl::Status Endpoint::Run() {
@@ -217,6 +220,13 @@ void Endpoint::ReplyToInvoke(uint64_t id, internal::Execution execution, UniqueF
   reply.set_id(id);
   *reply.mutable_execution() = std::move(execution);
   Send(std::move(reply), std::move(outputs));
+}
+
+void Endpoint::ReportTurn(uint64_t id) {
+  internal::Reply reply;
+  reply.set_id(id);
+  reply.mutable_report();
+  Send(std::move(reply), {});
 }
 
 void Endpoint::Send(internal::Reply reply, UniqueFd fd) {

@@ -20,8 +20,10 @@ namespace shunter::worker {
 // ring is polled while it is busy, and otherwise left until its doorbell rings.
 class Endpoint {
  public:
-  // `front` and `socket` lead to the front. The device must wake `front`.
-  Endpoint(hal::Device& device, ipc::Channel& front, int socket);
+  // `front` and `socket` lead to the front. The device must wake `front`. `load` is the device's
+  // place on the LoadBoard, if it has one.
+  Endpoint(hal::Device& device, ipc::Channel& front, int socket,
+           std::atomic<uint32_t>* load = nullptr);
 
   // Does what can be done now, and returns whether there was anything. Fails if the front's ring is
   // corrupt.
@@ -55,6 +57,7 @@ class Endpoint {
   bool Park(Attached& attached, Time alarm);
   void Reply(uint64_t id, const absl::Status& status, Buffer* buffer = nullptr);
   void ReplyToInvoke(uint64_t id, internal::Execution execution, UniqueFd outputs);
+  void ReportTurn(uint64_t id);
   void Send(internal::Reply reply, UniqueFd fd);
   // As many as the socket has room for.
   void SendRepliesWithFds();

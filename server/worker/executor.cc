@@ -81,6 +81,9 @@ void Executor::Handle(internal::Request request, Time now, Listener* listener) {
     case internal::Request::kCancel:
       Cancel(request.cancel());
       break;
+    case internal::Request::kRelayed:
+      scheduler_.Prepared(request.relayed().id(), ipc::FromMessage(request.relayed().outcome()));
+      break;
     case internal::Request::kUpdateTimeline: {
       const internal::UpdateTimeline& update = request.update_timeline();
       scheduler_.Confirm(update.handle(), update.value());
@@ -106,6 +109,7 @@ bool Executor::Step(Time now) {
   for (const hal::Completion& completion : completions_) Complete(completion);
   issued_ = false;
   scheduler_.Run(now);
+  if (!barred_.empty()) FailBarred(now);
   return delivered || issued_ || !completions_.empty();
 }
 
@@ -151,6 +155,7 @@ void Executor::Submit(uint64_t id, internal::Submit& submit, Time now, Listener*
                                       .waits = ToPoints(given.waits()),
                                       .signals = ToPoints(given.signals()),
                                       .deadline = DeadlineAfter(now, given.timeout_microseconds())};
+  if (submit.relayed()) return SubmitRelayed(std::move(submission), listener);
   auto work = std::make_shared<Work>();
   work->submission = std::move(*submit.mutable_submission());
   work->module = submit.module();
@@ -169,8 +174,12 @@ void Executor::Submit(scheduler::Submission submission, std::shared_ptr<Work> wo
 Work& Executor::Enqueue(scheduler::Submission submission, std::shared_ptr<Work> work,
                         Listener* listener) {
   submission.kind = KindOf(work->submission);
-  if (submission.queue == 0) submission.queue = kOwnQueue | submission.id;
   Entry& entry = entries_[submission.id] = {std::move(work), listener, now_};
+  // A queue's work may wait for long on a timeline, so it counts only once it is issued.
+  if (submission.queue == 0) {
+    submission.queue = kOwnQueue | submission.id;
+    Count(entry, true);
+  }
   scheduler_.Submit(std::move(submission));
   return *entry.work;
 }
@@ -187,7 +196,16 @@ void Executor::Prepare(uint64_t id, Work& work) {
   }
 }
 
+void Executor::Count(Entry& entry, bool counted) {
+  if (std::exchange(entry.counted, counted) == counted) return;
+  load_ = counted ? load_ + 1 : load_ - 1;
+  if (hooks_.load != nullptr) hooks_.load->store(load_, std::memory_order_relaxed);
+}
+
 void Executor::Cancel(uint64_t id) {
+  if (const auto found = entries_.find(id); found != entries_.end() && found->second.gate != 0) {
+    id = found->second.gate;
+  }
   scheduler_.Cancel(id, absl::CancelledError("the submission was cancelled"));
 }
 
@@ -271,6 +289,7 @@ hal::Ticket Executor::Issue(uint64_t id, uint32_t lane, std::span<const hal::Tic
   issued_ = true;
   Entry& entry = entries_.at(id);
   entry.issued = now_;
+  Count(entry, true);
   const Work& work = *entry.work;
   if (work.entry_point == nullptr || !work.entry_point->onnx()) {
     return device_.Issue(lane, waits, work.operations);
@@ -290,6 +309,7 @@ hal::Ticket Executor::IssueBatch(const scheduler::Batcher::Batch& calls, uint32_
   for (const uint64_t id : calls.members) {
     Entry& entry = entries_.at(id);
     entry.issued = now_;
+    Count(entry, true);
     entry.batch_rows = calls.rows;
     entry.joined = !members.empty();
     members.push_back({id, entry.work.get()});
@@ -328,6 +348,8 @@ void Executor::Complete(const hal::Completion& completion) {
 void Executor::Finish(uint64_t id, const absl::Status& status) {
   // Its memory is let go first, so that a client which sees the reply can allocate it again.
   Entry entry = std::move(entries_.extract(id).mapped());
+  Count(entry, false);
+  if (entry.guards != 0) PassGate(entry.guards, status);
   const bool invoked = std::exchange(entry.work, nullptr)->invoke.has_value();
   if (invoked && status.ok()) {
     internal::Execution execution;

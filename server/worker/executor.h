@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <functional>
 #include <memory>
@@ -39,6 +40,10 @@ class Executor : private scheduler::Scheduler::Owner {
     std::function<absl::StatusOr<UniqueFd>()> take_fd;
     // Called from other threads when Step has something to do.
     std::function<void()> wake;
+    // A relayed submission's turn has come.
+    std::function<void(uint64_t id)> relay;
+    // Where to show the device's load, as ipc::LoadSlot defines it. May be null.
+    std::atomic<uint32_t>* load = nullptr;
   };
 
   // Hears that a submission has finished. It must not call the executor from there.
@@ -78,12 +83,17 @@ class Executor : private scheduler::Scheduler::Owner {
   struct Entry {
     std::shared_ptr<Work> work;
     Listener* listener = nullptr;
-    // The rest is for an Invoke's reply.
+    // These are for an Invoke's reply.
     Time arrived;
     Time issued;
     uint32_t batch_rows = 0;
     bool joined = false;
     std::unique_ptr<hal::ModelOutcome> outcome;
+    // It is part of the device's load.
+    bool counted = false;
+    // For a relayed submission, its gate; and for the gate, that submission. See relay.cc.
+    uint64_t gate = 0;
+    uint64_t guards = 0;
   };
 
   void LoadModule(uint64_t id, const internal::LoadModule& request);
@@ -96,6 +106,13 @@ class Executor : private scheduler::Scheduler::Owner {
   // Unless they fail, these lead to Scheduler::Prepared, now or later.
   absl::Status PrepareCall(uint64_t id, Work& work);
   absl::Status PrepareProgram(uint64_t id, const std::shared_ptr<LoadedModule>& module);
+
+  void Count(Entry& entry, bool counted);
+
+  // In relay.cc.
+  void SubmitRelayed(scheduler::Submission submission, Listener* listener);
+  void PassGate(uint64_t relayed, const absl::Status& status);
+  void FailBarred(Time now);
 
   hal::Ticket Issue(uint64_t id, uint32_t lane, std::span<const hal::Ticket> waits) override;
   uint32_t Admit(uint64_t leader, uint32_t rows) override;
@@ -119,6 +136,9 @@ class Executor : private scheduler::Scheduler::Owner {
   absl::flat_hash_map<std::pair<uint32_t, uint64_t>, std::unique_ptr<Batch>> batches_;
   scheduler::Scheduler scheduler_;
   std::vector<hal::Completion> completions_;
+  // Relayed submissions whose gates have failed, and why.
+  std::vector<std::pair<uint64_t, absl::Status>> barred_;
+  uint32_t load_ = 0;
   uint64_t last_id_ = 0;
   bool issued_ = false;
   Time now_;

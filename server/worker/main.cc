@@ -6,12 +6,12 @@
 #include <cstdlib>
 #include <thread>
 
-#include "absl/strings/str_cat.h"
 #include "backends/cpu/backend.h"
 #include "backends/cuda/backend.h"
 #include "backends/vulkan/backend.h"
 #include "base/log/log.h"
 #include "base/status.h"
+#include "proto/ipc/load_board.h"
 #include "proto/ipc/socket.h"
 #include "proto/ipc/status_message.h"
 #include "server/worker/endpoint.h"
@@ -23,15 +23,23 @@ namespace {
 absl::StatusOr<std::unique_ptr<hal::Device>> OpenDevice(const internal::Start& start,
                                                         ipc::Channel& channel,
                                                         internal::Hello& hello) {
+  const hal::DeviceOptions options = {.index = start.index(),
+                                      .cache_directory = start.cache_directory(),
+                                      .plain_replay = start.plain_replay(),
+                                      .wake = [&channel] { channel.Wake(); }};
+  if (start.has_cores()) {
+    hello.set_device_count(1);
+    return cpu::OpenCores(options, start.cores().first(), start.cores().last());
+  }
   for (const hal::Backend& backend :
        {cpu::GetBackend(), cuda::GetBackend(), vulkan::GetBackend()}) {
     if (start.target() != backend.target) continue;
     ASSIGN_OR_RETURN(const uint32_t count, backend.count_devices());
     hello.set_device_count(count);
-    return backend.open({.index = start.index(),
-                         .cache_directory = start.cache_directory(),
-                         .plain_replay = start.plain_replay(),
-                         .wake = [&channel] { channel.Wake(); }});
+    ASSIGN_OR_RETURN(std::unique_ptr<hal::Device> device, backend.open(options));
+    // The worker is the first to touch staging memory, so that lands on the GPU's node too.
+    if (start.target() != "cpu") cpu::MoveToNode(device->info().numa_node);
+    return device;
   }
   return absl::UnimplementedError("this build has no backend named " + Quote(start.target()));
 }
@@ -52,13 +60,14 @@ absl::Status Run() {
     return absl::FailedPreconditionError("only shunterd can start this program");
   }
   ASSIGN_OR_RETURN(const ipc::Packet packet, ipc::ReceivePacket(kSocket, std::chrono::seconds(10)));
-  if (!start.ParseFromString(packet.bytes))
+  if (!start.ParseFromString(packet.bytes) || packet.fds.size() != 1)
     return absl::DataLossError("the first message is malformed");
-  log::Configure(absl::StrCat(start.target(), ":", start.index()),
-                 static_cast<log::Format>(start.log_format()),
+  log::Configure(start.name(), static_cast<log::Format>(start.log_format()),
                  static_cast<log::Level>(start.log_level()));
   ASSIGN_OR_RETURN(ipc::Channel channel, ipc::Channel::Open(UniqueFd(ipc::kWorkerRingsFd).get(),
                                                             ipc::Channel::Side::kWorker));
+  ASSIGN_OR_RETURN(const auto board,
+                   ipc::LoadBoard::Open(packet.fds[0].get(), Mapping::Access::kReadWrite));
 
   // Its own thread, so that a stuck kernel or driver cannot keep the worker alive without a front.
   std::thread([] {
@@ -79,7 +88,7 @@ absl::Status Run() {
   if (!device.ok()) return absl::OkStatus();
   // It would log each malformed record, which any client can send as fast as it likes.
   google::protobuf::SetLogHandler(nullptr);
-  Endpoint endpoint(**device, channel, kSocket);
+  Endpoint endpoint(**device, channel, kSocket, &board->published(start.slot()));
   log::Error("stopping: " + endpoint.Run().ToString());
   // Work may be stuck on the device, so nothing waits for it. The system takes everything back.
   std::_Exit(EXIT_FAILURE);

@@ -80,6 +80,26 @@ def test_a_daemon_that_cannot_start_says_why_on_its_last_line(own_daemon, tmp_pa
     assert (tmp_path / "file").read_text() == "precious"
 
 
+@pytest.mark.parametrize(
+    ("entries", "reason"),
+    [
+        ("cpu,gpu", '"gpu": expected cpu, cuda, vulkan'),
+        ("cuda@0", "expected cpu, cuda, vulkan"),
+        ("cpu@", "a core or a rising range"),
+        ("cpu@2-1", "a core or a rising range"),
+        ("cpu@-1", "a core or a rising range"),
+        ("cpu,cpu@8", "there is no core 8; this process may use cores 0 to 7"),
+        ("cpu@3-4", "must be on one NUMA node; node 0 has cores 0 to 3"),
+        (",".join(["cpu@0"] * 65), "limit of 64 devices"),
+    ],
+    ids=lambda text: text[:12],
+)
+def test_a_bad_entry_of_devices_is_named(tmp_path, monkeypatch, entries, reason):
+    monkeypatch.setenv("HWLOC_SYNTHETIC", "pack:2 numa:1 core:4 pu:2")
+    result = start(tmp_path, "--devices", entries)
+    assert result.returncode == 1 and reason in result.stderr.splitlines()[-1]
+
+
 @pytest.mark.parametrize("ending", [Daemon.stop, Daemon.kill])
 def test_named_modules_survive_a_restart_and_others_do_not(own_daemon, sample_module, ending):
     with shunter.connect(own_daemon.address) as client:

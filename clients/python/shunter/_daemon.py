@@ -79,7 +79,7 @@ class Daemon:
 
         With a `name`, every client can call it until it is unloaded, even after a restart. With
         none, it stays while this connection does. `device` is where it goes and where the result
-        runs; by default, the first device that it has code for, GPUs first.
+        runs; by default the daemon chooses, GPUs first, and spreads its calls under load.
         """
         info = module_info(
             _native.load_module(self._client, os.fsencode(path), name or "", device or "")

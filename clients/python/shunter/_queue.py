@@ -160,7 +160,7 @@ class Queue:
         signal: Points = (),
         timeout: float | None = None,
     ) -> Submission:
-        """Copies `size` bytes, or the rest of `source`."""
+        """Copies `size` bytes, or the rest of `source`. The buffers may be on any devices."""
         size = source._rest(source_offset, size)
         copy = (source._handle, source_offset, destination._handle, destination_offset, size)
         return Submission(

@@ -1,8 +1,11 @@
+#include <sched.h>
+
 #include <algorithm>
 #include <cstdlib>
 #include <fstream>
 #include <latch>
 
+#include "backends/cpu/backend.h"
 #include "backends/cpu/system_limits.h"
 #include "backends/cpu/thread_pool.h"
 #include "tests/support/status_matchers.h"
@@ -47,6 +50,32 @@ TEST(ThreadPool, AFailureStopsTheLoop) {
   });
   EXPECT_EQ(status, absl::AbortedError("stop"));
   EXPECT_LE(calls, 3);
+}
+
+TEST(Quota, IsSharedAmongNodesByTheirCores) {
+  EXPECT_EQ(ShareOfQuota(UINT64_MAX, 16, 32), 16);
+  EXPECT_EQ(ShareOfQuota(3, 16, 16), 3);
+  EXPECT_EQ(ShareOfQuota(8, 24, 32), 6);
+  EXPECT_EQ(ShareOfQuota(1, 16, 32), 1);
+}
+
+// Ends the process with the one CPU that it is left on, plus 10.
+[[noreturn]] void MoveAndExit(int node) {
+  setenv("HWLOC_SYNTHETIC", "pack:2 numa:1 core:1 pu:1", 1);
+  setenv("HWLOC_THISSYSTEM", "1", 1);
+  MoveToNode(node);
+  cpu_set_t cpus;
+  sched_getaffinity(0, sizeof(cpus), &cpus);
+  std::_Exit(CPU_COUNT(&cpus) == 1 ? 10 + sched_getcpu() : 0);
+}
+
+TEST(NodeDeathTest, AWorkerMovesToItsCardsNodeIfThatIsKnown) {
+  cpu_set_t cpus;
+  sched_getaffinity(0, sizeof(cpus), &cpus);
+  if (!CPU_ISSET(0, &cpus) || !CPU_ISSET(1, &cpus)) GTEST_SKIP() << "it needs CPUs 0 and 1";
+  EXPECT_EXIT(MoveAndExit(1), testing::ExitedWithCode(11), "");
+  EXPECT_EXIT(MoveAndExit(-1), testing::ExitedWithCode(0), "");
+  EXPECT_EXIT(MoveAndExit(7), testing::ExitedWithCode(0), "");
 }
 
 class SystemLimits : public testing::Test {

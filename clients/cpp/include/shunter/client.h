@@ -218,7 +218,7 @@ struct Invocation {
   // As in Call.
   std::string module;
   std::string entry_point;
-  // Empty picks the first device that the module has code for, GPUs first.
+  // Empty lets the daemon choose, by where the module and the inputs are and by load.
   std::string device;
   std::vector<TensorView> inputs;
 };
