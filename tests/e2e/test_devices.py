@@ -9,7 +9,7 @@ import pytest
 import shunter
 
 from tests.support import vulkan
-from tests.support.card import Card
+from tests.support.card import Card, needs_stand_in
 from tests.support.daemon import Daemon, eventually
 from tests.support.errors import fails
 from tests.support.modules import pack
@@ -66,10 +66,10 @@ def test_threads_keep_to_their_node_and_a_refused_mbind_only_warns(tmp_path, ent
         assert daemon.log.count("cannot bind to NUMA node 1000 (mbind") == 1
 
 
-def check_large_copies(client, source_device, target_device, count=1):
-    data = np.frombuffer(np.random.default_rng(0).bytes(LARGE), np.uint8)
+def check_copies(client, source_device, target_device, count=1, size=LARGE):
+    data = np.frombuffer(np.random.default_rng(0).bytes(size), np.uint8)
     source = client.upload(source_device, data).buffer
-    targets = [client.buffer(target_device, LARGE) for _ in range(count)]
+    targets = [client.buffer(target_device, size) for _ in range(count)]
     gate = client.timeline()
     copies = [
         client.queue(target_device).copy(source, target, source_offset=1, wait=[(gate, 1)])
@@ -86,23 +86,26 @@ def test_cards_that_share_no_memory_copy_through_host_blocks(tmp_path):
         vulkan.start(tmp_path, others="vulkan", stand_in="plain") as daemon,
         shunter.connect(daemon.address) as client,
     ):
-        check_large_copies(client, "vulkan:0", "vulkan:1")
+        check_copies(client, "vulkan:0", "vulkan:1")
         assert [maps(device, "shunter-relay") for device in client.devices()] == [2, 2]
         # More than may run at once.
-        check_large_copies(client, "vulkan:0", "vulkan:1", count=18)
-        assert maps(client.devices()[0], "shunter-relay") <= 32
+        check_copies(client, "vulkan:0", "vulkan:1", count=40, size=1000)
+        assert maps(client.devices()[0], "shunter-relay") <= 16
 
 
-def test_cuda_copies_straight_from_a_peer_and_to_and_from_the_cpu(tmp_path):
+@pytest.mark.parametrize("peer", ["near", pytest.param("far", marks=needs_stand_in)])
+def test_cuda_copies_straight_unless_its_peer_is_out_of_reach(tmp_path, peer):
     with (
-        Daemon(tmp_path, ["--devices", "cpu,cuda,cuda"], Card().env) as daemon,
+        Daemon(
+            tmp_path, ["--devices", "cpu,cuda,cuda"], Card().env | {"STAND_IN_PEER": peer}
+        ) as daemon,
         shunter.connect(daemon.address) as client,
     ):
         gpus = [device for device in client.devices() if device.target == "cuda"]
         first, again = gpus[0].name, gpus[len(gpus) // 2].name
         for route in ((first, again), (first, "cpu:0"), ("cpu:0", again)):
-            check_large_copies(client, *route)
-        assert not any(maps(device, "shunter-relay") for device in gpus)
+            check_copies(client, *route)
+        assert maps(gpus[0], "shunter-relay") == (2 if peer == "far" else 0)
 
 
 @pytest.mark.parametrize("victim", [0, 1])

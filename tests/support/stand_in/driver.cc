@@ -6,6 +6,7 @@
 #include <unistd.h>
 
 #include <cstdio>
+#include <cstdlib>
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -174,6 +175,22 @@ CUresult cuMemSetAccess(CUdeviceptr, size_t, const CUmemAccessDesc*, size_t) {
 CUresult cuMemExportToShareableHandle(void* fd, CUmemGenericAllocationHandle handle,
                                       CUmemAllocationHandleType, unsigned long long) {
   return Give(static_cast<int*>(fd), dup(static_cast<int>(handle)));
+}
+
+// With $STAND_IN_PEER, imported memory passes for another card's, which is in reach if it is
+// "near".
+CUresult cuMemImportFromShareableHandle(CUmemGenericAllocationHandle* handle, void* fd,
+                                        CUmemAllocationHandleType) {
+  return Give(handle, dup(static_cast<int>(reinterpret_cast<intptr_t>(fd))));
+}
+CUresult cuMemGetAllocationPropertiesFromHandle(CUmemAllocationProp* properties,
+                                                CUmemGenericAllocationHandle) {
+  properties->location.type = CU_MEM_LOCATION_TYPE_DEVICE;
+  return Give(&properties->location.id, std::getenv("STAND_IN_PEER") != nullptr);
+}
+CUresult cuDeviceCanAccessPeer(int* reaches, CUdevice, CUdevice) {
+  const char* peer = std::getenv("STAND_IN_PEER");
+  return Give(reaches, peer != nullptr && std::strcmp(peer, "near") == 0);
 }
 
 CUresult cuMemHostRegister(void*, size_t, unsigned) { return CUDA_SUCCESS; }

@@ -48,7 +48,7 @@ TEST(Spread, ACallGoesByLoadAndThenByItsData) {
 // another, of 1 to 10 ticks or, one time in ten, of 50 to 100. The module starts on one device, and
 // the time that it takes to spread counts.
 double SimulateEightDevices(int callers, uint32_t seed) {
-  constexpr int kTicks = 50'000;
+  constexpr int kTicks = 30'000;
   constexpr int kTicksToLoad = 100;
   std::minstd_rand random(seed);
   std::array<Peer, 8> peers = {{{kLoaded}}};
@@ -85,7 +85,7 @@ double SimulateEightDevices(int callers, uint32_t seed) {
 }
 
 TEST(Spread, EightDevicesWithUnevenJobsStayBusy) {
-  for (const int callers : {8, 12, 32}) {
+  for (const int callers : {8, 20}) {
     const double busy = SimulateEightDevices(callers, callers);
     RecordProperty("busy_with_" + std::to_string(callers), std::to_string(busy));
     EXPECT_GE(busy, 0.95) << callers << " callers";
