@@ -8,7 +8,8 @@
 namespace shunter::client::internal {
 namespace {
 
-// Asking is what starts another replica, so a client that finds them all busy asks often.
+// Asking is what starts another replica, so a client that finds them all busy asks soon. It
+// waits twice as long after each time that this brings none.
 constexpr Duration kAskWhenBusy = std::chrono::milliseconds(20);
 // Another client may have given the name to a module that is elsewhere.
 constexpr Duration kAskAnyway = std::chrono::seconds(1);
@@ -36,13 +37,15 @@ void Replicas::Forget() {
   modules_.clear();
 }
 
+bool Replicas::AllBusy(const List& list) const {
+  return std::all_of(list.begin(), list.end(),
+                     [&](const auto& one) { return board_->LoadOf(one.slot()) > 0; });
+}
+
 bool Replicas::IsStale(const Known& known) const {
   if (known.list->empty()) return false;
   const Duration age = Clock::now() - known.asked;
-  if (age > kAskAnyway) return true;
-  return age > kAskWhenBusy &&
-         std::all_of(known.list->begin(), known.list->end(),
-                     [&](const auto& one) { return board_->LoadOf(one.slot()) > 0; });
+  return age > kAskAnyway || (age > known.pause && AllBusy(*known.list));
 }
 
 absl::StatusOr<std::shared_ptr<const Replicas::List>> Replicas::Find(LocalSocket& socket,
@@ -71,7 +74,9 @@ absl::StatusOr<std::shared_ptr<const Replicas::List>> Replicas::Find(LocalSocket
     ASSIGN_OR_RETURN(board_, ipc::LoadBoard::Open(answer.fds[0].get(), Mapping::Access::kRead));
   }
   if (modules_.size() >= kMaxKnownModules) modules_.clear();
-  modules_[module] = {list, Clock::now()};
+  Known& known = modules_[module];
+  const bool in_vain = known.list && known.list->size() == list->size() && AllBusy(*list);
+  known = {list, Clock::now(), in_vain ? std::min(2 * known.pause, kAskAnyway) : kAskWhenBusy};
   return list;
 }
 

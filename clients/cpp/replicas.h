@@ -34,10 +34,13 @@ class Replicas {
   struct Known {
     std::shared_ptr<const List> list;
     Time asked;
+    // Until it is asked for again, if they are all busy.
+    Duration pause;
   };
 
   absl::StatusOr<std::shared_ptr<const List>> Find(LocalSocket& socket, const std::string& module,
                                                    const Patience& patience);
+  bool AllBusy(const List& list) const;
   bool IsStale(const Known& known) const;
 
   // The daemon has no two devices of a kind.
