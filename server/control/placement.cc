@@ -17,7 +17,10 @@ struct Snapshot {
 // Nobody has asked for a replica, so it leaves half of the memory for what they do ask for.
 bool HasRoom(const Snapshot& snapshot, const Device& device, uint64_t bytes) {
   for (size_t index = 0; index < snapshot.devices.size(); ++index) {
-    if (snapshot.devices[index]->description().uuid() != device.description().uuid()) continue;
+    // CPU devices can share a node, or one cgroup's limit.
+    if (device.target() != "cpu" &&
+        snapshot.devices[index]->description().uuid() != device.description().uuid())
+      continue;
     bytes += snapshot.workers[index]->module_bytes + snapshot.workers[index]->buffer_bytes;
   }
   return bytes <= device.description().memory_bytes() / 2;

@@ -1,6 +1,7 @@
 #include "server/control/supervisor.h"
 
 #include <fcntl.h>
+#include <sys/stat.h>
 
 #include <algorithm>
 #include <thread>
@@ -114,6 +115,8 @@ absl::Status Supervisor::StartEntry(internal::Start start) {
 }
 
 absl::StatusOr<UniqueFd> Supervisor::ShareBoard() const {
+  // Or any user could open it again through /proc, for writing.
+  if (fchmod(board_memory_.get(), S_IRUSR) != 0) return SystemError("the load board", errno);
   return OpenFile(absl::StrCat("/proc/self/fd/", board_memory_.get()), O_RDONLY);
 }
 
