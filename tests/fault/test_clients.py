@@ -21,7 +21,7 @@ X = np.arange(4, dtype=np.float32)
 KILLER = """
 import os, random, signal, sys, time, numpy as np, shunter
 
-def victim(transport):
+def victim(transport, worked):
     os.environ["SHUNTER_TRANSPORT"] = transport
     client = shunter.connect(sys.argv[1])
     model, queue, never = client.model("sample"), client.queue("cpu:0"), client.timeline()
@@ -36,14 +36,21 @@ def victim(transport):
             queue.call(model, [x], [y], signal=[(done, value)])
             blocked.fill(y.buffer, 1, wait=[(never, 1)])
         done.wait(10)
+        os.write(worked, b".")
 
 generator = random.Random(1)
 for index in range(int(sys.argv[2])):
+    heard, worked = os.pipe()
     if (pid := os.fork()) == 0:
-        victim("grpc" if index % 5 == 0 else "")
+        victim("grpc" if index % 5 == 0 else "", worked)
+    os.close(worked)
+    # However slow the machine, some die in the middle of their work.
+    if index % 4 == 0:
+        assert os.read(heard, 1)
     time.sleep(generator.uniform(0, 0.04))
     os.kill(pid, signal.SIGKILL)
     assert os.waitpid(pid, 0)[1] == signal.SIGKILL
+    os.close(heard)
 """
 
 
@@ -84,10 +91,6 @@ def test_a_thousand_killed_clients_leave_nothing_and_disturb_nobody(own_daemon, 
             bystander.join()
         assert len(answers) > 1000 and set(answers) == {True}
         assert client.devices()[0].worker_pid == processes[1]
-        # Enough of them lived to run work.
-        assert own_daemon.metrics()[
-            'shunter_submissions_total{code="OK",device="cpu:0"}'
-        ] > 2 * len(answers)
         for pid, (held, resident) in before.items():
             eventually(lambda: held_by(pid)[0] <= held[0])  # noqa: B023
             print(pid, held, held_by(pid), resident, resident_bytes(pid))
