@@ -61,8 +61,9 @@ absl::Status Allocator::Populate(std::span<std::byte> bytes, uint64_t absent, bo
   if (bytes.empty()) return absl::OkStatus();
   const uint64_t reserved = std::max(absent, kPage);
   RETURN_IF_ERROR(Reserve(reserved));
-  // A refusal has been reported when the device was opened.
-  node_.BindMemory(bytes).IgnoreError();
+  // Shared memory has one policy for all who map it, so binding another device's buffer would take
+  // it from its node. A refusal has been reported when the device was opened.
+  if (is_private || !node_.HasMemoryPolicy(bytes)) node_.BindMemory(bytes).IgnoreError();
   if (bytes.size() >= kHugePage) madvise(bytes.data(), bytes.size(), MADV_HUGEPAGE);
   // Page by page: one call for all of them would hold up every other mapping in the process. A
   // shared page comes into being when it is read, and a private one only when it is written.

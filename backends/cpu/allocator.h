@@ -43,7 +43,8 @@ class Allocator {
   // Zeroed. RESOURCE_EXHAUSTED if it does not fit.
   absl::StatusOr<std::unique_ptr<HostMemory>> Allocate(uint64_t size);
   absl::StatusOr<hal::SharedMemory> AllocateShared(uint64_t size);
-  // Takes those pages of another process's memory that do not exist yet.
+  // Takes those pages of another process's memory that do not exist yet. They go to this node,
+  // unless that memory is already bound.
   absl::Status Adopt(std::span<std::byte> bytes);
 
  private:

@@ -143,4 +143,13 @@ absl::Status Node::BindMemory(std::span<std::byte> pages) const {
   return result == 0 ? absl::OkStatus() : SystemError("mbind", errno);
 }
 
+bool Node::HasMemoryPolicy(std::span<const std::byte> pages) const {
+  const std::unique_ptr<hwloc_bitmap_s, decltype(&hwloc_bitmap_free)> nodes(hwloc_bitmap_alloc(),
+                                                                            &hwloc_bitmap_free);
+  hwloc_membind_policy_t policy = HWLOC_MEMBIND_DEFAULT;
+  return hwloc_get_area_membind(topology_.get(), pages.data(), 1, nodes.get(), &policy,
+                                HWLOC_MEMBIND_BYNODESET) == 0 &&
+         policy != HWLOC_MEMBIND_DEFAULT && policy != HWLOC_MEMBIND_FIRSTTOUCH;
+}
+
 }  // namespace shunter::cpu

@@ -47,6 +47,8 @@ class Node {
 
   // Prefers this node for pages not yet touched. When it is full they go to another.
   absl::Status BindMemory(std::span<std::byte> pages) const;
+  // Whether any process has said where the first of these pages belongs. False if Linux won't tell.
+  bool HasMemoryPolicy(std::span<const std::byte> pages) const;
 
  private:
   using CpuSet = std::shared_ptr<hwloc_bitmap_s>;
