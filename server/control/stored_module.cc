@@ -7,7 +7,15 @@
 namespace shunter::control {
 
 StoredModule::~StoredModule() {
-  for (const Placement& placement : placements_) Unload(*placement.worker);
+  internal::Request request;
+  request.set_unload_module(key_);
+  for (const Placement& placement : placements_) {
+    placement.worker->module_bytes -= file_->size();
+    placement.worker->Send(request);
+  }
+  for (const auto& [device, refuser] : refused_) {
+    if (const auto worker = refuser.lock()) worker->Send(request);
+  }
 }
 
 void StoredModule::Configure(internal::Policy policy, std::map<std::string, uint32_t> instances,
@@ -72,20 +80,14 @@ void StoredModule::Settle(const std::shared_ptr<Worker>& worker, const absl::Sta
   const std::vector<Done> waiting = std::exchange(placement->waiting, {});
   placement->loaded = true;
   if (!status.ok()) {
-    // The next call that comes to this device tries again.
-    refused_.insert(worker->device());
+    // The next call that comes to this device tries again. Until then the worker keeps the failure,
+    // for the submissions that are still on their way to it.
+    refused_[worker->device()] = worker;
     placements_.erase(placement);
-    Unload(*worker);
+    worker->module_bytes -= file_->size();
   }
   lock.unlock();
   for (const Done& loaded : waiting) loaded(WithContext(status, worker->device()));
-}
-
-void StoredModule::Unload(Worker& worker) const {
-  worker.module_bytes -= file_->size();
-  internal::Request request;
-  request.set_unload_module(key_);
-  worker.Send(request);
 }
 
 v1::Module StoredModule::Describe() const {

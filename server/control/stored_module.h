@@ -5,7 +5,6 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <set>
 #include <string>
 #include <vector>
 
@@ -57,7 +56,6 @@ class StoredModule : public std::enable_shared_from_this<StoredModule> {
   };
 
   void Settle(const std::shared_ptr<Worker>& worker, const absl::Status& status);
-  void Unload(Worker& worker) const;
 
   const uint64_t key_;
   const std::shared_ptr<const module::Module> file_;
@@ -68,7 +66,7 @@ class StoredModule : public std::enable_shared_from_this<StoredModule> {
   mutable std::mutex mutex_;
   std::vector<Placement> placements_;
   // The devices on which a load has failed.
-  std::set<std::string> refused_;
+  std::map<std::string, std::weak_ptr<Worker>> refused_;
 };
 
 }  // namespace shunter::control

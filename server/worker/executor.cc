@@ -245,7 +245,7 @@ absl::Status Executor::PrepareCall(uint64_t id, Work& work) {
   }
   Eventual<LoadedModule>* module = programs_.FindModule(work.module);
   if (module == nullptr) {
-    return absl::UnavailableError("the module could not be put on the device; try again");
+    return absl::UnavailableError("the module is no longer on the device; try again");
   }
   module->Then([this, id](const Eventual<LoadedModule>::Result& loaded) {
     absl::Status status = loaded.ok() ? PrepareProgram(id, *loaded) : loaded.status();

@@ -71,7 +71,11 @@ class Executor : private scheduler::Scheduler::Owner {
   Time next_deadline() const { return scheduler_.next_deadline(); }
   bool device_busy() const { return scheduler_.device_busy(); }
   const Timeline* FindTimeline(uint64_t id) const { return scheduler_.Find(id); }
-  bool HasModule(uint64_t key) { return programs_.FindModule(key) != nullptr; }
+  // Whether it is loaded or loading.
+  bool HasModule(uint64_t key) {
+    const Eventual<LoadedModule>* module = programs_.FindModule(key);
+    return module != nullptr && !module->failed();
+  }
   // Rises when a program makes way for another. Whoever keeps Work should then let it go.
   uint64_t evictions() const { return programs_.evictions(); }
 

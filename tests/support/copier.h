@@ -22,8 +22,8 @@ Message Parse(const std::string& text) {
 
 // A module file. Its entry point copies x: u8[n] to y, and `weight`, of 4 bytes, to w. It stores
 // the weight under two names.
-inline UniqueFd CopierFile(const std::string& weight = "abcd") {
-  const auto manifest = Parse<module::v1::Manifest>(R"(
+inline UniqueFd CopierFile(const std::string& weight = "abcd", const std::string& target = "cpu") {
+  auto manifest = Parse<module::v1::Manifest>(R"(
       name: "copier"
       weights { name: "weight" data { file: "weight" } }
       weights { name: "tied" data { file: "weight" } }
@@ -34,12 +34,12 @@ inline UniqueFd CopierFile(const std::string& weight = "abcd") {
         outputs { name: "y" type: U8 shape: "n" }
         outputs { name: "w" type: U8 shape: "4" }
         programs {
-          targets: "cpu"
           commands { copy { from { buffer: "x" } to { buffer: "y" } } }
           commands { copy { from { buffer: "tied" } to { buffer: "w" } } }
           commands { copy { from { buffer: "weight" } to { buffer: "w" } } }
         }
       })");
+  manifest.mutable_entry_points(0)->mutable_programs(0)->add_targets(target);
   UniqueFd file(memfd_create("copier", MFD_CLOEXEC));
   EXPECT_OK(
       module::WriteModule(manifest, {{"weight", std::as_bytes(std::span(weight))}}, file.get()));

@@ -168,6 +168,23 @@ TEST_F(DaemonTest, WorkersDeathFailsItsWorkAndItsQueuesCarryOn) {
   EXPECT_EQ(Invoke("x").value(), "xabcd");
 }
 
+TEST_F(DaemonTest, CallThatArrivesAfterItsModuleFailedToLoadGetsTheCause) {
+  UniqueFd file = test::CopierFile("abcd", "cuda");
+  ASSERT_OK_AND_ASSIGN(auto opened,
+                       module::Module::Open(file.get(), module::Module::Checksum::kTrust));
+  const auto stored = std::make_shared<StoredModule>(1000, std::move(opened), std::move(file));
+  const std::shared_ptr<Worker> worker = device().link()->worker;
+  const Later placed;
+  ASSERT_OK(stored->PlaceOn(worker, placed));
+  EXPECT_TRUE(Fails(placed.Get(), StatusCode::kFailedPrecondition, "no program for cpu"));
+
+  auto request = test::Parse<internal::Request>("submit { module: 1000 submission { call {} } }");
+  request.set_id(worker->NewId());
+  const Later called;
+  ASSERT_OK(worker->Call(request, called));
+  EXPECT_TRUE(Fails(called.Get(), StatusCode::kFailedPrecondition, "no program for cpu"));
+}
+
 TEST_F(DaemonTest, ReleasedTimelineFailsOnlyOnceNothingCanSignalIt) {
   ASSERT_OK_AND_ASSIGN(const auto session, daemon_->OpenSession("test"));
   const uint64_t gate = session->CreateTimeline().value();
