@@ -24,6 +24,7 @@ inline constexpr int kMaxDimensions = 32;
 inline constexpr int kMaxParameters = 256;
 inline constexpr int kMaxPrograms = 64;
 inline constexpr int kMaxScratchBuffers = 65536;
+inline constexpr int kMaxRequirements = 4096;
 inline constexpr int kMaxCommands = 65536;
 inline constexpr int kMaxArguments = 256;
 

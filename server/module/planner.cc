@@ -37,6 +37,11 @@ class Planner {
       return plan;
     }
     ASSIGN_OR_RETURN(const v1::Program* program, ChooseProgram(target));
+    for (const v1::Requirement& requirement : program->requirements()) {
+      ASSIGN_OR_RETURN(const int64_t holds,
+                       Evaluate("requirement", requirement.holds(), INT64_MIN, INT64_MAX));
+      if (holds == 0) return Invalid(requirement.message());
+    }
     for (const v1::Scratch& scratch : program->scratch()) {
       const absl::StatusOr<int64_t> size = Evaluate("size", scratch.size(), 0, kMaxBytes);
       if (!size.ok()) return WithContext(size.status(), "scratch " + Quote(scratch.name()));

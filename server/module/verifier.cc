@@ -292,6 +292,10 @@ class Verifier {
     program_ = &program;
     RETURN_IF_ERROR(CheckTargets(program));
     RETURN_IF_ERROR(CheckOptionalExpression("when", program.when()));
+    RETURN_IF_ERROR(
+        Each(program.requirements(),
+             {"requirement", v1::Program::kRequirementsFieldNumber, 0, kMaxRequirements},
+             &Verifier::CheckRequirement));
     RETURN_IF_ERROR(Each(program.scratch(),
                          {"scratch", v1::Program::kScratchFieldNumber, 0, kMaxScratchBuffers},
                          &Verifier::CheckScratch));
@@ -306,6 +310,12 @@ class Verifier {
     }
     Forget(program.scratch());
     return absl::OkStatus();
+  }
+
+  absl::Status CheckRequirement(const v1::Requirement& requirement) {
+    if (requirement.message().empty()) return Invalid("message is missing");
+    RETURN_IF_ERROR(CheckText("message", requirement.message()));
+    return CheckExpression("holds", requirement.holds());
   }
 
   absl::Status CheckScratch(const v1::Scratch& scratch) {

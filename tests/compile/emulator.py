@@ -35,17 +35,17 @@ class Emulator:
     def __enter__(self):
         self._sources = {}
         self._patches = contextlib.ExitStack()
-        pack, add_dispatch = manifest.pack, kernels.add_dispatch
+        write, add_dispatch = manifest.write, kernels.add_dispatch
 
         def record_contents(contents, *rest):
             self.contents = contents
-            pack(contents, *rest)
+            return write(contents, *rest)
 
         def record_source(contents, program, binaries, *rest):
             add_dispatch(contents, program, binaries, *rest)
             self._sources[program["commands"][-1]["dispatch"]["kernel"]] = binaries[0].src
 
-        self._patches.enter_context(mock.patch.object(manifest, "pack", record_contents))
+        self._patches.enter_context(mock.patch.object(manifest, "write", record_contents))
         self._patches.enter_context(mock.patch.object(kernels, "add_dispatch", record_source))
         return self
 

@@ -40,8 +40,11 @@ absl::StatusOr<std::vector<std::string>> TryPlanning(const Module& module) {
   for (const EntryPoint& entry_point : module.entry_points()) {
     const std::set<Shape> corners = CornersOf(entry_point.manifest());
     std::set<std::string> targets;
+    // Requirements may rule out every corner, and still leave shapes between them.
+    bool restricted = false;
     for (const v1::Program& program : entry_point.manifest().programs()) {
       targets.insert(program.targets().begin(), program.targets().end());
+      restricted |= !program.requirements().empty() && corners.size() > 1;
     }
     for (const std::string& target : targets) {
       std::vector<absl::Status> failures;
@@ -50,7 +53,9 @@ absl::StatusOr<std::vector<std::string>> TryPlanning(const Module& module) {
         if (!status.ok()) failures.push_back(status);
       }
       if (failures.empty()) continue;
-      if (failures.size() == corners.size()) return WithContext(failures.front(), "on " + target);
+      if (failures.size() == corners.size() && !restricted) {
+        return WithContext(failures.front(), "on " + target);
+      }
       warnings.push_back("some calls will fail on " + target + ": " +
                          std::string(failures.front().message()));
     }

@@ -83,6 +83,17 @@ TEST(Planner, TakesTheFirstProgramThatApplies) {
   EXPECT_EQ(PlanAt(*module, {2}, "cpu").value().commands[0].label, "any");
 }
 
+TEST(Planner, RefusesACallThatBreaksARequirementOfItsProgram) {
+  ASSERT_OK_AND_ASSIGN(const auto module, Build(WithProgram(R"(
+      when: "n > 1" commands { fill { to { buffer: "y" } } }
+      requirements { holds: "-n" message: "any number but 0 holds" }
+      requirements { holds: "n % 2 == 0" message: "n must be even" } }
+      programs { targets: "cuda" commands { fill { to { buffer: "y" } } })")));
+  EXPECT_OK(PlanAt(*module, {1}));
+  EXPECT_OK(PlanAt(*module, {2}));
+  EXPECT_TRUE(Refused(PlanAt(*module, {3}), "m/forward at n=3: n must be even"));
+}
+
 TEST(Planner, RefusesNumbersOutOfRange) {
   EXPECT_EQ(PlanOne("label: 'tail' fill { to { buffer: 'y' offset: '1' size: 'n * 32' } }")
                 .status()

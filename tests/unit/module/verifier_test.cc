@@ -75,6 +75,15 @@ TEST(Verifier, ProgramsCoverTheirTargets) {
   });
 }
 
+TEST(Verifier, RequirementsHaveAConditionAndAMessage) {
+  ExpectRefused({
+      {"programs {", "programs { requirements { holds: 'n > 1' }", "message is missing"},
+      {"programs {", "programs { requirements { message: 'why' }", "holds"},
+      {"programs {", "programs { requirements { holds: 'm > 1' message: 'why' }", "\"m\""},
+      {"programs {", "programs { requirements { holds: '1' message: 'a\\nb' }", "printable"},
+  });
+}
+
 TEST(Verifier, CommandsNameWhatExistsAndWriteWhatTheyMay) {
   ExpectRefused({
       {"kernel: \"k\"", "kernel: 'j'", "command \"mix\": no kernel is named \"j\""},
