@@ -10,6 +10,7 @@ GRPC = ("grpc/", "grpcpp/", "shunter/v1/shunter.grpc.pb.h", "inference/grpc_serv
 KSERVE = ("inference/model_config.pb.h", "inference/grpc_service.pb.h")
 MESSAGES = ("google/protobuf/", "shunter/v1/types.pb.h", "shunter/v1/shunter.pb.h")
 RING = ("proto/ipc/", "shunter/local/", *MESSAGES)
+PUBLIC = ("shunter/client.h", "shunter/types.h", "shunter/vulkan.h", "shunter/abi.h")
 WORKER = ("shunter/internal/", *RING)
 # What a folder's files may include of the project, gRPC and Protobuf, besides their own folder.
 ALLOWED = {
@@ -27,7 +28,7 @@ ALLOWED = {
     "server/control/": ("base/", "backends/hal/memory.h", "server/module/", *WORKER),
     "server/serving/": ("base/", "server/control/", "server/module/", *KSERVE, *WORKER),
     "server/api/": ("base/", "server/control/", "server/serving/", *KSERVE, *RING, *GRPC),
-    "clients/": ("base/", "shunter/client.h", "shunter/types.h", "shunter/abi.h", *RING, *GRPC),
+    "clients/": ("base/", *PUBLIC, *RING, *GRPC),
 }
 EXCEPTIONS = {
     "server/api/kserve/elements.h": ("kernels/cpu/element.h",),

@@ -17,6 +17,7 @@
 #include "backends/hal/memory.h"
 #include "backends/hal/model.h"
 #include "backends/hal/plan.h"
+#include "backends/hal/semaphore.h"
 
 namespace shunter::hal {
 
@@ -43,6 +44,8 @@ struct Capabilities {
   // The types of gemm besides f32.
   bool gemm_16_bit = true;
   bool gemm_f64 = true;
+  // Its limits are tighter than the module format's, so CheckLimits is worth calling.
+  bool has_limits = false;
 };
 
 struct DeviceInfo {
@@ -56,6 +59,8 @@ struct DeviceInfo {
   Capabilities capabilities;
   // A GPU emulated on the CPU.
   bool software = false;
+  // For a Vulkan device, whose opaque fds mean something only to the same driver.
+  std::string driver_uuid;
 };
 
 struct DeviceOptions {
@@ -137,6 +142,18 @@ class Device {
     return absl::InvalidArgumentError("the fd is not a memfd, which is all that this device takes");
   }
 
+  // The whole of a Vulkan allocation that the device's own driver has exported as an opaque fd.
+  virtual absl::StatusOr<std::unique_ptr<Memory>> ImportVulkanFd(int /*fd*/, uint64_t /*size*/,
+                                                                 uint32_t /*memory_type*/) {
+    return absl::FailedPreconditionError("only a vulkan device takes Vulkan's memory");
+  }
+
+  // Imports a timeline semaphore of the device's own driver or, if `fd` is absent, exports a new
+  // one that stands at 0. Quick enough for the scheduler thread.
+  virtual absl::StatusOr<SharedSemaphore> ShareSemaphore(const UniqueFd& /*fd*/) {
+    return absl::FailedPreconditionError("only a vulkan device shares semaphores");
+  }
+
   // The first `size` bytes of what another process has named with cudaIpcGetMemHandle.
   virtual absl::StatusOr<std::unique_ptr<Memory>> ImportIpcHandle(std::string_view /*handle*/,
                                                                   uint64_t /*size*/) {
@@ -156,6 +173,12 @@ class Device {
 
   virtual absl::StatusOr<std::unique_ptr<Model>> LoadModel(const ModelSource& /*source*/) {
     return absl::FailedPreconditionError("this device runs no ONNX models");
+  }
+
+  // Fails if Prepare would refuse the plan for a limit of the device. It allocates nothing, and
+  // looks at each command alone, so the plan may be an outline that could not run.
+  virtual absl::Status CheckLimits(const Plan& /*plan*/, const Resources& /*resources*/) {
+    return absl::OkStatus();
   }
 
   // Chooses algorithms, and refuses commands that the device cannot run.

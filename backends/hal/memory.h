@@ -24,6 +24,8 @@ enum class FdKind {
   kCuda,
   // For importing only: as kCuda, but it may be on any GPU that this one can reach.
   kCudaPeer,
+  // An opaque fd of the device's Vulkan driver.
+  kVulkan,
 };
 
 // Memory with an allocation to itself, which its fd keeps alive and exposes in full.
@@ -33,6 +35,8 @@ struct SharedMemory {
   // Absent if the memory is empty, or if the device cannot export it and only copies reach it.
   UniqueFd fd;
   uint64_t mapped_size = 0;
+  // For kVulkan, the index of its type of memory.
+  uint32_t memory_type = 0;
 };
 
 // Part of a Memory, already checked to lie within it.

@@ -128,8 +128,10 @@ absl::Status Allocator::Upload(const std::function<void(const Commands&)>& recor
 }
 
 absl::StatusOr<hal::SharedMemory> Allocator::AllocateShared(uint64_t size) {
+  const Card& card = context_.card();
+  if (!card.unified && card.shares_memory && size > 0) return AllocateExported(size);
   hal::SharedMemory shared;
-  if (!context_.card().unified || size == 0) {
+  if (!card.unified || size == 0) {
     ASSIGN_OR_RETURN(shared.memory, AllocateZeroed(size));
     return shared;
   }
@@ -142,6 +144,33 @@ absl::StatusOr<hal::SharedMemory> Allocator::AllocateShared(uint64_t size) {
   shared.memory = std::move(memory);
   shared.mapped_size = size;
   return shared;
+}
+
+absl::StatusOr<hal::SharedMemory> Allocator::AllocateExported(uint64_t size) {
+  RETURN_IF_ERROR(context_.health());
+  ASSIGN_OR_RETURN(const auto block, Insist([&] { return heaps_.AllocateExportable(size); }));
+  ASSIGN_OR_RETURN(UniqueFd fd, heaps_.Export(*block));
+  std::unique_ptr<Memory> memory = Describe(block, 0, size);
+  memory->external = true;
+  const std::lock_guard lock(upload_mutex_);
+  RETURN_IF_ERROR(Upload([&](const Commands& commands) {
+    commands.Fill(memory->Part(0, block->size), 0);
+    commands.Release({&memory->region.buffer, 1});
+  }));
+  return hal::SharedMemory{std::move(memory), hal::FdKind::kVulkan, std::move(fd), block->size,
+                           block->type};
+}
+
+Allocator::Result Allocator::ImportFd(int fd, uint64_t size, uint32_t memory_type) {
+  RETURN_IF_ERROR(context_.health());
+  if (!context_.card().shares_memory) {
+    return absl::FailedPreconditionError(context_.card().name +
+                                         " does not import memory by fd; use a host buffer");
+  }
+  ASSIGN_OR_RETURN(const auto block, Insist([&] { return heaps_.Import(fd, size, memory_type); }));
+  std::unique_ptr<Memory> memory = Describe(block, 0, size);
+  memory->external = true;
+  return memory;
 }
 
 Allocator::Result Allocator::ImportHost(std::span<std::byte> bytes) {

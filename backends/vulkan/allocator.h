@@ -25,6 +25,7 @@ class Allocator {
   explicit Allocator(Context& context) : context_(context), heaps_(context) {}
 
   uint64_t device_bytes() const { return heaps_.device_bytes(); }
+  absl::Status CheckSize(uint64_t size) const { return heaps_.CheckSize(size); }
   // For Commands.
   VkBuffer patterns() const { return patterns_->buffer.get(); }
 
@@ -32,8 +33,9 @@ class Allocator {
   Result Allocate(uint64_t size);
   Result AllocateZeroed(uint64_t size);
   Result AllocateCopy(std::span<const std::byte> bytes);
-  // A memfd if the device's memory is the host's. Otherwise it has no fd.
+  // A memfd if the device's memory is the host's. Otherwise an opaque fd, if the driver has those.
   absl::StatusOr<hal::SharedMemory> AllocateShared(uint64_t size);
+  Result ImportFd(int fd, uint64_t size, uint32_t memory_type);
   // Has a Shadow if the driver will not take the pages.
   Result ImportHost(std::span<std::byte> bytes);
 
@@ -46,6 +48,7 @@ class Allocator {
 
   std::unique_ptr<Memory> Describe(const std::shared_ptr<Block>& block, uint64_t offset,
                                    uint64_t size);
+  absl::StatusOr<hal::SharedMemory> AllocateExported(uint64_t size);
   // Null if no slab has room and there is none for another.
   std::unique_ptr<Memory> Carve(uint64_t size);
   void Return(Slabs::iterator slab, uint64_t offset, uint64_t size);

@@ -9,18 +9,20 @@
 
 #include "absl/status/status.h"
 
-#define SHUNTER_VULKAN_INSTANCE_CALLS(X)  \
-  X(vkCreateDebugUtilsMessengerEXT)       \
-  X(vkCreateDevice)                       \
-  X(vkDestroyDebugUtilsMessengerEXT)      \
-  X(vkDestroyInstance)                    \
-  X(vkEnumerateDeviceExtensionProperties) \
-  X(vkEnumeratePhysicalDevices)           \
-  X(vkGetDeviceProcAddr)                  \
-  X(vkGetPhysicalDeviceFeatures2)         \
-  X(vkGetPhysicalDeviceMemoryProperties)  \
-  X(vkGetPhysicalDeviceProperties)        \
-  X(vkGetPhysicalDeviceProperties2)       \
+#define SHUNTER_VULKAN_INSTANCE_CALLS(X)            \
+  X(vkCreateDebugUtilsMessengerEXT)                 \
+  X(vkCreateDevice)                                 \
+  X(vkDestroyDebugUtilsMessengerEXT)                \
+  X(vkDestroyInstance)                              \
+  X(vkEnumerateDeviceExtensionProperties)           \
+  X(vkEnumeratePhysicalDevices)                     \
+  X(vkGetDeviceProcAddr)                            \
+  X(vkGetPhysicalDeviceExternalBufferProperties)    \
+  X(vkGetPhysicalDeviceExternalSemaphoreProperties) \
+  X(vkGetPhysicalDeviceFeatures2)                   \
+  X(vkGetPhysicalDeviceMemoryProperties)            \
+  X(vkGetPhysicalDeviceProperties)                  \
+  X(vkGetPhysicalDeviceProperties2)                 \
   X(vkGetPhysicalDeviceQueueFamilyProperties)
 
 #define SHUNTER_VULKAN_DEVICE_CALLS(X)   \
@@ -57,11 +59,15 @@
   X(vkFreeMemory)                        \
   X(vkGetBufferMemoryRequirements)       \
   X(vkGetDeviceQueue)                    \
+  X(vkGetMemoryFdKHR)                    \
   X(vkGetMemoryHostPointerPropertiesEXT) \
   X(vkGetPipelineCacheData)              \
   X(vkGetSemaphoreCounterValue)          \
+  X(vkGetSemaphoreFdKHR)                 \
+  X(vkImportSemaphoreFdKHR)              \
   X(vkMapMemory)                         \
   X(vkQueueSubmit)                       \
+  X(vkSignalSemaphore)                   \
   X(vkWaitSemaphores)
 
 namespace shunter::vulkan {
@@ -74,6 +80,13 @@ struct Api {
   SHUNTER_VULKAN_DEVICE_CALLS(SHUNTER_VULKAN_DECLARE)
 #undef SHUNTER_VULKAN_DECLARE
 };
+
+// Of every buffer.
+inline constexpr VkBufferUsageFlags kBufferUsage = VK_BUFFER_USAGE_STORAGE_BUFFER_BIT |
+                                                   VK_BUFFER_USAGE_TRANSFER_SRC_BIT |
+                                                   VK_BUFFER_USAGE_TRANSFER_DST_BIT;
+inline constexpr auto kOpaqueMemory = VK_EXTERNAL_MEMORY_HANDLE_TYPE_OPAQUE_FD_BIT;
+inline constexpr auto kOpaqueSemaphore = VK_EXTERNAL_SEMAPHORE_HANDLE_TYPE_OPAQUE_FD_BIT;
 
 template <typename Handle>
 using Owned = std::unique_ptr<std::remove_pointer_t<Handle>, std::function<void(Handle)>>;

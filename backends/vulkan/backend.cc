@@ -10,6 +10,7 @@
 #include "backends/vulkan/lanes.h"
 #include "backends/vulkan/pipelines.h"
 #include "backends/vulkan/program.h"
+#include "backends/vulkan/semaphore.h"
 
 namespace shunter::vulkan {
 namespace {
@@ -29,14 +30,17 @@ class Device final : public hal::Device {
         .uuid = card.uuid,
         .architecture = card.architecture(),
         .memory_bytes = allocator_->device_bytes(),
+        .numa_node = card.numa_node,
         .capabilities = {.compute_lanes = static_cast<uint32_t>(context_->lane_queues().size() - 1),
                          .chains_work = true,
                          .shares_host_memory = card.unified,
                          // Polling is quicker, but would take a core from a software device.
                          .wakes = card.software,
                          .gemm_16_bit = card.Has(kStorageBuffer16BitAccess),
-                         .gemm_f64 = card.Has(kFloat64)},
-        .software = card.software};
+                         .gemm_f64 = card.Has(kFloat64),
+                         .has_limits = true},
+        .software = card.software,
+        .driver_uuid = card.driver_uuid};
     return lanes_.Open(allocator_->patterns(), plain_replay_,
                        info_.capabilities.wakes ? options.wake : nullptr);
   }
@@ -50,6 +54,13 @@ class Device final : public hal::Device {
   absl::StatusOr<hal::SharedMemory> AllocateShared(uint64_t size) override {
     return allocator_->AllocateShared(size);
   }
+  absl::StatusOr<std::unique_ptr<hal::Memory>> ImportVulkanFd(int fd, uint64_t size,
+                                                              uint32_t memory_type) override {
+    return allocator_->ImportFd(fd, size, memory_type);
+  }
+  absl::StatusOr<hal::SharedSemaphore> ShareSemaphore(const UniqueFd& fd) override {
+    return vulkan::ShareSemaphore(*context_, fd);
+  }
   absl::StatusOr<std::unique_ptr<hal::Memory>> ImportHost(std::span<std::byte> bytes) override {
     return allocator_->ImportHost(bytes);
   }
@@ -60,6 +71,13 @@ class Device final : public hal::Device {
   absl::StatusOr<std::unique_ptr<hal::Kernel>> LoadKernel(
       const hal::KernelSource& source) override {
     return pipelines_->Load(source);
+  }
+
+  absl::Status CheckLimits(const hal::Plan& plan, const hal::Resources& resources) override {
+    const auto program =
+        Program::Translate(plan, resources, context_->card(), *pipelines_, plain_replay_);
+    RETURN_IF_ERROR(WithContext(program.status(), plan.label));
+    return WithContext(allocator_->CheckSize(plan.scratch_size), plan.label + ": scratch");
   }
 
   absl::StatusOr<std::unique_ptr<hal::Executable>> Prepare(

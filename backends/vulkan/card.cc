@@ -2,9 +2,11 @@
 
 #include <algorithm>
 #include <array>
+#include <fstream>
 #include <string_view>
 
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_format.h"
 #include "base/status.h"
 
 namespace shunter::vulkan {
@@ -33,11 +35,14 @@ std::string FormatUuid(const uint8_t* bytes) {
   return text;
 }
 
+bool Offers(const std::vector<VkExtensionProperties>& offered, std::string_view name) {
+  return std::ranges::any_of(offered, [&](const auto& one) { return one.extensionName == name; });
+}
+
 // Adds the extension to those to enable, if the device has it.
 bool TakeExtension(const std::vector<VkExtensionProperties>& offered, const char* name,
                    Card& card) {
-  const bool found = std::ranges::any_of(
-      offered, [&](const auto& one) { return std::string_view(one.extensionName) == name; });
+  const bool found = Offers(offered, name);
   if (found) card.extensions.push_back(name);
   return found;
 }
@@ -102,6 +107,9 @@ void ReadProperties(const Api& api, bool imports, Card& card) {
   api.vkGetPhysicalDeviceProperties2(card.handle, &all);
 
   card.uuid = FormatUuid(v11.deviceUUID);
+  card.driver_uuid = FormatUuid(v11.driverUUID);
+  // Failure is passed on as the highest value, which must be within reach of any other.
+  if (v12.maxTimelineSemaphoreValueDifference != UINT64_MAX) card.shares_semaphores = false;
   card.cuts_loops_short = v12.driverID == VK_DRIVER_ID_MESA_LLVMPIPE;
   card.most_allocation_bytes = v11.maxMemoryAllocationSize;
   if (card.has_version_1_3) {
@@ -115,6 +123,44 @@ void ReadProperties(const Api& api, bool imports, Card& card) {
       card.capabilities.push_back(kGroupNonUniform + bit);
     }
   }
+}
+
+// A dedicated allocation can be bound only to an exact copy of its buffer, which an application
+// with other queue families could not make.
+bool SharesMemory(const Api& api, VkPhysicalDevice device) {
+  const VkPhysicalDeviceExternalBufferInfo buffer = {
+      .sType = VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_EXTERNAL_BUFFER_INFO,
+      .usage = kBufferUsage,
+      .handleType = kOpaqueMemory};
+  VkExternalBufferProperties found = {VK_STRUCTURE_TYPE_EXTERNAL_BUFFER_PROPERTIES};
+  api.vkGetPhysicalDeviceExternalBufferProperties(device, &buffer, &found);
+  constexpr VkExternalMemoryFeatureFlags kBothWays =
+      VK_EXTERNAL_MEMORY_FEATURE_EXPORTABLE_BIT | VK_EXTERNAL_MEMORY_FEATURE_IMPORTABLE_BIT;
+  return (found.externalMemoryProperties.externalMemoryFeatures &
+          (kBothWays | VK_EXTERNAL_MEMORY_FEATURE_DEDICATED_ONLY_BIT)) == kBothWays;
+}
+
+bool SharesSemaphores(const Api& api, VkPhysicalDevice device) {
+  const VkSemaphoreTypeCreateInfo type = {.sType = VK_STRUCTURE_TYPE_SEMAPHORE_TYPE_CREATE_INFO,
+                                          .semaphoreType = VK_SEMAPHORE_TYPE_TIMELINE};
+  const VkPhysicalDeviceExternalSemaphoreInfo semaphore = {
+      VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_EXTERNAL_SEMAPHORE_INFO, &type, kOpaqueSemaphore};
+  VkExternalSemaphoreProperties found = {VK_STRUCTURE_TYPE_EXTERNAL_SEMAPHORE_PROPERTIES};
+  api.vkGetPhysicalDeviceExternalSemaphoreProperties(device, &semaphore, &found);
+  constexpr VkExternalSemaphoreFeatureFlags kBothWays =
+      VK_EXTERNAL_SEMAPHORE_FEATURE_EXPORTABLE_BIT | VK_EXTERNAL_SEMAPHORE_FEATURE_IMPORTABLE_BIT;
+  return (found.externalSemaphoreFeatures & kBothWays) == kBothWays;
+}
+
+int FindNumaNode(const Api& api, VkPhysicalDevice device) {
+  VkPhysicalDevicePCIBusInfoPropertiesEXT bus = {
+      VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PCI_BUS_INFO_PROPERTIES_EXT};
+  VkPhysicalDeviceProperties2 all = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PROPERTIES_2, &bus};
+  api.vkGetPhysicalDeviceProperties2(device, &all);
+  std::ifstream file(absl::StrFormat("/sys/bus/pci/devices/%04x:%02x:%02x.%x/numa_node",
+                                     bus.pciDomain, bus.pciBus, bus.pciDevice, bus.pciFunction));
+  int node = -1;
+  return file >> node ? node : -1;
 }
 
 }  // namespace
@@ -153,6 +199,14 @@ absl::StatusOr<Card> Card::Examine(const Instance& instance, uint32_t index) {
   const bool robust = TakeExtension(extensions, VK_EXT_ROBUSTNESS_2_EXTENSION_NAME, card);
   const bool imports = TakeExtension(extensions, VK_EXT_EXTERNAL_MEMORY_HOST_EXTENSION_NAME, card);
   card.unified = card.software && imports;
+  card.shares_memory = SharesMemory(api, card.handle) &&
+                       TakeExtension(extensions, VK_KHR_EXTERNAL_MEMORY_FD_EXTENSION_NAME, card);
+  card.shares_semaphores =
+      SharesSemaphores(api, card.handle) &&
+      TakeExtension(extensions, VK_KHR_EXTERNAL_SEMAPHORE_FD_EXTENSION_NAME, card);
+  if (Offers(extensions, VK_EXT_PCI_BUS_INFO_EXTENSION_NAME)) {
+    card.numa_node = FindNumaNode(api, card.handle);
+  }
 
   Features offered;
   api.vkGetPhysicalDeviceFeatures2(card.handle, offered.Link(card.has_version_1_3, robust));

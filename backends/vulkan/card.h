@@ -64,6 +64,9 @@ struct Card {
   VkPhysicalDevice handle = nullptr;
   std::string name;
   std::string uuid;
+  std::string driver_uuid;
+  // -1 if unknown.
+  int numa_node = -1;
   VkPhysicalDeviceProperties properties = {};
   VkPhysicalDeviceMemoryProperties memory = {};
   std::vector<VkQueueFamilyProperties> families;
@@ -77,6 +80,9 @@ struct Card {
   uint32_t most_bindings = 0;
   // Zero if it imports no host memory.
   uint64_t import_alignment = 0;
+  // It both exports and imports these as opaque fds.
+  bool shares_memory = false;
+  bool shares_semaphores = false;
 
   // Those to enable.
   Features features;

@@ -15,6 +15,28 @@ bool IsRun(const hal::Operation& operation) { return std::holds_alternative<hal:
 
 const Program& ProgramOf(const hal::Run& run) { return static_cast<Program&>(*run.executable); }
 
+// Each once.
+std::vector<VkBuffer> ListExternal(std::span<const hal::Operation> operations) {
+  std::vector<VkBuffer> buffers;
+  const auto add = [&](const hal::Span& span) {
+    const Memory& memory = MemoryOf(span);
+    if (memory.external && std::ranges::count(buffers, memory.region.buffer) == 0) {
+      buffers.push_back(memory.region.buffer);
+    }
+  };
+  for (const hal::Operation& operation : operations) {
+    if (const auto* run = std::get_if<hal::Run>(&operation)) {
+      std::ranges::for_each(run->bindings, add);
+    } else if (const auto* transfer = std::get_if<hal::Transfer>(&operation)) {
+      add(transfer->from);
+      add(transfer->to);
+    } else if (const auto* clear = std::get_if<hal::Clear>(&operation)) {
+      add(clear->to);
+    }
+  }
+  return buffers;
+}
+
 }  // namespace
 
 absl::StatusOr<std::vector<CommandCache::Recorded>> CommandCache::Find(
@@ -70,6 +92,8 @@ absl::StatusOr<CommandCache::Recorded> CommandCache::FindOne(
 absl::StatusOr<CommandCache::Recorded> CommandCache::Record(
     std::span<const hal::Operation> operations) {
   ASSIGN_OR_RETURN(Commands commands, Commands::Begin(context_, pool_.get(), patterns_, keeps_));
+  const std::vector<VkBuffer> external = ListExternal(operations);
+  commands.Acquire(external);
   for (const hal::Operation& operation : operations) {
     if (&operation != operations.data()) commands.Barrier();
     if (const auto* run = std::get_if<hal::Run>(&operation)) {
@@ -82,6 +106,7 @@ absl::StatusOr<CommandCache::Recorded> CommandCache::Record(
       return absl::InternalError("a device that has loaded no ONNX model was given one to run");
     }
   }
+  commands.Release(external);
   RETURN_IF_ERROR(commands.End());
   return std::make_shared<const Commands>(std::move(commands));
 }

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "absl/container/inlined_vector.h"
+
 namespace shunter::vulkan {
 
 absl::StatusOr<Commands> Commands::Begin(Context& context, VkCommandPool pool, VkBuffer patterns,
@@ -44,6 +46,34 @@ void Commands::Barrier(VkPipelineStageFlags stage, VkAccessFlags access) const {
                                    .dstAccessMask = access};
   context_->api().vkCmdPipelineBarrier(handle(), VK_PIPELINE_STAGE_ALL_COMMANDS_BIT, stage, 0, 1,
                                        &barrier, 0, nullptr, 0, nullptr);
+}
+
+uint32_t Commands::own_family() const {
+  // With several, buffers are shared among them all.
+  return context_->families().size() > 1 ? VK_QUEUE_FAMILY_IGNORED : context_->families()[0];
+}
+
+void Commands::Acquire(std::span<const VkBuffer> buffers) const {
+  HandOver(buffers, {.dstAccessMask = VK_ACCESS_MEMORY_READ_BIT | VK_ACCESS_MEMORY_WRITE_BIT,
+                     .srcQueueFamilyIndex = VK_QUEUE_FAMILY_EXTERNAL,
+                     .dstQueueFamilyIndex = own_family()});
+}
+
+void Commands::Release(std::span<const VkBuffer> buffers) const {
+  HandOver(buffers, {.srcAccessMask = VK_ACCESS_MEMORY_WRITE_BIT,
+                     .srcQueueFamilyIndex = own_family(),
+                     .dstQueueFamilyIndex = VK_QUEUE_FAMILY_EXTERNAL});
+}
+
+void Commands::HandOver(std::span<const VkBuffer> buffers, VkBufferMemoryBarrier barrier) const {
+  if (buffers.empty()) return;
+  barrier.sType = VK_STRUCTURE_TYPE_BUFFER_MEMORY_BARRIER;
+  barrier.size = VK_WHOLE_SIZE;
+  absl::InlinedVector<VkBufferMemoryBarrier, 8> barriers(buffers.size(), barrier);
+  for (size_t i = 0; i < buffers.size(); ++i) barriers[i].buffer = buffers[i];
+  context_->api().vkCmdPipelineBarrier(handle(), VK_PIPELINE_STAGE_ALL_COMMANDS_BIT,
+                                       VK_PIPELINE_STAGE_ALL_COMMANDS_BIT, 0, 0, nullptr,
+                                       barriers.size(), barriers.data(), 0, nullptr);
 }
 
 void Commands::Copy(const Region& from, const Region& to) const {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "backends/vulkan/context.h"
 #include "backends/vulkan/memory.h"
@@ -28,8 +29,14 @@ class Commands {
   // These take any offset and size, and run on any queue.
   void Copy(const Region& from, const Region& to) const;
   void Fill(const Region& to, uint8_t byte) const;
+  // External memory belongs to VK_QUEUE_FAMILY_EXTERNAL, but from the first of these to the second.
+  void Acquire(std::span<const VkBuffer> buffers) const;
+  void Release(std::span<const VkBuffer> buffers) const;
 
  private:
+  // The family that barriers name as the worker's own.
+  uint32_t own_family() const;
+  void HandOver(std::span<const VkBuffer> buffers, VkBufferMemoryBarrier barrier) const;
   void Barrier(VkPipelineStageFlags stage, VkAccessFlags access) const;
 
   Context* context_ = nullptr;

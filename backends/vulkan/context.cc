@@ -125,8 +125,9 @@ void Context::Lose(const absl::Status& cause) {
   });
 }
 
-absl::StatusOr<Owned<VkSemaphore>> Context::CreateTimeline() {
+absl::StatusOr<Owned<VkSemaphore>> Context::CreateTimeline(const void* next) {
   const VkSemaphoreTypeCreateInfo type = {.sType = VK_STRUCTURE_TYPE_SEMAPHORE_TYPE_CREATE_INFO,
+                                          .pNext = next,
                                           .semaphoreType = VK_SEMAPHORE_TYPE_TIMELINE};
   const VkSemaphoreCreateInfo info = {VK_STRUCTURE_TYPE_SEMAPHORE_CREATE_INFO, &type};
   return Create(api_.vkCreateSemaphore, api_.vkDestroySemaphore, info, "create a semaphore");

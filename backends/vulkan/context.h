@@ -62,8 +62,8 @@ class Context {
     return Own(handle, destroy);
   }
 
-  // A timeline semaphore at 0.
-  absl::StatusOr<Owned<VkSemaphore>> CreateTimeline();
+  // A timeline semaphore at 0. `next` extends its VkSemaphoreCreateInfo.
+  absl::StatusOr<Owned<VkSemaphore>> CreateTimeline(const void* next = nullptr);
   absl::StatusOr<Owned<VkCommandPool>> CreateCommandPool(const Queue& queue);
 
   absl::Status Submit(Queue& queue, std::span<const TimelinePoint> waits,

@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include "absl/strings/str_cat.h"
+#include "base/lent_fd.h"
 
 namespace shunter::vulkan {
 namespace {
@@ -14,6 +15,10 @@ constexpr VkMemoryPropertyFlags kCoherent =
 // The host reads other memory very slowly.
 constexpr VkMemoryPropertyFlags kCached = VK_MEMORY_PROPERTY_HOST_CACHED_BIT;
 constexpr auto kHostPages = VK_EXTERNAL_MEMORY_HANDLE_TYPE_HOST_ALLOCATION_BIT_EXT;
+constexpr VkExternalMemoryBufferCreateInfo kOpaqueBuffer = {
+    .sType = VK_STRUCTURE_TYPE_EXTERNAL_MEMORY_BUFFER_CREATE_INFO, .handleTypes = kOpaqueMemory};
+// Exported sizes are multiples of this, which leaves room for an importer's buffer to be padded.
+constexpr uint64_t kExportStep = 4096;
 
 }  // namespace
 
@@ -79,6 +84,59 @@ absl::StatusOr<std::shared_ptr<Block>> Heaps::Import(std::span<std::byte> bytes)
   return block;
 }
 
+absl::StatusOr<std::shared_ptr<Block>> Heaps::AllocateExportable(uint64_t size) {
+  RETURN_IF_ERROR(CheckSize(size));
+  auto block = std::make_shared<Block>();
+  VkMemoryRequirements needs = {.size = RoundUp(size, kExportStep)};
+  // Padding that the buffer did not cover could not be zeroed, and the fd would expose it.
+  for (int tries = 0; tries < 2 && (tries == 0 || needs.size != size); ++tries) {
+    size = needs.size;
+    RETURN_IF_ERROR(CheckSize(size));
+    ASSIGN_OR_RETURN(needs, CreateBuffer(size, &kOpaqueBuffer, *block));
+  }
+  if (needs.size != size) return absl::InternalError("the driver pads a buffer of every size");
+  ASSIGN_OR_RETURN(const uint32_t type, ChooseType(needs.memoryTypeBits, kDeviceLocal, 0));
+  const VkExportMemoryAllocateInfo exported = {
+      .sType = VK_STRUCTURE_TYPE_EXPORT_MEMORY_ALLOCATE_INFO, .handleTypes = kOpaqueMemory};
+  RETURN_IF_ERROR(Back(type, size, &exported, *block));
+  return block;
+}
+
+absl::StatusOr<UniqueFd> Heaps::Export(const Block& block) {
+  const VkMemoryGetFdInfoKHR info = {.sType = VK_STRUCTURE_TYPE_MEMORY_GET_FD_INFO_KHR,
+                                     .memory = block.memory.get(),
+                                     .handleType = kOpaqueMemory};
+  int fd = -1;
+  RETURN_IF_ERROR(context_.Check(context_.api().vkGetMemoryFdKHR(context_.device(), &info, &fd),
+                                 "export memory"));
+  if (fd < 0) return absl::ResourceExhaustedError("cannot export memory: too many files are open");
+  return UniqueFd(fd);
+}
+
+absl::StatusOr<std::shared_ptr<Block>> Heaps::Import(int fd, uint64_t size, uint32_t type) {
+  RETURN_IF_ERROR(CheckSize(size));
+  auto block = std::make_shared<Block>();
+  ASSIGN_OR_RETURN(const VkMemoryRequirements needs, CreateBuffer(size, &kOpaqueBuffer, *block));
+  if (type >= VK_MAX_MEMORY_TYPES || !ChooseType(needs.memoryTypeBits & 1U << type, 0, 0).ok()) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("memory of type ", type, " cannot hold a storage buffer"));
+  }
+  if (needs.size > size) {
+    return absl::InvalidArgumentError(absl::StrCat("the allocation has ", size,
+                                                   " bytes, and a buffer over it needs ",
+                                                   needs.size, "; allocate that many"));
+  }
+  const absl::Status status = LendFd(fd, [&](int lent) {
+    const VkImportMemoryFdInfoKHR import = {.sType = VK_STRUCTURE_TYPE_IMPORT_MEMORY_FD_INFO_KHR,
+                                            .handleType = kOpaqueMemory,
+                                            .fd = lent};
+    return Reserve(type, size, &import, *block);
+  });
+  RETURN_IF_ERROR(WithContext(status, "importing the fd"));
+  RETURN_IF_ERROR(Bind(*block));
+  return block;
+}
+
 absl::StatusOr<uint32_t> Heaps::ChooseType(uint32_t allowed, VkMemoryPropertyFlags needed,
                                            VkMemoryPropertyFlags wanted) const {
   // Any other property needs a feature that is not enabled.
@@ -102,8 +160,7 @@ absl::StatusOr<VkMemoryRequirements> Heaps::CreateBuffer(uint64_t size, const vo
       .sType = VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO,
       .pNext = next,
       .size = size,
-      .usage = VK_BUFFER_USAGE_STORAGE_BUFFER_BIT | VK_BUFFER_USAGE_TRANSFER_SRC_BIT |
-               VK_BUFFER_USAGE_TRANSFER_DST_BIT,
+      .usage = kBufferUsage,
       .sharingMode = families.size() > 1 ? VK_SHARING_MODE_CONCURRENT : VK_SHARING_MODE_EXCLUSIVE,
       .queueFamilyIndexCount = static_cast<uint32_t>(families.size()),
       .pQueueFamilyIndices = families.data()};
@@ -115,14 +172,25 @@ absl::StatusOr<VkMemoryRequirements> Heaps::CreateBuffer(uint64_t size, const vo
 }
 
 absl::Status Heaps::Back(uint32_t type, uint64_t size, const void* next, Block& block) {
+  RETURN_IF_ERROR(Reserve(type, size, next, block));
+  return Bind(block);
+}
+
+absl::Status Heaps::Reserve(uint32_t type, uint64_t size, const void* next, Block& block) {
   const Api& api = context_.api();
   ASSIGN_OR_RETURN(block.claim, Claim(context_.card().memory.memoryTypes[type].heapIndex, size));
   const VkMemoryAllocateInfo info = {VK_STRUCTURE_TYPE_MEMORY_ALLOCATE_INFO, next, size, type};
   ASSIGN_OR_RETURN(block.memory, context_.Create(api.vkAllocateMemory, api.vkFreeMemory, info,
                                                  ("allocate " + FormatBytes(size)).c_str()));
-  return context_.Check(
-      api.vkBindBufferMemory(context_.device(), block.buffer.get(), block.memory.get(), 0),
-      "bind memory");
+  block.size = size;
+  block.type = type;
+  return absl::OkStatus();
+}
+
+absl::Status Heaps::Bind(const Block& block) {
+  return context_.Check(context_.api().vkBindBufferMemory(context_.device(), block.buffer.get(),
+                                                          block.memory.get(), 0),
+                        "bind memory");
 }
 
 absl::StatusOr<std::shared_ptr<void>> Heaps::Claim(uint32_t heap, uint64_t size) {

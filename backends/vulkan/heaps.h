@@ -8,6 +8,7 @@
 #include <span>
 
 #include "backends/vulkan/context.h"
+#include "base/file.h"
 
 namespace shunter::vulkan {
 
@@ -17,6 +18,9 @@ struct Block {
   std::shared_ptr<void> claim;
   Owned<VkDeviceMemory> memory;
   Owned<VkBuffer> buffer;
+  // Those of the allocation.
+  uint64_t size = 0;
+  uint32_t type = 0;
   // Null unless the host can reach it. It is coherent, so it needs no flushing.
   std::byte* mapped = nullptr;
 };
@@ -38,6 +42,12 @@ class Heaps {
   // Fails if the driver will not take these pages. They outlive the result.
   absl::StatusOr<std::shared_ptr<Block>> Import(std::span<std::byte> bytes);
 
+  // Device memory that Export takes, with arbitrary contents. Its buffer covers every byte of it.
+  absl::StatusOr<std::shared_ptr<Block>> AllocateExportable(uint64_t size);
+  absl::StatusOr<UniqueFd> Export(const Block& block);
+  // `size` and `type` are those that the memory was allocated with. The caller keeps `fd`.
+  absl::StatusOr<std::shared_ptr<Block>> Import(int fd, uint64_t size, uint32_t type);
+
   absl::Status CheckSize(uint64_t size) const;
 
  private:
@@ -45,7 +55,10 @@ class Heaps {
   absl::StatusOr<uint32_t> ChooseType(uint32_t allowed, VkMemoryPropertyFlags needed,
                                       VkMemoryPropertyFlags wanted) const;
   absl::StatusOr<VkMemoryRequirements> CreateBuffer(uint64_t size, const void* next, Block& block);
+  // Reserve, which allocates, and then Bind.
   absl::Status Back(uint32_t type, uint64_t size, const void* next, Block& block);
+  absl::Status Reserve(uint32_t type, uint64_t size, const void* next, Block& block);
+  absl::Status Bind(const Block& block);
   absl::StatusOr<std::shared_ptr<void>> Claim(uint32_t heap, uint64_t size);
 
   Context& context_;

@@ -44,6 +44,8 @@ struct Memory final : hal::Memory {
   Region region;
   // Null unless the host can reach it.
   std::byte* mapped = nullptr;
+  // Another process's driver holds it too. It is then the whole of its buffer.
+  bool external = false;
   // Never used again, unlike an address or a handle.
   uint64_t serial = 0;
   std::unique_ptr<Shadow> shadow;

@@ -5,6 +5,8 @@ target_include_directories(shunter_client PUBLIC $<BUILD_INTERFACE:${CMAKE_CURRE
                                                  $<INSTALL_INTERFACE:${CMAKE_INSTALL_INCLUDEDIR}>)
 set_target_properties(shunter_client PROPERTIES EXPORT_NAME client)
 
+add_subdirectory(vulkan)
+
 include(CMakePackageConfigHelpers)
 set(package_directory ${CMAKE_INSTALL_LIBDIR}/cmake/Shunter)
 write_basic_package_version_file(ShunterConfigVersion.cmake COMPATIBILITY SameMinorVersion)

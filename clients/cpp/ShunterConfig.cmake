@@ -1,4 +1,4 @@
-# find_package(Shunter) defines Shunter::client.
+# find_package(Shunter) defines Shunter::client, and Shunter::vulkan for Vulkan applications.
 include(CMakeFindDependencyMacro)
 find_dependency(Threads)
 find_dependency(absl CONFIG)

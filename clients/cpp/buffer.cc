@@ -104,7 +104,8 @@ absl::StatusOr<ExportedMemory> Buffer::Export(const Patience& patience) const {
   const local::v1::Memory& memory = answer.reply.memory();
   if (answer.fds.empty()) return absl::FailedPreconditionError("an empty buffer has no fd");
   return ExportedMemory{answer.fds[0].release(), memory.size(),
-                        memory.kind() == local::v1::Memory::CUDA ? memory.device_uuid() : ""};
+                        memory.kind() == local::v1::Memory::HOST ? "" : memory.device_uuid(),
+                        memory.vulkan().driver().driver_uuid(), memory.vulkan().memory_type()};
 }
 
 }  // namespace shunter::client

@@ -138,12 +138,19 @@ absl::StatusOr<uint64_t> Connection::CreateBuffer(const std::string& device, uin
 
 absl::StatusOr<uint64_t> Connection::ImportBuffer(const std::string& device, int fd, uint64_t size,
                                                   bool staging, const Patience& patience) {
-  RETURN_IF_ERROR(CheckText({device}));
+  local::v1::ImportBuffer import;
+  import.set_device(device);
+  import.set_size(size);
+  import.set_staging(staging);
+  return ImportBuffer(import, fd, patience);
+}
+
+absl::StatusOr<uint64_t> Connection::ImportBuffer(const local::v1::ImportBuffer& import, int fd,
+                                                  const Patience& patience) {
+  RETURN_IF_ERROR(CheckText({import.device()}));
   ASSIGN_OR_RETURN(LocalLink* const link, RequireLocal());
   local::v1::Request request;
-  request.mutable_import_buffer()->set_device(device);
-  request.mutable_import_buffer()->set_size(size);
-  request.mutable_import_buffer()->set_staging(staging);
+  *request.mutable_import_buffer() = import;
   const auto answer = link->socket().Call(request, patience, {&fd, 1});
   for (const uint64_t orphan : link->socket().TakeOrphans()) ReleaseLater(orphan);
   RETURN_IF_ERROR(answer.status());

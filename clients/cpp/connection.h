@@ -52,6 +52,8 @@ class Connection {
                                         const Patience& patience);
   absl::StatusOr<uint64_t> ImportBuffer(const std::string& device, int fd, uint64_t size,
                                         bool staging, const Patience& patience);
+  absl::StatusOr<uint64_t> ImportBuffer(const local::v1::ImportBuffer& import, int fd,
+                                        const Patience& patience);
   absl::StatusOr<uint64_t> CreateQueue(const std::string& device, int32_t priority,
                                        const Patience& patience);
 
@@ -118,6 +120,7 @@ struct Resource {
 // What the library's own files may do with the public classes.
 struct Access {
   static const std::shared_ptr<Resource>& Of(const Handle& handle) { return handle.resource_; }
+  static const std::shared_ptr<Connection>& Of(const Client& client) { return client.connection_; }
   template <typename T, typename... Arguments>
   static T Make(Arguments&&... arguments) {
     return T(std::forward<Arguments>(arguments)...);

@@ -94,6 +94,10 @@ absl::StatusOr<Mapped> MapBuffer(Connection& connection, uint64_t handle,
   Mapped mapped;
   if (memory.kind() == local::v1::Memory::CUDA) {
     ASSIGN_OR_RETURN(mapped.cuda_device, cuda::FindDevice(memory.device_uuid()));
+  } else if (memory.kind() == local::v1::Memory::VULKAN) {
+    return absl::FailedPreconditionError(
+        "the buffer is in a Vulkan card's memory, which only a Vulkan application can map; read "
+        "and write it, or use a host buffer");
   } else if (memory.kind() != local::v1::Memory::HOST) {
     return absl::UnimplementedError("this client cannot map that kind of memory");
   }

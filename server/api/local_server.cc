@@ -9,6 +9,7 @@
 #include "proto/ipc/status_message.h"
 #include "server/control/client_ring.h"
 #include "server/control/placement.h"
+#include "server/control/semaphore_tie.h"
 #include "server/control/timeline_page.h"
 #include "shunter/local/v1/local.pb.h"
 
@@ -76,6 +77,8 @@ class LocalServer::Peer : public std::enable_shared_from_this<Peer> {
         return absl::OkStatus();
       case Request::kFindReplicas:
         return FindReplicas(request.find_replicas());
+      case Request::kShareSemaphore:
+        return ShareSemaphore(request.share_semaphore(), fds);
       case Request::kPing:
         return Send({});
       default:
@@ -135,7 +138,9 @@ class LocalServer::Peer : public std::enable_shared_from_this<Peer> {
           absl::StrCat("an import takes one fd, and ", fds.size(), " arrived"));
     }
     if (importing_.exchange(true)) return absl::FailedPreconditionError("an import is under way");
-    session_->CreateBuffer(import.device(), {import.size(), std::move(fds[0]), import.staging()},
+    control::Buffer::Source source = {import.size(), std::move(fds[0]), import.staging()};
+    if (import.has_vulkan()) source.vulkan = import.vulkan();
+    session_->CreateBuffer(import.device(), std::move(source),
                            [self = shared_from_this()](const absl::StatusOr<uint64_t>& handle) {
                              self->importing_ = false;
                              if (!handle.ok()) return self->Fail(handle.status());
@@ -144,6 +149,25 @@ class LocalServer::Peer : public std::enable_shared_from_this<Peer> {
                              self->Send(reply).IgnoreError();
                            });
     return absl::OkStatus();
+  }
+
+  absl::Status ShareSemaphore(const local::v1::ShareSemaphore& share, std::vector<UniqueFd>& fds) {
+    if (fds.size() > 1) {
+      return absl::InvalidArgumentError(
+          absl::StrCat("a semaphore has one fd, and ", fds.size(), " arrived"));
+    }
+    if (importing_.exchange(true)) return absl::FailedPreconditionError("an import is under way");
+    fds.resize(1);
+    const absl::Status sent =
+        control::TieSemaphore(*session_, daemon_.supervisor(), share, fds[0],
+                              [self = shared_from_this()](const absl::StatusOr<UniqueFd>& tied) {
+                                self->importing_ = false;
+                                if (!tied.ok()) return self->Fail(tied.status());
+                                const int fd = tied->get();
+                                self->Send({}, {&fd, fd >= 0 ? 1U : 0U}).IgnoreError();
+                              });
+    if (!sent.ok()) importing_ = false;
+    return sent;
   }
 
   void Settle(const local::v1::SettleTimeline& settle) {

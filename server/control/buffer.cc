@@ -18,17 +18,20 @@ namespace {
 constexpr unsigned kNvidiaMajor = 195;
 
 // The worker maps a memfd, so it must not be able to lose pages: that would kill the worker.
-absl::StatusOr<local::v1::Memory::Kind> CheckImport(int fd, uint64_t size) {
+absl::StatusOr<local::v1::Memory::Kind> CheckImport(int fd, uint64_t size, bool vulkan) {
   struct stat about = {};
   struct statfs system = {};
   if (fstat(fd, &about) != 0 || fstatfs(fd, &system) != 0) return SystemError("the fd", errno);
   if (size == 0) return absl::InvalidArgumentError("imported memory cannot be empty");
-  if (S_ISCHR(about.st_mode) && major(about.st_rdev) == kNvidiaMajor)
-    return local::v1::Memory::CUDA;
+  const bool nvidia = S_ISCHR(about.st_mode) && major(about.st_rdev) == kNvidiaMajor;
+  if (nvidia && !vulkan) return local::v1::Memory::CUDA;
+  // The opaque fds of other hardware are dma-bufs, and lavapipe's are memfds.
+  if (vulkan && (nvidia || system.f_type == DMA_BUF_MAGIC)) return local::v1::Memory::VULKAN;
   const int seals = fcntl(fd, F_GET_SEALS);
   if (!S_ISREG(about.st_mode) || system.f_type != TMPFS_MAGIC || seals < 0) {
     return absl::InvalidArgumentError(
-        "the fd is neither a memfd of ordinary pages nor exported CUDA memory");
+        absl::StrCat("the fd is neither a memfd of ordinary pages nor exported ",
+                     vulkan ? "Vulkan" : "CUDA", " memory"));
   }
   if ((seals & F_SEAL_SHRINK) == 0) {
     return absl::InvalidArgumentError("the memfd must be sealed with F_SEAL_SHRINK");
@@ -39,7 +42,7 @@ absl::StatusOr<local::v1::Memory::Kind> CheckImport(int fd, uint64_t size) {
   }
   // Read again, since it could have shrunk before it was sealed.
   ASSIGN_OR_RETURN(const uint64_t held, FileSize(fd));
-  if (size <= held) return local::v1::Memory::HOST;
+  if (size <= held) return vulkan ? local::v1::Memory::VULKAN : local::v1::Memory::HOST;
   return absl::OutOfRangeError(absl::StrCat("the memfd holds ", held, " bytes, not ", size));
 }
 
@@ -55,9 +58,10 @@ void Buffer::Create(const Link& link, uint64_t handle, Source source, const Crea
   create.set_ipc_handle(source.ipc_handle);
   const int imported = source.fd.get();
   if (imported >= 0) {
-    const auto kind = CheckImport(imported, source.size);
+    const auto kind = CheckImport(imported, source.size, source.vulkan.has_value());
     if (!kind.ok()) return created(kind.status());
     create.set_imported(*kind);
+    if (source.vulkan) *create.mutable_vulkan() = *source.vulkan;
   }
   // If it is dropped after a failure, the worker lets go of whatever it has made.
   const auto buffer = std::make_shared<Buffer>(link, handle, source.size);

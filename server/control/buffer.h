@@ -31,6 +31,8 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
     bool staging = false;
     // Or a cudaIpcMemHandle_t.
     std::string ipc_handle;
+    // Present if `fd` is a Vulkan allocation.
+    std::optional<local::v1::VulkanAllocation> vulkan;
   };
 
   static void Create(const Link& link, uint64_t handle, Source source, const Created& created);

@@ -4,6 +4,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
+#include "server/worker/vulkan_driver.h"
 
 namespace shunter::worker {
 namespace {
@@ -18,6 +19,21 @@ absl::StatusOr<Mapping> MapForDevice(const hal::Device& device, int fd, uint64_t
   return absl::ResourceExhaustedError(absl::StrCat("cannot pin ", FormatBytes(size),
                                                    "; the limit is half the host's memory, ",
                                                    FormatBytes(limit)));
+}
+
+void Describe(const hal::DeviceInfo& device, const hal::SharedMemory& shared,
+              local::v1::Memory& description) {
+  using local::v1::Memory;
+  description.set_size(shared.mapped_size);
+  if (shared.kind != hal::FdKind::kVulkan) {
+    description.set_kind(shared.kind == hal::FdKind::kHost ? Memory::HOST : Memory::CUDA);
+    return;
+  }
+  description.set_kind(Memory::VULKAN);
+  local::v1::VulkanAllocation& allocation = *description.mutable_vulkan();
+  allocation.set_memory_type(shared.memory_type);
+  allocation.mutable_driver()->set_device_uuid(device.uuid);
+  allocation.mutable_driver()->set_driver_uuid(device.driver_uuid);
 }
 
 }  // namespace
@@ -39,15 +55,19 @@ absl::StatusOr<std::unique_ptr<Buffer>> Buffer::Create(hal::Device& device,
     if (buffer->staging && !device.info().capabilities.shares_host_memory) {
       ASSIGN_OR_RETURN(buffer->mirror, device.Allocate(request.size()));
     }
+  } else if (request.imported() == Memory::VULKAN) {
+    RETURN_IF_ERROR(CheckSameDriver(device.info(), request.vulkan().driver()));
+    ASSIGN_OR_RETURN(buffer->memory,
+                     device.ImportVulkanFd(fd, request.size(), request.vulkan().memory_type()));
+    *buffer->description.mutable_vulkan() = request.vulkan();
   } else {
     const hal::FdKind kind = request.peer() ? hal::FdKind::kCudaPeer : hal::FdKind::kCuda;
     ASSIGN_OR_RETURN(hal::SharedMemory shared, request.imported() == Memory::CUDA
                                                    ? device.ImportFd(kind, fd, request.size())
                                                    : device.AllocateShared(request.size()));
+    Describe(device.info(), shared, buffer->description);
     buffer->memory = std::move(shared.memory);
     buffer->fd = std::move(shared.fd);
-    buffer->description.set_kind(shared.kind == hal::FdKind::kHost ? Memory::HOST : Memory::CUDA);
-    buffer->description.set_size(shared.mapped_size);
   }
   return buffer;
 }

@@ -48,6 +48,8 @@ Endpoint::Endpoint(hal::Device& device, ipc::Channel& front, int socket,
                          .wake = [&front] { front.Wake(); },
                          .relay = std::bind_front(&Endpoint::ReportTurn, this),
                          .load = load}),
+      semaphores_(device, executor_,
+                  {std::bind_front(&Endpoint::Send, this), [&front] { front.Wake(); }}),
       doorbells_([&front] { front.Wake(); }) {}
 
 absl::Status Endpoint::Run() {
@@ -97,6 +99,7 @@ absl::StatusOr<bool> Endpoint::Turn(Time now) {
   }
 
   worked = executor_.Step(now) || worked;
+  worked = semaphores_.Step(now) || worked;
   if (std::exchange(evictions_, executor_.evictions()) != evictions_) {
     for (auto& [key, attached] : clients_) attached.client.ForgetModules();
   }
@@ -145,6 +148,14 @@ void Endpoint::Handle(internal::Request request, Time now) {
         client->Take(request.answer(), generation_);
       }
       break;
+    case internal::Request::kTieSemaphore:
+      if (const absl::Status status = TieSemaphore(id, request.tie_semaphore()); !status.ok()) {
+        Reply(id, status);
+      }
+      break;
+    case internal::Request::kUntieSemaphore:
+      semaphores_.Untie(request.untie_semaphore());
+      break;
     default:
       Client* const asker = Touch(request.submit().client());
       executor_.Handle(std::move(request), now, asker);
@@ -169,6 +180,12 @@ absl::Status Endpoint::Attach(uint64_t key) {
                        std::move(fds[1]));
   Touch(key);
   return absl::OkStatus();
+}
+
+absl::Status Endpoint::TieSemaphore(uint64_t id, const internal::TieSemaphore& request) {
+  if (!request.imported()) return semaphores_.Tie(id, request, {});
+  ASSIGN_OR_RETURN(const std::vector<UniqueFd> fds, ipc::ReceiveFds(socket_, 1));
+  return semaphores_.Tie(id, request, fds[0]);
 }
 
 Client* Endpoint::Touch(uint64_t key) {

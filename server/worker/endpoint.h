@@ -13,6 +13,7 @@
 #include "server/worker/client.h"
 #include "server/worker/doorbells.h"
 #include "server/worker/executor.h"
+#include "server/worker/semaphores.h"
 
 namespace shunter::worker {
 
@@ -50,6 +51,7 @@ class Endpoint {
   absl::StatusOr<bool> ReadFront(Time now, bool wholly);
   void Handle(internal::Request request, Time now);
   absl::Status Attach(uint64_t key);
+  absl::Status TieSemaphore(uint64_t id, const internal::TieSemaphore& request);
   // Makes it busy. Null if it has gone.
   Client* Touch(uint64_t key);
   void FlushClients(Time now);
@@ -67,6 +69,7 @@ class Endpoint {
   ipc::Channel& front_;
   const int socket_;
   Executor executor_;
+  Semaphores semaphores_;
   Doorbells doorbells_;
   std::string record_;
   // The front's requests are following each other closely.

@@ -4,6 +4,7 @@
 
 #include "base/status.h"
 #include "server/module/planner.h"
+#include "server/worker/load_limits.h"
 
 namespace shunter::worker {
 namespace {
@@ -32,7 +33,7 @@ absl::Status LoadResources(hal::Device& device, LoadedModule& loaded) {
     }
     weight = known;
   }
-  return absl::OkStatus();
+  return CheckLimitsAtLoad(device, *loaded.file, loaded.resources);
 }
 
 }  // namespace

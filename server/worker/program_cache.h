@@ -47,7 +47,7 @@ class ProgramCache {
 
   Eventual<LoadedModule>& Load(const internal::LoadModule& request, UniqueFd file);
   void Unload(uint64_t key);
-  // Null if the key is not loaded or loading.
+  // Null if the key is not loaded or loading. A failed load stays until the next, or Unload.
   Eventual<LoadedModule>* FindModule(uint64_t key);
 
   // Starts preparing it if need be.

@@ -57,6 +57,18 @@ def find_lavapipe() -> str | None:
     return next(names, None)
 
 
+def stand_in_environment(directory: Path, variant: str) -> dict[str, str]:
+    """Makes that variant of tests/vulkan/stand_in_driver.cc a process's only Vulkan driver."""
+    if find_lavapipe() is None:
+        pytest.skip("the stand-in for a discrete card needs lavapipe")
+    library = Path(shutil.which("shunterd")).parents[1] / "tests/bin/libstand_in_vulkan.so"
+    driver = {"library_path": str(library), "api_version": "1.3.0"}
+    directory.mkdir(parents=True, exist_ok=True)
+    manifest = directory / "driver.json"
+    manifest.write_text(json.dumps({"file_format_version": "1.0.0", "ICD": driver}))
+    return {"VK_DRIVER_FILES": str(manifest), "STAND_IN_VULKAN": variant}
+
+
 def start(directory: Path, *args: str, others: str = "cpu", stand_in: str | None = None) -> Daemon:
     """A daemon with any Vulkan devices and `others`. A validation error makes its stop fail.
 
@@ -64,14 +76,7 @@ def start(directory: Path, *args: str, others: str = "cpu", stand_in: str | None
     """
     environment = {"SHUNTER_VULKAN_VALIDATE": str(int(not survey().problem))}
     if stand_in is not None:
-        if find_lavapipe() is None:
-            pytest.skip("the stand-in for a discrete card needs lavapipe")
-        library = Path(shutil.which("shunterd")).parents[1] / "tests/bin/libstand_in_vulkan.so"
-        driver = {"library_path": str(library), "api_version": "1.3.0"}
-        directory.mkdir(parents=True, exist_ok=True)
-        manifest = directory / "driver.json"
-        manifest.write_text(json.dumps({"file_format_version": "1.0.0", "ICD": driver}))
-        environment |= {"VK_DRIVER_FILES": str(manifest), "STAND_IN_VULKAN": stand_in}
+        environment |= stand_in_environment(directory, stand_in)
     devices = others + ",vulkan" * bool(survey().devices)
     return Daemon(directory, ["--devices", devices, *args], environment)
 

@@ -1,11 +1,13 @@
 // A Vulkan driver that passes work to lavapipe, and describes itself as a discrete card: three
 // queue families, memory that the host cannot map, and no import of host pages. The validation
 // layer holds the backend to that description. Its queues overtake each other wherever semaphores
-// allow.
+// allow. It shares memory and timeline semaphores as opaque fds, and exportable memory starts
+// dirty.
 //
-// $STAND_IN_VULKAN varies it. With "imports" it takes host pages. With "bare" it has Vulkan 1.2 and
-// no f64, 16-bit storage or null descriptors. A dispatch of depth 13 loses the device, which
-// with "resets" only a wait reports.
+// $STAND_IN_VULKAN lists variants. With "imports" it takes host pages. With "bare" it has
+// Vulkan 1.2 and no f64, 16-bit storage, null descriptors or opaque fds. With "pads" a buffer takes
+// a multiple of 64 KiB. With "application" its queues hold nothing back. A dispatch of depth 13
+// loses the device, which with "resets" only a wait reports.
 #define VK_NO_PROTOTYPES
 #include <dlfcn.h>
 #include <vulkan/vk_icd.h>
@@ -14,11 +16,15 @@
 #include <array>
 #include <atomic>
 #include <cstdlib>
+#include <cstring>
 #include <deque>
 #include <map>
+#include <memory>
 #include <mutex>
 #include <string_view>
 #include <vector>
+
+#include "mirrored_semaphore.h"
 
 namespace {
 
@@ -44,6 +50,8 @@ constexpr VkPhysicalDeviceMemoryProperties kMemory = {6,
                                                        {1 << 20, VK_MEMORY_HEAP_DEVICE_LOCAL_BIT}}};
 constexpr uint32_t kImportedType = 4;
 constexpr uint32_t kFatalDepth = 13;
+constexpr int kDirt = 0xA5;
+constexpr std::string_view kSemaphoreFds = VK_KHR_EXTERNAL_SEMAPHORE_FD_EXTENSION_NAME;
 
 struct Submission {
   std::vector<VkSemaphore> waits;
@@ -69,12 +77,68 @@ std::map<std::pair<uint32_t, uint32_t>, Queue> queues;
 std::map<VkSemaphore, uint64_t> promised;
 uint64_t arrivals = 0;
 std::atomic<bool> lost = false;
+bool semaphore_fds_enabled = false;
+std::map<VkSemaphore, std::shared_ptr<MirroredSemaphore>> mirrors;
 
 #define REAL(name) reinterpret_cast<PFN_##name>(originals.at(#name))
 
 bool Is(std::string_view variant) {
   const char* chosen = std::getenv("STAND_IN_VULKAN");
-  return chosen != nullptr && variant == chosen;
+  return chosen != nullptr && std::string_view(chosen).find(variant) != std::string_view::npos;
+}
+
+// The structure of that type in a chain, or null.
+template <typename Part>
+Part* Find(const void* chain, VkStructureType type) {
+  auto* part = static_cast<VkBaseOutStructure*>(const_cast<void*>(chain));
+  while (part != nullptr && part->sType != type) part = part->pNext;
+  return reinterpret_cast<Part*>(part);
+}
+
+VkResult ListExtensions(VkPhysicalDevice device, const char* layer, uint32_t* count,
+                        VkExtensionProperties* extensions) {
+  std::vector<VkExtensionProperties> all(1024);
+  uint32_t real_count = all.size();
+  REAL(vkEnumerateDeviceExtensionProperties)(device, layer, &real_count, all.data());
+  all.resize(real_count);
+  std::erase_if(all, [](const VkExtensionProperties& one) {
+    return one.extensionName == kSemaphoreFds ||
+           (Is("bare") &&
+            std::string_view(one.extensionName) == VK_KHR_EXTERNAL_MEMORY_FD_EXTENSION_NAME);
+  });
+  if (!Is("bare")) {
+    all.push_back({VK_KHR_EXTERNAL_SEMAPHORE_FD_EXTENSION_NAME, 1});
+    all.push_back({VK_EXT_PCI_BUS_INFO_EXTENSION_NAME, 2});
+  }
+  *count = extensions ? std::min<uint32_t>(*count, all.size()) : all.size();
+  if (extensions) std::copy_n(all.begin(), *count, extensions);
+  return VK_SUCCESS;
+}
+
+void GetAllProperties(VkPhysicalDevice device, VkPhysicalDeviceProperties2* all) {
+  REAL(vkGetPhysicalDeviceProperties2)(device, all);
+  // Its types of memory are not lavapipe's, so it is another driver.
+  if (auto* ids = Find<VkPhysicalDeviceIDProperties>(
+          all, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_ID_PROPERTIES)) {
+    ids->driverUUID[0] ^= 1;
+  }
+  if (auto* v11 = Find<VkPhysicalDeviceVulkan11Properties>(
+          all, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_PROPERTIES)) {
+    v11->driverUUID[0] ^= 1;
+  }
+  if (auto* bus = Find<VkPhysicalDevicePCIBusInfoPropertiesEXT>(
+          all, VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_PCI_BUS_INFO_PROPERTIES_EXT)) {
+    *bus = {bus->sType, bus->pNext, 0xabc, 0xde, 0x1f, 7};
+  }
+}
+
+void GetSemaphoreProperties(VkPhysicalDevice, const VkPhysicalDeviceExternalSemaphoreInfo* info,
+                            VkExternalSemaphoreProperties* found) {
+  *found = {found->sType, found->pNext};
+  if (Is("bare") || info->handleType != VK_EXTERNAL_SEMAPHORE_HANDLE_TYPE_OPAQUE_FD_BIT) return;
+  found->exportFromImportedHandleTypes = found->compatibleHandleTypes = info->handleType;
+  found->externalSemaphoreFeatures =
+      VK_EXTERNAL_SEMAPHORE_FEATURE_EXPORTABLE_BIT | VK_EXTERNAL_SEMAPHORE_FEATURE_IMPORTABLE_BIT;
 }
 
 void GetProperties(VkPhysicalDevice device, VkPhysicalDeviceProperties* properties) {
@@ -112,6 +176,12 @@ VkResult CreateDevice(VkPhysicalDevice card, const VkDeviceCreateInfo* given,
   VkDeviceCreateInfo info = *given;
   info.queueCreateInfoCount = 1;
   info.pQueueCreateInfos = &queue;
+  std::vector<const char*> extensions(
+      given->ppEnabledExtensionNames,
+      given->ppEnabledExtensionNames + given->enabledExtensionCount);
+  semaphore_fds_enabled = std::erase(extensions, kSemaphoreFds) != 0;
+  info.enabledExtensionCount = extensions.size();
+  info.ppEnabledExtensionNames = extensions.data();
   return REAL(vkCreateDevice)(card, &info, allocator, device);
 }
 
@@ -130,6 +200,7 @@ VkResult CreatePool(VkDevice device, const VkCommandPoolCreateInfo* given,
 void GetRequirements(VkDevice device, VkBuffer buffer, VkMemoryRequirements* needs) {
   REAL(vkGetBufferMemoryRequirements)(device, buffer, needs);
   needs->memoryTypeBits = (1 << kMemory.memoryTypeCount) - 1;
+  if (Is("pads")) needs->size = (needs->size + 0xFFFF) & ~VkDeviceSize{0xFFFF};
 }
 
 VkResult GetHostTypes(VkDevice, VkExternalMemoryHandleTypeFlagBits, const void*,
@@ -140,10 +211,70 @@ VkResult GetHostTypes(VkDevice, VkExternalMemoryHandleTypeFlagBits, const void*,
 
 VkResult Allocate(VkDevice device, const VkMemoryAllocateInfo* given,
                   const VkAllocationCallbacks* allocator, VkDeviceMemory* memory) {
-  if (given->pNext != nullptr && !Is("imports")) return VK_ERROR_INVALID_EXTERNAL_HANDLE;
+  if (Find<void>(given, VK_STRUCTURE_TYPE_IMPORT_MEMORY_HOST_POINTER_INFO_EXT) && !Is("imports")) {
+    return VK_ERROR_INVALID_EXTERNAL_HANDLE;
+  }
   VkMemoryAllocateInfo info = *given;
   info.memoryTypeIndex = 0;
-  return REAL(vkAllocateMemory)(device, &info, allocator, memory);
+  const VkResult result = REAL(vkAllocateMemory)(device, &info, allocator, memory);
+  if (result == VK_SUCCESS && Find<void>(given, VK_STRUCTURE_TYPE_EXPORT_MEMORY_ALLOCATE_INFO)) {
+    void* bytes = nullptr;
+    const auto map =
+        reinterpret_cast<PFN_vkMapMemory>(REAL(vkGetDeviceProcAddr)(device, "vkMapMemory"));
+    map(device, *memory, 0, VK_WHOLE_SIZE, 0, &bytes);
+    std::memset(bytes, kDirt, info.allocationSize);
+  }
+  return result;
+}
+
+// Without any wish to export it, which lavapipe would refuse.
+VkResult CreateSemaphore(VkDevice device, const VkSemaphoreCreateInfo* given,
+                         const VkAllocationCallbacks* allocator, VkSemaphore* semaphore) {
+  auto type = *Find<VkSemaphoreTypeCreateInfo>(given, VK_STRUCTURE_TYPE_SEMAPHORE_TYPE_CREATE_INFO);
+  type.pNext = nullptr;
+  const VkSemaphoreCreateInfo info = {given->sType, &type};
+  return REAL(vkCreateSemaphore)(device, &info, allocator, semaphore);
+}
+
+void DestroySemaphore(VkDevice device, VkSemaphore semaphore,
+                      const VkAllocationCallbacks* allocator) {
+  std::unique_lock lock(mutex);
+  auto mirror = mirrors.extract(semaphore);
+  lock.unlock();
+  mirror = {};
+  REAL(vkDestroySemaphore)(device, semaphore, allocator);
+}
+
+// Null unless it has been exported or imported.
+std::shared_ptr<MirroredSemaphore> MirrorOf(VkSemaphore semaphore) {
+  const std::lock_guard lock(mutex);
+  return mirrors.contains(semaphore) ? mirrors[semaphore] : nullptr;
+}
+
+void Mirror(VkDevice device, VkSemaphore semaphore, int fd) {
+  const MirroredSemaphore::Calls calls = {REAL(vkGetSemaphoreCounterValue), REAL(vkSignalSemaphore),
+                                          REAL(vkWaitSemaphores)};
+  const std::lock_guard lock(mutex);
+  mirrors[semaphore] = std::make_shared<MirroredSemaphore>(calls, device, semaphore, fd);
+}
+
+VkResult ExportSemaphore(VkDevice device, const VkSemaphoreGetFdInfoKHR* info, int* fd) {
+  if (!MirrorOf(info->semaphore)) Mirror(device, info->semaphore, MirroredSemaphore::CreateFd());
+  *fd = dup(MirrorOf(info->semaphore)->fd());
+  return VK_SUCCESS;
+}
+
+VkResult ImportSemaphore(VkDevice device, const VkImportSemaphoreFdInfoKHR* info) {
+  if (!MirroredSemaphore::Takes(info->fd)) return VK_ERROR_INVALID_EXTERNAL_HANDLE;
+  Mirror(device, info->semaphore, info->fd);
+  return VK_SUCCESS;
+}
+
+VkResult Signal(VkDevice device, const VkSemaphoreSignalInfo* info) {
+  const auto mirror = MirrorOf(info->semaphore);
+  if (!mirror) return REAL(vkSignalSemaphore)(device, info);
+  mirror->Level(info->value);
+  return VK_SUCCESS;
 }
 
 void Dispatch(VkCommandBuffer commands, uint32_t x, uint32_t y, uint32_t z) {
@@ -152,7 +283,8 @@ void Dispatch(VkCommandBuffer commands, uint32_t x, uint32_t y, uint32_t z) {
 }
 
 // Takes what the backend gives: one batch, which signals one timeline.
-VkResult Submit(VkQueue queue, uint32_t, const VkSubmitInfo* info, VkFence) {
+VkResult Submit(VkQueue queue, uint32_t count, const VkSubmitInfo* info, VkFence fence) {
+  if (Is("application")) return REAL(vkQueueSubmit)(real_queue, count, info, fence);
   const auto* points = static_cast<const VkTimelineSemaphoreSubmitInfo*>(info->pNext);
   const auto list = [](const auto* first, uint32_t count) {
     return std::vector(first, first + count);
@@ -230,16 +362,22 @@ PFN_vkVoidFunction Replace(std::string_view name, PFN_vkVoidFunction original) {
       WITH(vkCmdDispatch, Dispatch),
       WITH(vkCreateCommandPool, CreatePool),
       WITH(vkCreateDevice, CreateDevice),
+      WITH(vkCreateSemaphore, CreateSemaphore),
+      WITH(vkDestroySemaphore, DestroySemaphore),
+      WITH(vkEnumerateDeviceExtensionProperties, ListExtensions),
       WITH(vkGetBufferMemoryRequirements, GetRequirements),
       WITH(vkGetDeviceProcAddr, GetDeviceCall),
       WITH(vkGetDeviceQueue, GetQueue),
       WITH(vkGetMemoryHostPointerPropertiesEXT, GetHostTypes),
+      WITH(vkGetPhysicalDeviceExternalSemaphoreProperties, GetSemaphoreProperties),
       WITH(vkGetPhysicalDeviceFeatures2, GetFeatures),
       WITH(vkGetPhysicalDeviceMemoryProperties, GetMemory),
       WITH(vkGetPhysicalDeviceProperties, GetProperties),
+      WITH(vkGetPhysicalDeviceProperties2, GetAllProperties),
       WITH(vkGetPhysicalDeviceQueueFamilyProperties, GetFamilies),
       WITH(vkGetSemaphoreCounterValue, GetCounter),
       WITH(vkQueueSubmit, Submit),
+      WITH(vkSignalSemaphore, Signal),
       WITH(vkWaitSemaphores, Wait)};
 #undef WITH
   const auto found = replacements.find(name);
@@ -249,6 +387,12 @@ PFN_vkVoidFunction Replace(std::string_view name, PFN_vkVoidFunction original) {
 }
 
 PFN_vkVoidFunction GetDeviceCall(VkDevice device, const char* name) {
+  if (semaphore_fds_enabled && std::string_view(name) == "vkGetSemaphoreFdKHR") {
+    return reinterpret_cast<PFN_vkVoidFunction>(ExportSemaphore);
+  }
+  if (semaphore_fds_enabled && std::string_view(name) == "vkImportSemaphoreFdKHR") {
+    return reinterpret_cast<PFN_vkVoidFunction>(ImportSemaphore);
+  }
   return Replace(name, REAL(vkGetDeviceProcAddr)(device, name));
 }
 

@@ -118,6 +118,8 @@ def test_the_newest_form_that_can_run_is_chosen(client, lavapipe, tmp_path, edit
     np.testing.assert_array_equal(client.load(module, device=lavapipe)(X), factor * X)
 
 
+ONE_SHAPE = {"min: 1 max: 100000000": "min: 100 max: 100"}
+
 UNFIT_CALLS = {
     "grid": ({'"cdiv(n, 64)"': '["1", "70000"]'}, ["grid axis 1 is 70000", "65535"]),
     "offset": ({'buffer: "x"': 'buffer: "x" offset: "4"'}, ["argument 0", "multiple of 16"]),
@@ -136,19 +138,39 @@ UNFIT_CALLS = {
 
 
 @pytest.mark.parametrize("case", UNFIT_CALLS)
-def test_a_dispatch_beyond_the_devices_limits_is_refused(client, lavapipe, tmp_path, case):
+@pytest.mark.parametrize("shapes", [{}, ONE_SHAPE], ids=["many", "one"])
+def test_a_dispatch_that_no_shape_fits_is_refused_at_load(client, lavapipe, tmp_path, case, shapes):
     edits, mentions = UNFIT_CALLS[case]
-    model = client.load(scale(tmp_path, edits), device=lavapipe)
     with fails("FAILED_PRECONDITION", "scale/forward", "scaling", *mentions):
+        client.load(scale(tmp_path, edits | shapes), device=lavapipe)
+
+
+UNFIT_SHAPES = {
+    "grid": ({'"cdiv(n, 64)"': '["cdiv(n, 64)", "select(n == 100, 70000, 1)"]'}, "is 70000"),
+    "offset": ({'buffer: "x"': 'buffer: "x" offset: "4 * (n == 100)"'}, "multiple of 16"),
+}
+
+
+@pytest.mark.parametrize("case", UNFIT_SHAPES)
+def test_a_limit_that_some_shapes_break_waits_for_a_call_with_one(client, lavapipe, tmp_path, case):
+    edits, cause = UNFIT_SHAPES[case]
+    model = client.load(scale(tmp_path, edits | {"min: 1 ": "min: 100 "}), device=lavapipe)
+    with fails("FAILED_PRECONDITION", "scale/forward", "scaling", cause):
         model(X)
+    np.testing.assert_array_equal(model(np.tile(X, 2)), np.tile(2 * X, 2))
+    with fails("FAILED_PRECONDITION", "scale/forward", "scaling", cause):
+        client.load(scale(tmp_path, edits | ONE_SHAPE), device=lavapipe)
 
 
 def test_scratch_that_does_not_fit_is_refused(client, tmp_path):
     scratch = f'scratch {{ name: "s" size: "{1 << 45}" }}'
     fill = 'commands { fill { to { buffer: "s" size: "4" } } }'
-    model = client.load(scale(tmp_path, {"commands": f"{scratch} {fill} commands"}))
+    edits = {"commands": f"{scratch} {fill} commands"}
+    model = client.load(scale(tmp_path, edits))
     with fails("RESOURCE_EXHAUSTED", "scratch", "32.0 TiB"):
         model(X)
+    with fails("RESOURCE_EXHAUSTED", "scratch", "32.0 TiB"):
+        client.load(scale(tmp_path, edits | ONE_SHAPE))
 
 
 def test_the_pipeline_cache_outlives_the_daemon_and_may_be_damaged(tmp_path):

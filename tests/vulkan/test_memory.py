@@ -10,6 +10,7 @@ from tests.conformance.calls import PATIENCE
 from tests.support.errors import fails
 from tests.support.modules import pack
 from tests.vulkan.shaders import scale
+from tests.vulkan.test_cards import connect
 
 DEVICE = "vulkan:0"
 X = np.arange(1000, dtype=np.float32)
@@ -31,12 +32,28 @@ def test_a_software_devices_buffer_is_a_memfd(client, lavapipe, tmp_path):
         assert file.read() == (2 * X).tobytes()
 
 
-def test_a_cards_buffer_is_copied_and_not_exported(discrete):
-    x = discrete.upload(DEVICE, X)
-    for attempt in (x.buffer.export, lambda: np.from_dlpack(x)):
-        with fails("FAILED_PRECONDITION", DEVICE, "cannot be mapped or exported"):
-            attempt()
-    np.testing.assert_array_equal(x.numpy(), X)
+def test_a_buffer_is_copied_if_its_card_exports_nothing(tmp_path):
+    with connect(tmp_path, "bare") as client:
+        x = client.upload(DEVICE, X)
+        for attempt in (x.buffer.export, lambda: np.from_dlpack(x)):
+            with fails("FAILED_PRECONDITION", DEVICE, "cannot be mapped or exported"):
+                attempt()
+        np.testing.assert_array_equal(x.numpy(), X)
+
+
+@pytest.mark.parametrize(("variant", "allocated"), [("plain", 4096), ("pads", 65536)])
+def test_a_cards_buffer_has_an_opaque_fd_and_is_zeroed_to_its_end(tmp_path, variant, allocated):
+    """Lavapipe's opaque fd is a file with a header, and the stand-in fills new memory with A5."""
+    with connect(tmp_path, variant) as client:
+        x = client.upload(DEVICE, X)
+        exported = x.buffer.export()
+        assert (exported.size, exported.vulkan_memory_type) == (allocated, 1)
+        assert exported.gpu_uuid == client.devices()[0].uuid and exported.vulkan_driver_uuid
+        with os.fdopen(exported.fd, "rb") as file:
+            file.seek(0)
+            assert X.tobytes().ljust(allocated, b"\0") in file.read()
+        with fails("FAILED_PRECONDITION", "only a Vulkan application can map"):
+            np.from_dlpack(x)
 
 
 def test_a_card_serves_a_remote_client(discrete_daemon, tmp_path, monkeypatch):
@@ -78,12 +95,19 @@ def test_a_kernel_that_writes_part_of_host_memory_leaves_the_rest(discrete, tmp_
     np.testing.assert_array_equal(view, np.concatenate([2 * X[:500], -X[500:]]))
 
 
-def test_carved_buffers_start_as_zeros_and_never_overlap(discrete):
-    random, queue, held = np.random.default_rng(0), discrete.queue(DEVICE), {}
+@pytest.fixture
+def bare(tmp_path):
+    """A client of a card that exports nothing, and so carves its clients' buffers."""
+    with connect(tmp_path, "bare") as client:
+        yield client
+
+
+def test_carved_buffers_start_as_zeros_and_never_overlap(bare):
+    random, queue, held = np.random.default_rng(0), bare.queue(DEVICE), {}
     for byte in range(1, 150):
         # From one byte to more than is ever carved, and enough for several slabs.
         size = int(2 ** random.uniform(0, 20)) if byte % 8 else int(random.uniform(9, 18) * 2**20)
-        held[byte] = discrete.buffer(DEVICE, size)
+        held[byte] = bare.buffer(DEVICE, size)
         assert not held[byte].read().any()
         queue.fill(held[byte], byte).wait(PATIENCE)
         if random.random() < 0.4:

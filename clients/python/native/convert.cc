@@ -32,7 +32,8 @@ Object ToPython(const client::MappedMemory& memory) {
 }
 
 Object ToPython(const client::ExportedMemory& memory) {
-  return Tuple(memory.fd, memory.size, memory.gpu_uuid);
+  return Tuple(memory.fd, memory.size, memory.gpu_uuid, memory.vulkan_driver_uuid,
+               memory.vulkan_memory_type);
 }
 
 Object ToPython(const client::Device& device) {

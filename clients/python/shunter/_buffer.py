@@ -16,11 +16,16 @@ _HOST = (1, 0)
 
 
 class ExportedMemory(NamedTuple):
-    """`size` bytes to map from `fd`: a memfd, or if there is a `gpu_uuid`, a CUDA allocation."""
+    """`size` bytes to map from `fd`: a memfd, or if there is a `gpu_uuid`, a GPU's allocation.
+
+    That is Vulkan's opaque fd if there is a `vulkan_driver_uuid`, and otherwise CUDA's.
+    """
 
     fd: int
     size: int
     gpu_uuid: str
+    vulkan_driver_uuid: str
+    vulkan_memory_type: int
 
 
 class Buffer:

@@ -289,6 +289,7 @@ class Client {
                                     const Patience& patience = {}) const;
 
  private:
+  friend struct internal::Access;
   explicit Client(std::shared_ptr<internal::Connection> connection)
       : connection_(std::move(connection)) {}
 

@@ -67,12 +67,15 @@ struct MappedMemory {
 };
 
 struct ExportedMemory {
-  // A memfd, or one for cuMemImportFromShareableHandle.
+  // A memfd, one for cuMemImportFromShareableHandle, or Vulkan's opaque fd.
   int fd = -1;
   // How much to map, which can be more than the buffer's size.
   uint64_t size = 0;
   // Empty for a memfd.
   std::string gpu_uuid;
+  // Empty unless it is Vulkan's. The driver's UUID is written as the GPU's is.
+  std::string vulkan_driver_uuid;
+  uint32_t vulkan_memory_type = 0;
 };
 
 struct Device {
