@@ -84,7 +84,7 @@ int Main(int argc, char** argv) {
   unload->add_option("name", name, "As `shunter list` shows it")->required();
 
   app.add_subcommand("list", "List the loaded modules")->add_flag("--json", json, "Print JSON");
-  app.add_subcommand("compile", "Make a module from a PyTorch model");
+  app.add_subcommand("compile", "Make a module from a PyTorch, ONNX, StableHLO or JAX model");
   app.add_subcommand("pack", "Make a module from a text manifest");
   app.add_subcommand("inspect", "Describe a module file");
 

@@ -132,7 +132,8 @@ def test_squeezing_an_axis_that_may_be_one_is_refused(tmp_path):
 
 
 def test_importing_the_package_loads_no_compiler():
-    check = "import sys, shunter.compile; assert not {'torch', 'triton', 'sympy'} & {*sys.modules}"
+    compilers = {"torch", "triton", "sympy", "iree", "jax", "onnx"}
+    check = f"import sys, shunter.compile; assert not {compilers} & {{*sys.modules}}"
     subprocess.run([sys.executable, "-c", check], check=True)
 
 
@@ -167,15 +168,16 @@ def test_command_compiles_a_named_kernel(files, capsys):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("model.pt2 --target cpu,vulkan,cuda", "target 'cpu': only cuda is supported"),
+        ("model.pt2 --target tpu", "there is no target 'tpu'"),
+        ("kernels.py:PRODUCT --target cpu", "only for the target cuda"),
         ("model.pt2", "axis 0 of 'input' has no upper bound"),
         ("model.pt2 --dimension a=1:4 --dimension b=1:4", "what varies is: axis 0 of 'input'"),
         ("model.pt2 -o absent/out.shunt", "its folder is missing"),
         ("absent.pt2", "there is no file 'absent.pt2'"),
         ("cut.pt2", "not an archive written by torch.export.save"),
-        ("model.onnx", "expected FILE.pt2 or FILE.py"),
+        ("model.bin", "FILE.pt2 or FILE.py"),
         ("kernels.py", "['SCALED_SUM', 'PRODUCT']; name one"),
-        ("kernels.py:PRODUCT --dimension a=1:4", "--dimension only applies to a .pt2"),
+        ("kernels.py:PRODUCT --dimension a=1:4", "--dimension does not apply to a Triton kernel"),
     ],
 )
 def test_command_reports_a_mistake(words, message, files, capsys):

@@ -4,27 +4,13 @@ import shutil
 
 import numpy as np
 import onnxruntime
-import PIL.Image
-import pytest
 import shunter
-import skimage.data
-import timm
-import tokenizers
-import torch
 from tritonclient.grpc import InferRequestedOutput
 
-from tests.support import minilm
+from tests.support import minilm, resnet18
 from tests.support.daemon import Daemon
 from tests.support.kserve import grpc_client, http_client, infer, start
 from tests.support.repository import Repository
-
-# Each is closest in meaning to its neighbour in the same pair.
-SENTENCES = [
-    *("The dog chased a ball across the park.", "A puppy is playing fetch outside."),
-    *("Interest rates went up again.", "The central bank has made borrowing more expensive."),
-]
-# Photographs that ship with scikit-image, and the ImageNet classes that describe them.
-PHOTOGRAPHS = {"chelsea": {"tabby", "tiger cat", "Egyptian cat"}, "coffee": {"espresso", "cup"}}
 
 
 def assert_close(got, expected):
@@ -55,10 +41,7 @@ def assert_every_client_gets(expected, daemon, model, inputs, output):
 
 
 def test_minilm_as_published_agrees_with_onnx_runtime(tmp_path):
-    tokenizer = tokenizers.Tokenizer.from_file(str(minilm.download("tokenizer.json")))
-    encoded = tokenizer.encode_batch(SENTENCES)
-    fields = zip(minilm.INPUTS, ("ids", "attention_mask", "type_ids"), strict=True)
-    inputs = {name: np.array([getattr(each, field) for each in encoded]) for name, field in fields}
+    inputs = minilm.encode()
     path = minilm.download()
     expected = in_process(path, inputs)
 
@@ -76,37 +59,25 @@ def test_minilm_as_published_agrees_with_onnx_runtime(tmp_path):
                 infer(client, "bare", short).as_numpy(minilm.OUTPUT), in_process(path, short)
             )
 
-    embeddings = (tokens * inputs["attention_mask"][..., None]).sum(1)
-    embeddings /= np.linalg.norm(embeddings, axis=1, keepdims=True)
-    nearest = (embeddings @ embeddings.T - 2 * np.eye(len(SENTENCES))).argmax(1)
-    assert nearest.tolist() == [1, 0, 3, 2]
+    assert minilm.nearest(tokens, inputs) == [1, 0, 3, 2]
 
 
-# The newer exporter needs another package, and takes several times as long.
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 def test_resnet18_agrees_with_onnx_runtime_and_labels_photographs(tmp_path):
-    model = timm.create_model("resnet18.a1_in1k", pretrained=True).eval()
-    prepare = timm.data.create_transform(**timm.data.resolve_model_data_config(model))
-    photographs = [PIL.Image.fromarray(getattr(skimage.data, name)()) for name in PHOTOGRAPHS]
-    images = torch.stack([prepare(photograph) for photograph in photographs])
-    path, names = tmp_path / "resnet18.onnx", {"input_names": ["x"], "output_names": ["y"]}
-    axes = {name: {0: "batch"} for name in "xy"}
-    torch.onnx.export(model, (images,), path, dynamo=False, dynamic_axes=axes, **names)
+    model, images = resnet18.load()
+    path = resnet18.export_onnx(model, images, tmp_path / "resnet18.onnx")
     inputs = {"x": images.numpy()}
 
-    classes = timm.data.ImageNetInfo()
-    labels = [classes.index_to_description(i).split(",")[0] for i in range(1000)]
     config = """
         max_batch_size: 8
         input { name: "x" data_type: TYPE_FP32 dims: [3, 224, 224] }
         output { name: "y" data_type: TYPE_FP32 dims: [1000] label_filename: "labels.txt" }
         dynamic_batching {}"""
     repository = Repository(tmp_path / "models")
-    files = {"1/model.onnx": path.read_bytes(), "labels.txt": "\n".join(labels)}
+    files = {"1/model.onnx": path.read_bytes(), "labels.txt": "\n".join(resnet18.labels())}
     repository.add("resnet18", None, config, files)
     with serve(repository) as daemon, grpc_client(daemon) as client:
         assert_every_client_gets(in_process(path, inputs), daemon, "resnet18", inputs, "y")
         best = [InferRequestedOutput("y", class_count=1)]
         answers = infer(client, "resnet18", inputs, outputs=best).as_numpy("y")
-    for (answer,), right in zip(answers, PHOTOGRAPHS.values(), strict=True):
+    for (answer,), right in zip(answers, resnet18.PHOTOGRAPHS.values(), strict=True):
         assert answer.decode().split(":")[2] in right

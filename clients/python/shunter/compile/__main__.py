@@ -9,9 +9,22 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from . import CompileError, TritonKernel, _producer, from_torch, from_triton
+import numpy as np
 
-_TORCH_FLAGS = ("dimension", "specialize", "input_names", "output_names")
+from . import (
+    CompileError,
+    TritonKernel,
+    from_jax,
+    from_onnx,
+    from_stablehlo,
+    from_torch,
+    from_triton,
+    releases,
+)
+
+_KINDS = "FILE.onnx, FILE.mlir (StableHLO), FILE.pt2 or FILE.py[:NAME]"
+_SHARED_FLAGS = {"target", "dimension", "input_names", "output_names", "cpu"}
+_FLAGS = _SHARED_FLAGS | {"architecture", "specialize", "constant", "axes"}
 
 
 def _names(text: str) -> list[str]:
@@ -31,16 +44,33 @@ def _point(text: str) -> dict[str, int]:
     return {name: int(size) for name, size in re.findall(r"(\w+)=([0-9]+)", text)}
 
 
+def _assignment(text: str) -> tuple[str, str]:
+    name, sign, value = text.partition("=")
+    if not name or not sign:
+        raise argparse.ArgumentTypeError(f"{text!r} is not NAME=VALUE")
+    return name, value
+
+
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="shunter compile",
-        description="Compiles a PyTorch model or a Triton kernel into a module.",
+        description="Compiles an ONNX, StableHLO, JAX or PyTorch model, or a Triton kernel.",
         allow_abbrev=False,
     )
     add = parser.add_argument
-    add("model", metavar="MODEL", help="FILE.pt2 from torch.export.save, or FILE.py[:KERNEL]")
+    add(
+        "model",
+        metavar="MODEL",
+        help=f"{_KINDS}, where NAME is a TritonKernel or a jax.export.Exported",
+    )
     add("-o", "--output", required=True, metavar="OUT.shunt", help="the module to write")
-    add("--target", type=_names, default=["cuda"], help="only cuda, the default, is supported")
+    add(
+        "--target",
+        type=_names,
+        metavar="cpu,vulkan,cuda",
+        help="default: cuda for PyTorch and Triton, else all three",
+    )
+    add("--cpu", metavar="LEVEL", help="the oldest processor to run on; default: x86-64-v3")
     add(
         "--architecture",
         type=_names,
@@ -52,7 +82,21 @@ def _parser() -> argparse.ArgumentParser:
         type=_dimension,
         action="append",
         metavar="NAME=MIN:MAX",
-        help="once for each size that varies, in the order that they appear in the inputs",
+        help="once for each size that varies; if the model has no names for them, in order",
+    )
+    add(
+        "--axes",
+        type=_assignment,
+        action="append",
+        metavar="INPUT=NAME,,NAME",
+        help="StableHLO: the dimension of each of an input's axes, or nothing for a fixed one",
+    )
+    add(
+        "--constant",
+        type=_assignment,
+        action="append",
+        metavar="INPUT=FILE.npy",
+        help="ONNX: fix an input's value; may be repeated",
     )
     add(
         "--specialize",
@@ -70,7 +114,7 @@ def _parser() -> argparse.ArgumentParser:
 def _load_program(path: str) -> Any:
     if not zipfile.is_zipfile(path):
         raise CompileError(f"{path!r} is not an archive written by torch.export.save")
-    _producer("torch")
+    releases.producer("torch")
     import torch
 
     try:
@@ -79,53 +123,76 @@ def _load_program(path: str) -> Any:
         raise CompileError(f"torch.export cannot load {path!r}: {error}") from error
 
 
-def _load_kernel(path: str, name: str | None) -> TritonKernel:
+def _load_variable(path: str, name: str | None) -> Any:
     # As when the file is run as a script, it can import its neighbours.
     sys.path.insert(0, str(Path(path).resolve().parent))
     try:
         variables = runpy.run_path(path)
     except Exception as error:
         raise CompileError(f"running {path!r} failed: {error!r}") from error
-    kernels = {key: item for key, item in variables.items() if isinstance(item, TritonKernel)}
-    if name is None and len(kernels) == 1:
-        return next(iter(kernels.values()))
-    if name is None or name not in kernels:
+    exported = getattr(sys.modules.get("jax.export"), "Exported", TritonKernel)
+    found = {key: x for key, x in variables.items() if isinstance(x, TritonKernel | exported)}
+    if name is None and len(found) == 1:
+        return next(iter(found.values()))
+    if name is None or name not in found:
         raise CompileError(
-            f"the TritonKernel variables in {path!r} are {list(kernels)}; name one as FILE.py:NAME"
+            f"the TritonKernel and jax.export.Exported variables in {path!r} are {list(found)}; "
+            "name one as FILE.py:NAME"
         )
-    return kernels[name]
+    return found[name]
+
+
+def _load_array(path: str) -> Any:
+    try:
+        with open(path, "rb") as file:
+            return np.lib.format.read_array(file)
+    except (OSError, ValueError, EOFError) as error:
+        raise CompileError(f"cannot read the array {path!r}: {error}") from error
+
+
+def _allow(flags: argparse.Namespace, kind: str, allowed: set[str]) -> None:
+    for flag in sorted(_FLAGS - allowed):
+        if getattr(flags, flag):
+            raise CompileError(f"--{flag.replace('_', '-')} does not apply to {kind}")
 
 
 def _compile(flags: argparse.Namespace) -> None:
-    for target in flags.target:
-        if target != "cuda":
-            raise CompileError(
-                f"cannot compile for target {target!r}: only cuda is supported "
-                "(`shunter pack` makes CPU modules from C kernels)"
-            )
     script = re.fullmatch(r"(.*\.py)(?::(\w+))?", flags.model, re.DOTALL)
     path = script[1] if script else flags.model
-    if not script and not path.endswith(".pt2"):
-        raise CompileError(f"cannot compile {path!r}: expected FILE.pt2 or FILE.py[:KERNEL]")
+    suffix = Path(path).suffix.lower()
+    if not script and suffix not in (".onnx", ".mlir", ".mlirbc", ".stablehlo", ".pt2"):
+        raise CompileError(f"cannot compile {path!r}: expected {_KINDS}")
     if not Path(path).is_file():
         raise CompileError(f"there is no file {path!r}")
-    common = {"architectures": flags.architecture, "progress": not flags.quiet}
-    if script:
-        for flag in _TORCH_FLAGS:
-            if getattr(flags, flag):
-                raise CompileError(f"--{flag.replace('_', '-')} only applies to a .pt2 file")
-        from_triton(_load_kernel(path, script[2]), flags.output, **common)
-        return
-    from_torch(
-        _load_program(path),
-        None,
-        flags.output,
-        dimensions=dict(flags.dimension or ()),
-        input_names=flags.input_names,
-        output_names=flags.output_names,
-        specialize=flags.specialize or (),
-        **common,
-    )
+    if Path(flags.output).exists() and Path(flags.output).samefile(path):
+        raise CompileError(f"the output would overwrite {path!r}")
+    shared: dict[str, Any] = {"targets": flags.target} if flags.target else {}
+    shared |= {
+        "dimensions": dict(flags.dimension or ()),
+        "cpu": flags.cpu,
+        "progress": not flags.quiet,
+    }
+    shared |= {"input_names": flags.input_names, "output_names": flags.output_names}
+    if suffix == ".onnx":
+        _allow(flags, "an ONNX model", _SHARED_FLAGS | {"constant"})
+        constants = {name: _load_array(file) for name, file in flags.constant or ()}
+        from_onnx(path, flags.output, constants=constants, **shared)
+    elif suffix == ".pt2":
+        _allow(flags, "a .pt2 file", _SHARED_FLAGS | {"architecture", "specialize"})
+        shared |= {"specialize": flags.specialize or (), "architectures": flags.architecture}
+        from_torch(_load_program(path), None, flags.output, **shared)
+    elif not script:
+        _allow(flags, "StableHLO", _SHARED_FLAGS | {"axes"})
+        axes = {name: [each or None for each in _names(text)] for name, text in flags.axes or ()}
+        from_stablehlo(path, flags.output, axes=axes or None, **shared)
+    elif isinstance(found := _load_variable(path, script[2]), TritonKernel):
+        _allow(flags, "a Triton kernel", {"target", "architecture"})
+        if set(flags.target or ()) - {"cuda"}:
+            raise CompileError("a Triton kernel compiles only for the target cuda")
+        from_triton(found, flags.output, architectures=flags.architecture, progress=not flags.quiet)
+    else:
+        _allow(flags, "a JAX function", _SHARED_FLAGS)
+        from_jax(found, None, flags.output, **shared)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:

@@ -152,12 +152,14 @@ def capture(
     axes: Axes | None,
     input_names: Sequence[str] | None,
     output_names: Sequence[str] | None,
+    table: Any = None,
 ) -> Model:
-    """Reduces an ExportedProgram to core ATen operations, but for attention."""
+    """Reduces an ExportedProgram to core ATen operations and attention, or else by `table`."""
     exported = program
     _check_operations(program.graph)
-    table = torch.export.default_decompositions()
-    del table[torch.ops.aten.scaled_dot_product_attention.default]
+    if table is None:
+        table = torch.export.default_decompositions()
+        del table[torch.ops.aten.scaled_dot_product_attention.default]
     try:
         with warnings.catch_warnings():
             # PyTorch warns about its own use of a deprecated class.

@@ -5,6 +5,7 @@ field, None is an absent one, and a Data is bytes that go in the file's data sec
 """
 
 import dataclasses
+import functools
 import hashlib
 import keyword
 import os
@@ -17,6 +18,7 @@ from pathlib import Path
 from typing import Any
 
 from .errors import CompileError
+from .progress import Progress
 
 Message = dict[str, Any]
 
@@ -37,6 +39,13 @@ _ENUM_FIELDS = ("type", "format", "activation")
 class Data:
     content: bytes
 
+    @functools.cached_property
+    def digest(self) -> str:
+        return hashlib.sha256(self.content).hexdigest()
+
+    def __repr__(self) -> str:
+        return f"Data({self.digest})"
+
 
 @dataclasses.dataclass(frozen=True)
 class Contents:
@@ -48,8 +57,9 @@ class Contents:
 
     def add_weight(self, content: bytes) -> str:
         """Returns the weight's name. Equal bytes are stored once."""
-        name = "weight." + hashlib.sha256(content).hexdigest()[:32]
-        self.weights.setdefault(name, {"name": name, "data": Data(content)})
+        data = Data(content)
+        name = "weight." + data.digest[:32]
+        self.weights.setdefault(name, {"name": name, "data": data})
         return name
 
     def add_kernel(self, stem: str, code: list[Message]) -> str:
@@ -78,7 +88,7 @@ def check_destination(path: Path) -> None:
         raise CompileError(f"cannot write {str(path)!r}: its folder is missing or read-only")
 
 
-def pack(contents: Contents, producer: str, path: Path) -> None:
+def write(contents: Contents, producer: str, path: Path, report: Progress) -> Path:
     """Writes the module, named after the file."""
     manifest = {
         "name": re.sub(r"[^A-Za-z0-9_]", "_", path.stem)[:MAX_NAME_LENGTH],
@@ -94,6 +104,8 @@ def pack(contents: Contents, producer: str, path: Path) -> None:
         packed = subprocess.run(command, capture_output=True, text=True, errors="replace")
     if packed.returncode != 0:
         raise CompileError(f"cannot pack {str(path)!r}: {packed.stderr.strip()}")
+    report(f"wrote {str(path)!r}, {path.stat().st_size / 2**20:.1f} MiB")
+    return path
 
 
 def _find_packer() -> str:
@@ -108,8 +120,9 @@ def _lines(message: Message, folder: Path) -> Iterator[str]:
     for field, values in message.items():
         for value in values if isinstance(values, list) else [values]:
             if isinstance(value, Data):
-                file = folder / f"{hashlib.sha256(value.content).hexdigest()}.bin"
-                file.write_bytes(value.content)
+                file = folder / f"{value.digest}.bin"
+                if not file.exists():
+                    file.write_bytes(value.content)
                 yield f'{field} {{ file: "{file.name}" }}'
             elif isinstance(value, dict):
                 yield f"{field} {{"

@@ -1,0 +1,87 @@
+"""Short forms of what the other files do with MLIR's Python bindings."""
+
+import io
+import re
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from iree.compiler import ir
+
+
+def parse(content: bytes) -> Any:
+    """A module from text or bytecode, in a context of its own."""
+    context = ir.Context()
+    # JAX leaves hints for its partitioner, in a dialect that IREE lacks.
+    context.allow_unregistered_dialects = True
+    return ir.Module.parse(content, context)
+
+
+def to_bytes(module: Any) -> bytes:
+    content = io.BytesIO()
+    module.operation.write_bytecode(content)
+    return content.getvalue()
+
+
+def within(parent: Any) -> Iterator[Any]:
+    """The operations at any depth, each before those that it holds. Any may be replaced."""
+    for region in parent.operation.regions:
+        for block in region.blocks:
+            for op in [view.operation for view in block.operations]:
+                inner = list(within(op))
+                yield op
+                yield from inner
+
+
+def producer(value: Any) -> Any:
+    """The operation that gives `value`, or None for a block's argument."""
+    return None if isinstance(value.owner, ir.Block) else value.owner.operation
+
+
+def make(name: str, kind: Any, *operands: Any, **attributes: Any) -> Any:
+    """Adds an operation at the current insertion point, and returns its one result."""
+    return ir.Operation.create(name, [kind], list(operands), attributes).result
+
+
+def integer(kind: Any, value: int) -> Any:
+    return make("arith.constant", kind, value=ir.IntegerAttr.get(kind, value))
+
+
+def index(value: int) -> Any:
+    return integer(ir.IndexType.get(), value)
+
+
+def compare(predicate: str, a: Any, b: Any) -> Any:
+    code = ("eq", "ne", "slt", "sle", "sgt", "sge").index(predicate)
+    attribute = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), code)
+    return make("arith.cmpi", ir.IntegerType.get_signless(1), a, b, predicate=attribute)
+
+
+def generic(kind: Any, operands: Sequence[Any], maps: Sequence[Any], loops: Sequence[str]) -> Any:
+    """A linalg.generic with no body yet. Its last operand is the result's starting value."""
+    attributes = {
+        "indexing_maps": ir.ArrayAttr.get([ir.AffineMapAttr.get(each) for each in maps]),
+        "iterator_types": ir.ArrayAttr.get(
+            [ir.Attribute.parse(f"#linalg.iterator_type<{loop}>") for loop in loops]
+        ),
+        "operandSegmentSizes": ir.DenseI32ArrayAttr.get([len(operands) - 1, 1]),
+    }
+    return ir.Operation.create("linalg.generic", [kind], operands, attributes, regions=1).operation
+
+
+def require(holds: Any, message: str) -> None:
+    """On the host, this becomes a requirement of the program."""
+    ir.Operation.create("cf.assert", [], [holds], {"msg": ir.StringAttr.get(message)})
+
+
+def symbol(op: Any) -> str:
+    return str(op.attributes["sym_name"].value)
+
+
+def place(location: object) -> str:
+    """The node's name, or else the file and line, in a location's text. Empty if it has neither."""
+    text = str(location)
+    named = re.search(r'"((?:[^"\\]|\\.)+)"(?::(\d+))?', text)
+    if named is None:
+        return ""
+    name = re.sub(r"\\([0-9A-F]{2})", lambda code: chr(int(code[1], 16)), named[1])
+    return name.rpartition("/")[2] + f":{named[2]}" if named[2] else name

@@ -1,0 +1,80 @@
+"""The front end for PyTorch, which takes a captured model."""
+
+from typing import Any
+
+import torch
+from iree.compiler import ir
+from iree.compiler.extras.fx_importer import ContextCache, FxImporter
+
+from .. import graph
+from ..capture import TYPE_NAMES, Model
+from ..errors import CompileError
+from . import mlir
+from .source import Source, Tensor, check_positive
+
+# Capturing has checked these over the dimensions' ranges.
+_CHECKS = ("_assert_", "sym_constrain_range")
+
+
+class _NamingCache(ContextCache):  # type: ignore[misc]
+    """Makes a node's operation the location of what is made from it, to name it in errors."""
+
+    __slots__ = ()
+
+    def get_node_location(self, node: Any) -> Any:
+        return ir.Location.name(str(node.target), context=self._c)
+
+
+def decompositions() -> Any:
+    """To core ATen, less the operations in it that IREE lacks."""
+    aten = torch.ops.aten
+    lacking = [
+        aten._native_batch_norm_legit.no_stats,
+        aten._native_batch_norm_legit_no_training.default,
+        aten.grid_sampler_2d.default,
+        aten.squeeze.dims,
+    ]
+    table = torch.export.default_decompositions()
+    table.update(torch._decomp.get_decompositions(lacking))
+    return table
+
+
+def read(model: Model) -> Source:
+    graph.refuse_random(model.graph)
+    ranges = check_positive(model.ranges)
+    inputs = []
+    for name, node in model.inputs.items():
+        shape = tuple(int(size) if size.isdigit() else size for size in model.shape(node))
+        if any(isinstance(size, str) and size not in ranges for size in shape):
+            raise CompileError(
+                f"input {name!r} has shape {list(shape)}; for cpu and vulkan each axis must be a "
+                "size or a dimension"
+            )
+        inputs.append(Tensor(name, TYPE_NAMES[graph.value(node).dtype], shape))
+    results = zip(model.output_names, model.graph.output_node().args[0], strict=True)
+    outputs = [Tensor(name, TYPE_NAMES[graph.value(node).dtype]) for name, node in results]
+
+    frozen = _freeze(model.graph)
+    calls = [node for node in frozen.nodes if isinstance(node.target, torch._ops.OpOverload)]
+    operations = list(dict.fromkeys(str(node.target) for node in calls))
+    importer = FxImporter()
+    importer._cc.__class__ = _NamingCache
+    try:
+        importer.import_stateless_graph(frozen, func_name="main")
+        importer.module.operation.verify()
+    except Exception as error:  # The importer raises whatever it runs into.
+        raise CompileError(f"IREE cannot import the model: {str(error)[:400]}") from error
+    return Source(mlir.to_bytes(importer.module), "torch", inputs, outputs, ranges, operations)
+
+
+def _freeze(original: Any) -> Any:
+    """A copy in which each weight is a tensor among its users' arguments."""
+    frozen = torch.fx.Graph()
+    values: dict[Any, Any] = {}
+    for node in original.nodes:
+        if graph.WEIGHT in node.meta:
+            values[node] = node.meta[graph.WEIGHT]
+        elif not getattr(node.target, "__name__", "").startswith(_CHECKS):
+            values[node] = frozen.node_copy(node, values.__getitem__)
+    frozen.eliminate_dead_code()
+    return frozen

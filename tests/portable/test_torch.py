@@ -1,0 +1,52 @@
+"""PyTorch models for the CPU and Vulkan."""
+
+import pytest
+import torch
+from shunter.compile import CompileError, from_torch
+from torch import nn
+
+TARGETS = ["cpu", "vulkan"]
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.norm, self.mix = nn.Embedding(20, 16), nn.LayerNorm(16), nn.Linear(16, 48)
+
+    def forward(self, tokens):
+        heads = (
+            self.mix(self.norm(self.embed(tokens))).unflatten(2, (3, 2, 8)).permute(2, 0, 3, 1, 4)
+        )
+        mixed = nn.functional.scaled_dot_product_attention(*heads, is_causal=True)
+        return mixed.transpose(1, 2).flatten(2)
+
+
+def check(module, model, *inputs):
+    with torch.no_grad():
+        module.check([each.numpy() for each in inputs], model(*inputs).numpy())
+
+
+def test_attention_over_a_batch_and_a_sequence(everywhere, path):
+    torch.manual_seed(0)
+    model, ranges = Block().eval(), {"batch": (1, 8), "sequence": (1, 64)}
+    from_torch(model, torch.randint(20, (2, 5)), path, targets=TARGETS, dimensions=ranges)
+    module = everywhere(path, TARGETS)
+    for shape in ((1, 1), (3, 19)):
+        check(module, model, torch.randint(20, shape))
+
+
+def test_inductor_and_iree_share_one_module(client, everywhere, path):
+    torch.manual_seed(0)
+    model, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh()).eval(), torch.randn(3, 8)
+    from_torch(model, x, path, targets=["cuda", *TARGETS], dimensions={"batch": (1, 9)})
+    assert sorted(client.load(path).info.targets) == ["cpu", "cuda", "vulkan"]
+    check(everywhere(path), model, x)
+
+
+def test_a_size_that_depends_on_data_is_refused(path):
+    class Positive(nn.Module):
+        def forward(self, x):
+            return x.nonzero()
+
+    with pytest.raises(CompileError, match="nonzero"):
+        from_torch(Positive(), torch.ones(3), path, targets=TARGETS)
