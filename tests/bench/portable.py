@@ -61,7 +61,7 @@ def in_shunter(client, device, path, inputs, like):
 def in_iree(source, sizes, target, inputs):
     """The kernels come from the same code and flags. The host program is IREE's default one."""
     (chosen,) = targets.choose([target], None)
-    code = lowering.Lowering(onnx_source.read(source, sizes, None, None, None)).common
+    code = lowering.Lowering(onnx_source.read(source, sizes, None, None, None)).input_for(chosen)
     flags = ["--compile-from=input", "--iree-input-demote-f64-to-f32=false", *chosen.attempts[0]]
     program = subprocess.check_output([find_tool("iree-compile"), "-", *flags], input=code)
     config = iree.runtime.Config("local-task" if target == "cpu" else "vulkan")

@@ -35,6 +35,22 @@ def test_attention_over_a_batch_and_a_sequence(everywhere, path):
         check(module, model, torch.randint(20, shape))
 
 
+def test_weights_of_every_width_keep_their_values(everywhere, path):
+    class Masked(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.keep = torch.arange(300) % 3 == 0
+            self.terms = [torch.arange(300).to(t) for t in (torch.int8, torch.half, torch.int64)]
+
+        def forward(self, x):
+            for term in self.terms:
+                x = x * 0.5 + term
+            return torch.where(self.keep, x, -x)
+
+    x = torch.randn(300)
+    check(everywhere(from_torch(Masked(), x, path, targets=TARGETS), TARGETS), Masked(), x)
+
+
 def test_inductor_and_iree_share_one_module(client, everywhere, path):
     torch.manual_seed(0)
     model, x = nn.Sequential(nn.Linear(8, 8), nn.Tanh()).eval(), torch.randn(3, 8)

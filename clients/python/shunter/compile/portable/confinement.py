@@ -12,6 +12,7 @@ from iree.compiler.dialects import linalg
 
 from . import mlir
 from .mlir import make
+from .refusal import FinalRefusalError
 
 _DIVISIONS = {f"arith.{name}" for name in ("divsi", "remsi", "floordivsi", "ceildivsi")}
 _UNSIGNED_DIVISIONS = {f"arith.{name}" for name in ("divui", "remui", "ceildivui")}
@@ -24,6 +25,9 @@ def confine(module: Any) -> None:
                 _clamp_index_tensor(op)
             elif (kernel := _kernel_around(op)) is None:
                 _check_sizes(op)
+            elif op.name == "cf.assert" and op.attributes["msg"].value.startswith("unimplemented"):
+                # IREE would drop the check, and give a wrong result.
+                raise FinalRefusalError(mlir.place(op.location), op.attributes["msg"].value)
             elif op.name == "tensor.extract":
                 _clamp_indices(op, kernel)
             elif op.name in _DIVISIONS | _UNSIGNED_DIVISIONS and _comes_from_data(op.operands[1]):
@@ -50,25 +54,21 @@ def _check_sizes(op: Any) -> None:
         for operand, axes in zip(op.operands, maps, strict=True):
             for axis, loop in enumerate(axes.value.results):
                 if isinstance(loop, ir.AffineDimExpr):
-                    size = _size(operand, axis)
+                    size = mlir.size(operand, axis)
                     _require_equal(loops.setdefault(loop.position, size), size)
     elif op.name == "tensor.cast":
         for axis, size in enumerate(op.result.type.shape):
             if size >= 0:
-                _require_equal(_size(op.operands[0], axis), mlir.index(size))
+                _require_equal(mlir.size(op.operands[0], axis), mlir.index(size))
     elif op.name in ("tensor.reshape", "tensor.expand_shape"):
         with ir.InsertionPoint.after(op):
             _require_equal(_count(op.operands[0]), _count(op.result))
 
 
-def _size(tensor: Any, axis: int) -> Any:
-    return make("tensor.dim", ir.IndexType.get(), tensor, mlir.index(axis))
-
-
 def _count(tensor: Any) -> Any:
     count = mlir.index(1)
     for axis in range(tensor.type.rank):
-        count = make("arith.muli", count.type, count, _size(tensor, axis))
+        count = make("arith.muli", count.type, count, mlir.size(tensor, axis))
     return count
 
 
@@ -93,7 +93,7 @@ def _comes_from_data(value: Any) -> bool:
 
 def _last(tensor: Any, axis: int, kernel: Any) -> Any:
     with ir.InsertionPoint(kernel):
-        return make("arith.subi", ir.IndexType.get(), _size(tensor, axis), mlir.index(1))
+        return make("arith.subi", ir.IndexType.get(), mlir.size(tensor, axis), mlir.index(1))
 
 
 def _clamp(position: Any, last: Any) -> Any:

@@ -33,6 +33,8 @@ def link(generated: bytes, needs: Mapping[str, tuple[int, int]]) -> tuple[bytes,
         (folder / OBJECT).write_bytes(generated)
         (folder / "adapter.c").write_text(source)
         (folder / "changes").write_text(changes)
+        # Debugging symbols include the file's, which may have a kernel's name.
+        _run("OBJCOPY", ["--strip-debug", OBJECT], folder)
         _run("OBJCOPY", ["@changes", OBJECT], folder)
         flags = [
             "-O2",

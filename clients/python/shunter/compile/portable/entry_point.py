@@ -12,7 +12,7 @@ from .arithmetic import Number, number, product_of
 from .lowering import Lowering
 from .programs import ALIGNMENT, Writer
 from .recording import Buffer, Dispatch, Range, View
-from .refusal import DependsOnDataError, RefusalError
+from .refusal import DependsOnDataError, FinalRefusalError, RefusalError
 from .source import Source, Tensor
 from .targets import Target
 
@@ -42,7 +42,7 @@ def build(
                 outputs = _add_programs(contents, source, inputs, lowering, target, flags)
                 break
             except RefusalError as error:
-                if flags is target.attempts[-1] or isinstance(error, DependsOnDataError):
+                if flags is target.attempts[-1] or isinstance(error, FinalRefusalError):
                     raise _explain(error, source, target) from None
         for side, views in (("inputs", inputs), ("outputs", outputs)):
             tensors = getattr(source, side)
@@ -109,7 +109,9 @@ def _explain(error: RefusalError, source: Source, target: Target) -> CompileErro
     kinds = ", ".join(source.operations[:_MOST_OPERATIONS_NAMED])
     if len(source.operations) > _MOST_OPERATIONS_NAMED:
         kinds += f" and {len(source.operations) - _MOST_OPERATIONS_NAMED} more"
-    which = error.place or (kinds if len(source.operations) == 1 else f"among {kinds}")
+    # ONNX's importer gives that place to the graph's own inputs and outputs.
+    place = "" if error.place == "graph:main" else error.place
+    which = place or (kinds if len(source.operations) == 1 else f"among {kinds}")
     fixable = isinstance(error, DependsOnDataError) and source.dialect == "onnx"
     hint = " (--constant fixes an input's value)" * fixable
     return unsupported(f"{which} for {target.name}", f"{error}{hint}. {source.advice}")

@@ -17,7 +17,6 @@ from .mlir import make
 
 MAX_ELEMENTS = 64
 _SAME_ORDER = ("tensor.collapse_shape", "tensor.expand_shape", "tensor.cast", "tensor.reshape")
-_HOST_PARENTS = ("util.func", "scf.for", "scf.if", "scf.while")
 
 
 class _UntraceableError(Exception):
@@ -31,7 +30,7 @@ def keep_on_host(module: Any) -> None:
         for op in [
             op for op in mlir.within(module) if op.name in ("tensor.extract", "tensor.reshape")
         ]:
-            if op.parent.name in _HOST_PARENTS:
+            if op.parent.name in mlir.HOST_PARENTS:
                 with op.location, ir.InsertionPoint(op):
                     _replace_read(op)
 

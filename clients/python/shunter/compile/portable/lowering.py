@@ -9,8 +9,8 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from . import cache, confinement, host_values, mlir, repairs, toolchain
-from .refusal import RefusalError
+from . import cache, channels_last, confinement, device_values, host_values, mlir, races, toolchain
+from .refusal import FinalRefusalError, RefusalError
 from .source import Source
 from .targets import Export, Kernel, Target
 
@@ -38,30 +38,44 @@ class Lowering:
         self._source = source
 
     @functools.cached_property
-    def common(self) -> bytes:
+    def _common(self) -> bytes:
         """The model at the end of IREE's `input` phase, which all targets share."""
         source = self._source
         with tempfile.TemporaryDirectory(prefix="shunter-compile-") as name:
             flags = [f"--iree-input-type={source.dialect}"]
-            module = mlir.parse(_compile(source.mlir, "start", "input", flags, Path(name)))
+            try:
+                module = mlir.parse(_compile(source.mlir, "start", "input", flags, Path(name)))
+            except RefusalError as error:
+                raise FinalRefusalError(error.place, str(error)) from None
+        module = mlir.inline_resources(module)
         host_values.keep_on_host(module)
+        device_values.keep_on_device(module)
         confinement.confine(module)
-        repairs.repair(module)
+        channels_last.convert(module)
+        return mlir.to_bytes(module)
+
+    def input_for(self, target: Target) -> bytes:
+        if target.name != "vulkan":
+            return self._common
+        module = mlir.parse(self._common)
+        races.prevent(module)
         return mlir.to_bytes(module)
 
     def lower(self, target: Target, flags: Sequence[str]) -> Lowered:
         flags = [*flags, *target.outputs]
         source = self._source
         key = source.mlir, json.dumps([source.dialect, *flags]).encode()
-        files = cache.fetch(lambda: self._make(flags), *key)
+        files = cache.fetch(lambda: self._make(target, flags), *key)
         exports = {name: Export(**fields) for name, fields in json.loads(files[_EXPORTS]).items()}
         return Lowered(mlir.parse(files[_HOST_PROGRAM]), exports, target.kernels(files, exports))
 
-    def _make(self, flags: Sequence[str]) -> cache.Files:
+    def _make(self, target: Target, flags: Sequence[str]) -> cache.Files:
         with tempfile.TemporaryDirectory(prefix="shunter-compile-") as name:
             folder = Path(name)
             # The later phase has kernels only as bytes.
-            declared = _compile(self.common, "input", "executable-targets", flags, folder)
+            declared = _compile(
+                self.input_for(target), "input", "executable-targets", flags, folder
+            )
             program = _compile(declared, "executable-targets", "hal", flags, folder)
             files = {path.name: path.read_bytes() for path in sorted(folder.iterdir())}
         exports = {n: dataclasses.asdict(e) for n, e in _exports(mlir.parse(declared)).items()}

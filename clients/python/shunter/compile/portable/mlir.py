@@ -7,6 +7,9 @@ from typing import Any
 
 from iree.compiler import ir
 
+# What these hold directly runs on the host.
+HOST_PARENTS = ("util.func", "scf.for", "scf.if", "scf.while")
+
 
 def parse(content: bytes) -> Any:
     """A module from text or bytecode, in a context of its own."""
@@ -20,6 +23,23 @@ def to_bytes(module: Any) -> bytes:
     content = io.BytesIO()
     module.operation.write_bytecode(content)
     return content.getvalue()
+
+
+def inline_resources(module: Any) -> Any:
+    """The module, with each constant's data in its attribute. Bytecode loses any that is not, once
+    IREE has packed the constants together."""
+    resource = ir.Attribute.parse("dense_resource<none> : tensor<i8>", ir.Context()).typeid
+    constants = (op.attributes["value"] for op in within(module) if op.name == "arith.constant")
+    if not any(each.typeid == resource for each in constants):
+        return module
+    code, _, resources = module.operation.get_asm(enable_debug_info=True).rpartition("\n{-#")
+    # The first word of each is its alignment.
+    data = dict(re.findall(r'^ +(.+): "0x[0-9A-F]{8}([0-9A-F]*)"', resources, re.MULTILINE))
+
+    def inline(use: re.Match[str]) -> str:
+        return f'dense<"0x{data[use[1]]}">' if use[1] in data else use[0]
+
+    return parse(re.sub(r"dense_resource<(.+?)>", inline, code).encode())
 
 
 def within(parent: Any) -> Iterator[Any]:
@@ -50,6 +70,10 @@ def index(value: int) -> Any:
     return integer(ir.IndexType.get(), value)
 
 
+def size(tensor: Any, axis: int) -> Any:
+    return make("tensor.dim", ir.IndexType.get(), tensor, index(axis))
+
+
 def compare(predicate: str, a: Any, b: Any) -> Any:
     code = ("eq", "ne", "slt", "sle", "sgt", "sge").index(predicate)
     attribute = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), code)
@@ -66,6 +90,22 @@ def generic(kind: Any, operands: Sequence[Any], maps: Sequence[Any], loops: Sequ
         "operandSegmentSizes": ir.DenseI32ArrayAttr.get([len(operands) - 1, 1]),
     }
     return ir.Operation.create("linalg.generic", [kind], operands, attributes, regions=1).operation
+
+
+def loops_in(axes: Any) -> list[int]:
+    """Those that an indexing map uses as they are."""
+    return [axis.position for axis in axes.results if isinstance(axis, ir.AffineDimExpr)]
+
+
+def make_generic(op: Any, maps: Sequence[Any]) -> Any:
+    """Replaces a linalg operation of one result by a linalg.generic with its body and these maps."""
+    kept = loops_in(maps[-1])
+    loops = ["parallel" if loop in kept else "reduction" for loop in range(maps[-1].n_dims)]
+    new = generic(op.result.type, list(op.operands), maps, loops)
+    op.regions[0].blocks[0].append_to(new.regions[0])
+    op.result.replace_all_uses_with(new.result)
+    op.erase()
+    return new
 
 
 def require(holds: Any, message: str) -> None:

@@ -12,6 +12,10 @@ class RefusalError(CompileError):
         self.place = place
 
 
-class DependsOnDataError(RefusalError):
+class FinalRefusalError(RefusalError):
+    """No other flags would help."""
+
+
+class DependsOnDataError(FinalRefusalError):
     def __init__(self, place: str) -> None:
         super().__init__(place, "a size, a position or a branch depends on a tensor's values")

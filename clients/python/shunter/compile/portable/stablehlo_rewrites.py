@@ -56,7 +56,7 @@ def _as_slice(gather: Any) -> Any:
         room = mlir.make(
             "arith.subi",
             index,
-            mlir.make("tensor.dim", index, source, mlir.index(axis)),
+            mlir.size(source, axis),
             extents[-1],
         )
         offsets.append(

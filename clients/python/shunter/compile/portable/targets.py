@@ -111,8 +111,9 @@ def _cpu_target(level: str | None) -> Target:
         "--iree-llvmcpu-link-static",
         f"--iree-llvmcpu-static-library-output-path={cpu_library.OBJECT}",
     ]
-    tiled = ["--iree-opt-experimental-early-data-tiling"]
-    return Target("cpu", level, [flags + tiled, flags], outputs)
+    products = [*flags, "--iree-global-opt-use-im2col-for-convs"]
+    tiled = [*products, "--iree-opt-experimental-early-data-tiling"]
+    return Target("cpu", level, [tiled, products, flags], outputs)
 
 
 def _cpu_kernels(
