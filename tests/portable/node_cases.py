@@ -4,6 +4,7 @@ import dataclasses
 import random
 import re
 
+import numpy as np
 import shunter
 from shunter.compile import CompileError, from_onnx
 
@@ -11,6 +12,8 @@ from tests.support import iree_runtime
 from tests.support.onnx_cases import check, collect, to_array, why_untestable
 
 PASSES, FIXED, REFUSED, WRONG = "pass", "pass with fixed inputs", "are refused", "are wrong"
+# It misses the test's own tolerance, which may be 0, by no more than its type's rounding.
+ROUNDED = "differ by rounding"
 # Inputs no larger than this, after the first, are taken to be shapes, axes, bounds and the like.
 MOST_FIXED_ELEMENTS = 16
 
@@ -50,6 +53,17 @@ def judge(case, client, device, folder):
     return Verdict(FIXED) if verdict.outcome == PASSES else verdict
 
 
+def _is_near(case, run):
+    """Within four units in the last place of 1, more than the test allows."""
+    types = [to_array(each).dtype for each in case.data_sets[0][1]]
+    step = min((np.finfo(each).eps for each in types if each.kind == "f"), default=0)
+    try:
+        check(dataclasses.replace(case, atol=case.atol + 4 * float(step)), run)
+    except (AssertionError, shunter.Error):
+        return False
+    return True
+
+
 def _attempt(case, client, device, folder, constants):
     graph, path = case.model.graph, folder / "case.shunt"
     inputs = [value.name for value in graph.input if value.name not in constants]
@@ -58,7 +72,8 @@ def _attempt(case, client, device, folder, constants):
         model = client.load(from_onnx(case.model, path, **options), device=device)
     except CompileError as error:
         kinds = re.findall(r'op_type: "(\w+)"', str(graph))
-        named = any(kind in str(error) for kind in kinds)
+        # Converting to a newer opset renames this one.
+        named = any(kind.replace("Upsample", "Resize") in str(error) for kind in kinds)
         return Verdict(REFUSED if named and "ONNX Runtime" in str(error) else WRONG, str(error))
     except shunter.Error as error:
         return Verdict(REFUSED if error.code.name == "FAILED_PRECONDITION" else WRONG, str(error))
@@ -71,7 +86,9 @@ def _attempt(case, client, device, folder, constants):
     try:
         check(case, run)
     except (AssertionError, shunter.Error) as error:
-        return Verdict(WRONG, " ".join(str(error).split())[:400])
+        return Verdict(
+            ROUNDED if _is_near(case, run) else WRONG, " ".join(str(error).split())[:400]
+        )
     finally:
         model.unload()
     return Verdict(PASSES)

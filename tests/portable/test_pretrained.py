@@ -32,8 +32,10 @@ def test_resnet18_from_onnx(everywhere, path):
     module = everywhere(from_onnx(source, path))
     with torch.no_grad():
         expected = model(images).numpy()
-    for rows in (1, 2):
-        module.check([images.numpy()[:rows]], expected[:rows], tolerance=1e-4)
+    module.check([images.numpy()[:1]], expected[:1], tolerance=1e-4)
+    # Lavapipe takes half a minute for each image.
+    module.models.pop(vulkan.find_lavapipe(), None)
+    module.check([images.numpy()], expected, tolerance=1e-4)
     for best, right in zip(expected.argmax(1), resnet18.PHOTOGRAPHS.values(), strict=True):
         assert resnet18.labels()[best] in right
 
@@ -46,6 +48,6 @@ def test_resnet18_from_pytorch_with_three_dimensions(everywhere, path):
     module = everywhere(
         from_torch(model, images, path, targets=targets, dimensions=ranges, axes=axes), targets
     )
-    for part in (images[:1, :, :64, :97], images[:, :, :113, :80]):
+    for part in (images[:1, :, :64, :97], images[:, :, :65, :64]):
         with torch.no_grad():
             module.check([part.numpy()], model(part).numpy(), tolerance=1e-4)

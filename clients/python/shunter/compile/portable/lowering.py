@@ -9,7 +9,17 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from . import cache, channels_last, confinement, device_values, host_values, mlir, races, toolchain
+from . import (
+    cache,
+    channels_last,
+    confinement,
+    device_values,
+    host_values,
+    mlir,
+    races,
+    toolchain,
+    undefined_results,
+)
 from .refusal import FinalRefusalError, RefusalError
 from .source import Source
 from .targets import Export, Kernel, Target
@@ -51,6 +61,7 @@ class Lowering:
         host_values.keep_on_host(module)
         device_values.keep_on_device(module)
         confinement.confine(module)
+        undefined_results.define(module)
         channels_last.convert(module)
         return mlir.to_bytes(module)
 

@@ -75,7 +75,7 @@ def size(tensor: Any, axis: int) -> Any:
 
 
 def compare(predicate: str, a: Any, b: Any) -> Any:
-    code = ("eq", "ne", "slt", "sle", "sgt", "sge").index(predicate)
+    code = ("eq", "ne", "slt", "sle", "sgt", "sge", "ult", "ule", "ugt").index(predicate)
     attribute = ir.IntegerAttr.get(ir.IntegerType.get_signless(64), code)
     return make("arith.cmpi", ir.IntegerType.get_signless(1), a, b, predicate=attribute)
 
@@ -98,7 +98,7 @@ def loops_in(axes: Any) -> list[int]:
 
 
 def make_generic(op: Any, maps: Sequence[Any]) -> Any:
-    """Replaces a linalg operation of one result by a linalg.generic with its body and these maps."""
+    """Replaces a linalg operation of one result by a linalg.generic with these maps."""
     kept = loops_in(maps[-1])
     loops = ["parallel" if loop in kept else "reduction" for loop in range(maps[-1].n_dims)]
     new = generic(op.result.type, list(op.operands), maps, loops)

@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -46,7 +46,7 @@ def read(
     weights = {weight.name for weight in graph.initializer}
     _keep(graph.input, lambda value: value.name not in weights)
     _fix_inputs(graph, constants or {})
-    operations = list(dict.fromkeys(node.op_type for node in _nodes(graph)))
+    operations = list(dict.fromkeys(node.op_type for node in onnx_rewrites.nodes(graph)))
 
     shapes = [_shape_of(value) for value in graph.input]
     ranges = choose_ranges([s for shape in shapes for s in shape if isinstance(s, str)], dimensions)
@@ -82,13 +82,6 @@ def _keep(items: Any, wanted: Any) -> None:
     for index in reversed(range(len(items))):
         if not wanted(items[index]):
             del items[index]
-
-
-def _nodes(graph: Any) -> Iterator[Any]:
-    for node in graph.node:
-        yield node
-        for attribute in node.attribute:
-            yield from _nodes(attribute.g)
 
 
 def _fix_inputs(graph: Any, constants: Mapping[str, Any]) -> None:
@@ -132,11 +125,7 @@ def _import(model: Any, operations: Sequence[str]) -> bytes:
         if opsets and opsets[0] < _LEAST_OPSET:
             model = onnx.version_converter.convert_version(model, _LEAST_OPSET)
         model.graph.name = "main"
-        for node in _nodes(model.graph):
-            # Each becomes the location of what is made from the node, and so names it in errors.
-            name = re.sub(r"[^\w/.:-]", "_", node.name, flags=re.ASCII)[:200]
-            node.name = f"{node.op_type} at {name}" if name else node.op_type
-        model = onnx_rewrites.apply(onnx.shape_inference.infer_shapes(model, data_prop=True))
+        model = onnx_rewrites.apply(model)
         about = onnx_importer.ModelInfo(model)
         module = about.create_module(ir.Context())
         onnx_importer.NodeImporter.define_function(about.main_graph, module.operation).import_all()

@@ -10,11 +10,14 @@ from iree.compiler import ir
 from iree.compiler.dialects import linalg
 
 from . import mlir
+from .refusal import FinalRefusalError
 
 
 def prevent(module: Any) -> None:
     for op in list(mlir.within(module)):
         with op.context, op.location, ir.InsertionPoint(op):
+            if op.name == "iree_linalg_ext.fft":
+                raise FinalRefusalError(mlir.place(op.location), "IREE's threads race in an FFT")
             if op.name == "iree_linalg_ext.arg_compare":
                 for place in range(len(op.operands) - len(op.results), len(op.operands)):
                     op.operands[place] = _barrier(op.operands[place])
@@ -23,7 +26,9 @@ def prevent(module: Any) -> None:
 
 
 def _barrier(value: Any) -> Any:
-    return mlir.make("util.optimization_barrier", value.type, value)
+    sizes = [mlir.size(value, axis) for axis, size in enumerate(value.type.shape) if size < 0]
+    hidden = mlir.make("util.optimization_barrier", value.type, value)
+    return mlir.make("flow.tensor.tie_shape", value.type, hidden, *sizes) if sizes else hidden
 
 
 def _part_reduction(op: Any) -> None:
@@ -33,12 +38,21 @@ def _part_reduction(op: Any) -> None:
     kept = mlir.loops_in(maps[-1])
     if len(kept) == maps[-1].n_dims:
         return
+    # What widens a product's operand would join its kernel.
+    if (inputs := len(maps) - len(op.results)) > 1:
+        for place in range(inputs):
+            value = op.operands[place]
+            made = (source := mlir.producer(value)) is not None and source.name != "arith.constant"
+            if made and isinstance(value.type, ir.RankedTensorType):
+                op.operands[place] = _barrier(value)
     # IREE fuses a matrix product only with what takes its elements one for one.
     if len(kept) < 2 or not (linalg.isa_contraction_op(op) or "conv" in op.name):
         for result in op.results:
+            uses = [(use.owner, use.operand_number) for use in result.uses]
             with ir.InsertionPoint.after(op):
                 parted = _barrier(result)
-            result.replace_all_uses_except(parted, parted.owner.operation)
+            for user, place in uses:
+                user.operands[place] = parted
     if kept != sorted(kept) and len(op.results) == 1:
         _order_loops(op, maps, kept)
 
