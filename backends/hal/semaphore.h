@@ -21,7 +21,7 @@ class Semaphore {
   // Its value, once that is at least `value` or `patience` has passed.
   virtual absl::StatusOr<uint64_t> Wait(uint64_t value, Duration patience) = 0;
 
-  // To a value above any that it has had. Quick.
+  // Does nothing if it is there already. Quick.
   virtual absl::Status Raise(uint64_t value) = 0;
 };
 

@@ -25,6 +25,8 @@ class Semaphore final : public hal::Semaphore {
   }
 
   absl::Status Raise(uint64_t value) override {
+    // Not a read of its value, after which Debian 12's validation layer refuses every signal.
+    if (context_.Wait({handle_.get(), value}, 0) == VK_SUCCESS) return absl::OkStatus();
     const VkSemaphoreSignalInfo info = {.sType = VK_STRUCTURE_TYPE_SEMAPHORE_SIGNAL_INFO,
                                         .semaphore = handle_.get(),
                                         .value = value};

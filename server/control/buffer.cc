@@ -5,6 +5,7 @@
 #include <sys/stat.h>
 #include <sys/sysmacros.h>
 #include <sys/vfs.h>
+#include <unistd.h>
 
 #include <algorithm>
 
@@ -25,8 +26,14 @@ absl::StatusOr<local::v1::Memory::Kind> CheckImport(int fd, uint64_t size, bool 
   if (size == 0) return absl::InvalidArgumentError("imported memory cannot be empty");
   const bool nvidia = S_ISCHR(about.st_mode) && major(about.st_rdev) == kNvidiaMajor;
   if (nvidia && !vulkan) return local::v1::Memory::CUDA;
+  if (nvidia) return local::v1::Memory::VULKAN;
   // The opaque fds of other hardware are dma-bufs, and lavapipe's are memfds.
-  if (vulkan && (nvidia || system.f_type == DMA_BUF_MAGIC)) return local::v1::Memory::VULKAN;
+  if (vulkan && system.f_type == DMA_BUF_MAGIC) {
+    const off_t end = lseek(fd, 0, SEEK_END);
+    if (end < 0) return SystemError("the dma-buf", errno);
+    if (size <= static_cast<uint64_t>(end)) return local::v1::Memory::VULKAN;
+    return absl::OutOfRangeError(absl::StrCat("the dma-buf holds ", end, " bytes, not ", size));
+  }
   const int seals = fcntl(fd, F_GET_SEALS);
   if (!S_ISREG(about.st_mode) || system.f_type != TMPFS_MAGIC || seals < 0) {
     return absl::InvalidArgumentError(

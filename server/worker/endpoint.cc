@@ -99,7 +99,7 @@ absl::StatusOr<bool> Endpoint::Turn(Time now) {
   }
 
   worked = executor_.Step(now) || worked;
-  worked = semaphores_.Step(now) || worked;
+  worked = semaphores_.Step(now, front_.has_kept()) || worked;
   if (std::exchange(evictions_, executor_.evictions()) != evictions_) {
     for (auto& [key, attached] : clients_) attached.client.ForgetModules();
   }
@@ -268,7 +268,7 @@ void Endpoint::SendRepliesWithFds() {
 void Endpoint::Rest(Time now, Time active) {
   const bool wakes = device_.info().capabilities.wakes;
   const bool polling = executor_.device_busy() && !wakes;
-  const bool flushed = front_.Flush() && with_fds_.empty();
+  const bool flushed = front_.Flush() && with_fds_.empty() && !semaphores_.waiting();
   if (!busy_.empty() || (polling && now < active + kSpinOnDevice)) {
     if (!wakes && now < active + kKeepCore) {
       Pause();

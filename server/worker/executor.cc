@@ -114,12 +114,7 @@ bool Executor::Step(Time now) {
 }
 
 void Executor::LoadModule(uint64_t id, const internal::LoadModule& request) {
-  absl::StatusOr<UniqueFd> file = hooks_.take_fd();
-  if (!file.ok()) {
-    hooks_.reply(id, file.status(), nullptr);
-    return;
-  }
-  programs_.Load(request, *std::move(file)).Then([this, id](const auto& loaded) {
+  programs_.Load(request, hooks_.take_fd()).Then([this, id](const auto& loaded) {
     hooks_.reply(id, loaded.status(), nullptr);
   });
 }

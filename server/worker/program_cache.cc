@@ -38,16 +38,19 @@ absl::Status LoadResources(hal::Device& device, LoadedModule& loaded) {
 
 }  // namespace
 
-Eventual<LoadedModule>& ProgramCache::Load(const internal::LoadModule& request, UniqueFd file) {
+Eventual<LoadedModule>& ProgramCache::Load(const internal::LoadModule& request,
+                                           absl::StatusOr<UniqueFd> file) {
   auto eventual = modules_[request.key()] = std::make_shared<Eventual<LoadedModule>>();
   background_.Run(
       Background::Kind::kModules,
       [&device = device_, &background = background_, request,
-       fd = std::make_shared<UniqueFd>(std::move(file))]() -> Eventual<LoadedModule>::Result {
+       fd = std::make_shared<absl::StatusOr<UniqueFd>>(
+           std::move(file))]() -> Eventual<LoadedModule>::Result {
+        RETURN_IF_ERROR(fd->status());
         auto loaded = std::make_unique<LoadedModule>();
         loaded->key = request.key();
         ASSIGN_OR_RETURN(loaded->file,
-                         module::Module::Open(fd->get(), module::Module::Checksum::kTrust));
+                         module::Module::Open((*fd)->get(), module::Module::Checksum::kTrust));
         loaded->batching =
             Batching::From(request.policy(), device.info().capabilities, loaded->file->has_onnx());
         RETURN_IF_ERROR(LoadResources(device, *loaded));

@@ -45,7 +45,7 @@ class ProgramCache {
   ProgramCache(hal::Device& device, Background& background)
       : device_(device), background_(background) {}
 
-  Eventual<LoadedModule>& Load(const internal::LoadModule& request, UniqueFd file);
+  Eventual<LoadedModule>& Load(const internal::LoadModule& request, absl::StatusOr<UniqueFd> file);
   void Unload(uint64_t key);
   // Null if the key is not loaded or loading. A failed load stays until the next, or Unload.
   Eventual<LoadedModule>* FindModule(uint64_t key);

@@ -62,13 +62,16 @@ void Semaphores::Watch(const std::stop_token& stop, Tied& tied) const {
   hooks_.wake();
 }
 
-bool Semaphores::Step(Time now) {
+bool Semaphores::Step(Time now, bool behind) {
+  waiting_ = false;
   bool changed = false;
   for (auto next = ties_.begin(); next != ties_.end();) {
     auto& [id, tied] = *next;
     // Read first, so that a watcher's last value is not missed.
     const bool over = tied.over;
-    if (tied.watcher.joinable()) {
+    if (tied.watcher.joinable() && behind && !over) {
+      waiting_ = true;
+    } else if (tied.watcher.joinable()) {
       changed = PassIn(id, tied, now) || changed;
     } else if (!over) {
       PassOut(tied);

@@ -34,8 +34,11 @@ class Semaphores {
   absl::Status Tie(uint64_t id, const internal::TieSemaphore& request, const UniqueFd& fd);
   void Untie(uint64_t id);
 
-  // Passes on what has changed. Returns whether a timeline has.
-  bool Step(Time now);
+  // Passes on what has changed, and returns whether a timeline has. While the front is `behind`,
+  // imported semaphores wait, so that no application can pile up reports.
+  bool Step(Time now, bool behind);
+  // The last Step left something for the next.
+  bool waiting() const { return waiting_; }
 
  private:
   struct Tied {
@@ -61,6 +64,7 @@ class Semaphores {
   const Hooks hooks_;
   // By the id of its request.
   std::map<uint64_t, Tied> ties_;
+  bool waiting_ = false;
 };
 
 }  // namespace shunter::worker

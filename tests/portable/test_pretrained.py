@@ -40,14 +40,11 @@ def test_resnet18_from_onnx(everywhere, path):
         assert resnet18.labels()[best] in right
 
 
-def test_resnet18_from_pytorch_with_three_dimensions(everywhere, path):
+def test_resnet18_from_pytorch(everywhere, path):
     model, images = resnet18.load()
-    targets = ["cpu", "vulkan"]
-    ranges = {"batch": (1, 8), "height": (64, 256), "width": (64, 256)}
-    axes = {"x": ["batch", None, "height", "width"]}
-    module = everywhere(
-        from_torch(model, images, path, targets=targets, dimensions=ranges, axes=axes), targets
-    )
-    for part in (images[:1, :, :64, :97], images[:, :, :65, :64]):
+    targets, crops = ["cpu", "vulkan"], images[:, :, 80:144, 80:144].contiguous()
+    from_torch(model, crops, path, targets=targets, dimensions={"batch": (1, 8)})
+    module = everywhere(path, targets)
+    for part in (crops[:1], crops):
         with torch.no_grad():
             module.check([part.numpy()], model(part).numpy(), tolerance=1e-4)

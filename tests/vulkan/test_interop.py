@@ -17,8 +17,8 @@ from tests.support.modules import pack
 from tests.vulkan.shaders import scale
 
 LAYER = "VK_LAYER_KHRONOS_validation"
-# Debian 12's layer stalls, and then reports a fault of its own, if one thread's wait for a semaphore
-# ends before it has recorded another's signal. So only tests of memory get its stateful checks.
+# Debian 12's layer stalls, and then reports a fault of its own, if one thread's wait ends before
+# it has recorded another's signal. So only tests of memory get its stateful checks.
 STATEFUL = {"VK_LAYER_ENABLES": "VK_VALIDATION_FEATURE_ENABLE_SYNCHRONIZATION_VALIDATION_EXT"}
 STATELESS = {"VK_LAYER_DISABLES": "VK_VALIDATION_FEATURE_DISABLE_CORE_CHECKS_EXT"}
 RIGHT = "100000 of 100000 right\n"

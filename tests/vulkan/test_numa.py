@@ -26,6 +26,8 @@ def _card_on_second_node(tmp_path, monkeypatch):
     wrapper = shlex.join(["unshare", "-rm", "sh", "-c", script, str(tmp_path / "pci")])
     if subprocess.run(f"{wrapper} true", shell=True, capture_output=True, check=False).returncode:
         pytest.skip("this system gives no private mount namespace")
+    # Its thread would unbind itself, whenever it first ran.
+    monkeypatch.setenv("MESA_SHADER_CACHE_DISABLE", "true")
     for name, value in (NODES | {"SHUNTER_TEST_WRAPPER": wrapper}).items():
         monkeypatch.setenv(name, value)
 

@@ -25,7 +25,7 @@ def confine(module: Any) -> None:
                 _clamp_index_tensor(op)
             elif (kernel := _kernel_around(op)) is None:
                 _check_sizes(op)
-            elif op.name == "cf.assert" and op.attributes["msg"].value.startswith("unimplemented"):
+            elif op.name == "cf.assert" and "determinants" in op.attributes["msg"].value:
                 # IREE would drop the check, and give a wrong result.
                 raise FinalRefusalError(mlir.place(op.location), op.attributes["msg"].value)
             elif op.name == "tensor.extract":

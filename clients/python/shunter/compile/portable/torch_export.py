@@ -30,13 +30,25 @@ def decompositions() -> Any:
     aten = torch.ops.aten
     lacking = [
         aten._native_batch_norm_legit.no_stats,
-        aten._native_batch_norm_legit_no_training.default,
         aten.grid_sampler_2d.default,
         aten.squeeze.dims,
     ]
     table = torch.export.default_decompositions()
     table.update(torch._decomp.get_decompositions(lacking))
+    table[aten._native_batch_norm_legit_no_training.default] = _normalize_batch
     return table
+
+
+def _normalize_batch(
+    x: Any, weight: Any, bias: Any, mean: Any, variance: Any, _momentum: float, epsilon: float
+) -> tuple[Any, Any, Any]:
+    """PyTorch's own decomposition goes through an operation that changes its inputs."""
+    wide = torch.promote_types(x.dtype, torch.float32)
+    scale = torch.rsqrt(variance.to(wide) + epsilon) * (1 if weight is None else weight)
+    shift = (0 if bias is None else bias) - mean * scale
+    channels = [-1] + [1] * (x.dim() - 2)
+    result = x * scale.view(channels) + shift.view(channels)
+    return result.to(x.dtype), x.new_zeros(0), x.new_zeros(0)
 
 
 def read(model: Model) -> Source:
