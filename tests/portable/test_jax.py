@@ -56,6 +56,37 @@ def test_a_position_that_comes_from_data_is_never_trusted(everywhere, path):
     module.check([np.array([2, -1, 2**31 - 1], np.int32)], table[[2, 5, 5]])
 
 
+@pytest.mark.parametrize(
+    ("function", "x"),
+    [
+        (lambda x: jnp.nonzero(x, size=2)[0], np.int32([0, 1, 0, 1, 0, 1])),
+        (lambda x: jax.ops.segment_sum(BIAS[:4], x, 3), np.int32([0, 1, -1, 5])),
+        (lambda x: jnp.asarray(WEIGHT).at[x, x].set(9.0), np.int32([1, 6, 9])),
+        (lambda x: jnp.take(jnp.arange(256.0), x, mode="clip"), np.uint8([3, 200])),
+    ],
+)
+def test_indices_mean_what_they_do_in_jax(function, x, everywhere, path):
+    everywhere(from_jax(function, x, path)).check([x], function(x))
+
+
+def test_a_slice_must_be_within_an_axis_that_varies(everywhere, path):
+    code = b"""func.func @main(%x: tensor<?x2xf32>) -> tensor<8x1xf32> {
+      %y = stablehlo.slice %x [0:8, 0:1] : (tensor<?x2xf32>) -> tensor<8x1xf32>
+      return %y : tensor<8x1xf32> }"""
+    module, x = everywhere(from_stablehlo(code, path)), floats(9, 2)
+    module.check([x], x[:8, :1])
+    module.refuses([x[:7]], "not within the tensor")
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [({"axes": {"x": 0}}, "expected a list"), ({"dimensions": {"max": (1, 4)}}, "max")],
+)
+def test_a_bad_argument_is_named(options, message, path):
+    with pytest.raises(CompileError, match=message):
+        from_jax(layer, floats(2, 8), path, **options)
+
+
 def test_a_pallas_kernel_over_a_grid(everywhere, path):
     def kernel(a, b, out):
         out[...] = jnp.maximum(a[...] @ b[...], 0) + pallas.program_id(0)

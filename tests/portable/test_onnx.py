@@ -79,6 +79,22 @@ def test_sizes_that_disagree_are_refused_at_the_call(everywhere, path):
     module.refuses([x, floats(4, 2)], "MatMul")
 
 
+@pytest.mark.parametrize(
+    ("operation", "good", "bad"),
+    [
+        ("Concat<axis = 0>(x, z)", [(2, 3), (2, 1), (1, 3)], [(2, 3), (2, 1), (1, 8)]),
+        ("GatherElements<axis = 1>(x, at)", [(3, 4), (2, 1), (1, 1)], [(1, 4), (8, 1), (1, 1)]),
+    ],
+)
+def test_no_operation_reaches_past_a_smaller_operand(operation, good, bad, everywhere, path):
+    inputs = "float[a, b] x, int64[c, d] at, float[e, f] z"
+    model = parse(f"({inputs}) => (float[g, h] y) {{ y = {operation} }}")
+    module = everywhere(from_onnx(model, path))
+    good, bad = ([floats(*x), np.ones(at, np.int64), floats(*z)] for x, at, z in (good, bad))
+    module.check(good, *reference(model, *good))
+    module.refuses(bad, operation.partition("<")[0])
+
+
 def test_an_index_out_of_range_is_clamped(everywhere, path):
     table = floats(5, 4)
     model = parse("(int64[n] at) => (float[n, 4] y) { y = Gather(table, at) }", table=table)
@@ -92,8 +108,8 @@ def test_a_scatter_stays_in_its_output_and_leaves_its_input_alone(client, everyw
         "{ y = ScatterND(x, at, new) }"
     )
     module, x, new = everywhere(from_onnx(model, path)), floats(4, 3), floats(2, 3)
+    module.check([x, np.array([[1], [2**40]]), new], np.stack([x[0], new[0], x[2], x[3]]))
     expected = np.stack([x[0], new[0], x[2], new[1]])
-    module.check([x, np.array([[1], [2**40]]), new], expected)
     for device, loaded in module.models.items():
         inputs = [client.upload(device, each) for each in (x, np.array([[1], [3]]), new)]
         output = client.zeros(device, x.shape, np.float32)

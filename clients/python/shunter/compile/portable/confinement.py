@@ -1,16 +1,16 @@
 """Keeps a caller's data from crashing the worker, or reading memory that is not the call's.
 
 IREE trusts indices, divisors and sizes. These rewrites, at the end of its `input` phase, clamp
-each index that comes from data, replace the divisors on which a processor traps, and make a
-requirement of each agreement between sizes that an operation takes for granted.
+each read's index, drop each write that would stray, and replace the divisors on which a processor
+traps. `size_checks` sees to the sizes.
 """
 
 from typing import Any
 
 from iree.compiler import ir
-from iree.compiler.dialects import linalg
+from iree.compiler.dialects import tensor as tensors
 
-from . import mlir
+from . import mlir, size_checks
 from .mlir import make
 from .refusal import FinalRefusalError
 
@@ -22,9 +22,13 @@ def confine(module: Any) -> None:
     for op in list(mlir.within(module)):
         with op.context, op.location, ir.InsertionPoint(op):
             if op.name in ("iree_linalg_ext.scatter", "iree_linalg_ext.gather"):
+                size_checks.add(op)
+                indices = op.operands[1]
                 _clamp_index_tensor(op)
+                if op.name.endswith("scatter"):
+                    _drop_strays(op, indices)
             elif (kernel := _kernel_around(op)) is None:
-                _check_sizes(op)
+                size_checks.add(op)
             elif op.name == "cf.assert" and "determinants" in op.attributes["msg"].value:
                 # IREE would drop the check, and give a wrong result.
                 raise FinalRefusalError(mlir.place(op.location), op.attributes["msg"].value)
@@ -41,40 +45,6 @@ def _kernel_around(op: Any) -> Any:
         if op.name.startswith(("linalg.", "iree_linalg_ext.", "tensor.generate")):
             kernel = op
     return kernel
-
-
-def _check_sizes(op: Any) -> None:
-    tensors = [
-        each for each in (*op.operands, *op.results) if isinstance(each.type, ir.RankedTensorType)
-    ]
-    if all(each.type.has_static_shape for each in tensors):
-        return
-    if op.name.startswith("linalg.") and (maps := linalg.get_indexing_maps(op)) is not None:
-        loops: dict[int, Any] = {}
-        for operand, axes in zip(op.operands, maps, strict=True):
-            for axis, loop in enumerate(axes.value.results):
-                if isinstance(loop, ir.AffineDimExpr):
-                    size = mlir.size(operand, axis)
-                    _require_equal(loops.setdefault(loop.position, size), size)
-    elif op.name == "tensor.cast":
-        for axis, size in enumerate(op.result.type.shape):
-            if size >= 0:
-                _require_equal(mlir.size(op.operands[0], axis), mlir.index(size))
-    elif op.name in ("tensor.reshape", "tensor.expand_shape"):
-        with ir.InsertionPoint.after(op):
-            _require_equal(_count(op.operands[0]), _count(op.result))
-
-
-def _count(tensor: Any) -> Any:
-    count = mlir.index(1)
-    for axis in range(tensor.type.rank):
-        count = make("arith.muli", count.type, count, mlir.size(tensor, axis))
-    return count
-
-
-def _require_equal(a: Any, b: Any) -> None:
-    if a != b:
-        mlir.require(mlir.compare("eq", a, b), "its operands' sizes do not agree")
 
 
 def _comes_from_data(value: Any) -> bool:
@@ -117,8 +87,14 @@ def _convert(value: Any, kind: Any) -> Any:
 
 def _clamp_indices(extract: Any, kernel: Any) -> None:
     tensor, *positions = extract.operands
+    varies = size_checks.varies(kernel) or size_checks.varies(extract)
     for axis, position in enumerate(positions):
-        if _comes_from_data(position):
+        source = mlir.producer(position)
+        counted = source is not None and source.name == "linalg.index"
+        if varies and counted and source.parent == extract.parent == kernel:
+            with ir.InsertionPoint(kernel):
+                size_checks.require_within(kernel, source.attributes["dim"].value, tensor, axis)
+        elif varies or _comes_from_data(position):
             clamped = _clamp(position, _last(tensor, axis, kernel))
             extract.operands[axis + 1] = _convert(clamped, position.type)
 
@@ -129,7 +105,6 @@ def _clamp_index_tensor(op: Any) -> None:
     indexed = op.operands[len(op.operands) - 1] if op.name.endswith("scatter") else op.operands[0]
     kind, lasts = indices.type, []
     for axis in op.attributes["dimension_map"]:
-        # A slice starts at each index, and reaches to the end along an axis that has none.
         lasts.append(_last(indexed, axis, op))
     identity = ir.AffineMap.get_identity(kind.rank)
     generic = mlir.generic(kind, [indices] * 2, [identity] * 2, ["parallel"] * kind.rank)
@@ -143,6 +118,40 @@ def _clamp_index_tensor(op: Any) -> None:
         clamped = _convert(_clamp(body.arguments[0], last), kind.element_type)
         ir.Operation.create("linalg.yield", [], [clamped])
     op.operands[1] = generic.result
+
+
+def _drop_strays(scatter: Any, original: Any) -> None:
+    """Masks each update whose indices have been clamped. JAX's own functions rely on this."""
+    updates, clamped, *masks, whole = scatter.operands
+    depth = len(scatter.attributes["dimension_map"])
+    rank = updates.type.rank - whole.type.rank + depth
+    flag, identity = ir.IntegerType.get_signless(1), ir.AffineMap.get_identity(rank)
+    columns = [
+        ir.AffineMap.get(rank, 0, [*identity.results, ir.AffineConstantExpr.get(column)])
+        if original.type.rank > rank
+        else identity
+        for column in range(depth)
+    ]
+    shape = updates.type.shape[:rank]
+    empty = tensors.empty(
+        [n if n >= 0 else mlir.size(updates, a) for a, n in enumerate(shape)], flag
+    )
+    operands = [*[original] * depth, *[clamped] * depth, *masks, empty]
+    maps = [*columns, *columns, *[identity] * (len(masks) + 1)]
+    mask = mlir.generic(empty.type, operands, maps, ["parallel"] * rank)
+    body = mask.regions[0].blocks.append(*(each.type.element_type for each in operands))
+    with ir.InsertionPoint(body):
+        values = list(body.arguments)
+        kept = values[2 * depth] if masks else mlir.integer(flag, 1)
+        for before, after in zip(values[:depth], values[depth : 2 * depth], strict=True):
+            kept = make("arith.andi", flag, kept, mlir.compare("eq", before, after))
+        ir.Operation.create("linalg.yield", [], [kept])
+    attributes = {name: scatter.attributes[name] for name in scatter.attributes}
+    operands = [updates, clamped, mask.result, whole]
+    masked = ir.Operation.create(scatter.name, [whole.type], operands, attributes, regions=1)
+    scatter.regions[0].blocks[0].append_to(masked.regions[0])
+    scatter.result.replace_all_uses_with(masked.result)
+    scatter.erase()
 
 
 def _guard_divisor(op: Any) -> None:

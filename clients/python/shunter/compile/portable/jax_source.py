@@ -11,7 +11,7 @@ from jax._src.pallas import pallas_call
 from ..dimensions import Ranges, check_ranges
 from ..errors import CompileError
 from . import stablehlo_source
-from .source import Source, Tensor, check_positive, choose_ranges, fix, name_tensors
+from .source import Source, Tensor, check_naming, check_positive, choose_ranges, fix, name_tensors
 from .stablehlo_source import Axes
 
 
@@ -35,9 +35,7 @@ def read(
         ]
         ranges = choose_ranges([name for name in named if name.isidentifier()], dimensions)
     else:
-        for name, mapping in (("dimensions", dimensions), ("axes", axes)):
-            if not isinstance(mapping or {}, Mapping):
-                raise CompileError(f"{name} is {mapping!r}; expected a dictionary")
+        check_naming(dimensions, axes)
         ranges = check_positive(check_ranges(dimensions or {}))
         exported, own_names = _export(function, example_inputs, ranges, axes)
     if len(exported.platforms) != 1 or exported.nr_devices != 1:
@@ -102,7 +100,10 @@ def _export(
     limits = [
         f"{n} {sign} {x}" for n in varying for sign, x in zip((">=", "<="), ranges[n], strict=True)
     ]
-    symbols = jax.export.symbolic_shape(",".join(varying), constraints=limits) if varying else ()
+    try:
+        symbols = jax.export.symbolic_shape(",".join(varying), constraints=limits)
+    except ValueError as error:
+        raise CompileError(f"JAX cannot take the dimensions {varying}: {error}") from error
     sizes = {name: low for name, (low, _) in ranges.items()} | dict(
         zip(varying, symbols, strict=True)
     )
@@ -135,7 +136,7 @@ def _describe(name: str, example: Any, sizes: Mapping[str, Any], axes: Axes | No
         raise CompileError(f"the example {name!r} is a {type(example).__name__}; expected an array")
     shape = list(example.shape)
     labels = list(sizes)[: len(shape)] if axes is None else axes.get(name, ())
-    if isinstance(labels, str) or len(labels) > len(shape):
+    if len(labels) > len(shape):
         raise CompileError(f"axes of {name!r} is {labels!r}; expected at most {len(shape)} names")
     for axis, label in enumerate(labels):
         if label is not None and label not in sizes:

@@ -50,6 +50,17 @@ def choose_ranges(names: Sequence[str], given: Mapping[str, tuple[int, int]] | N
     return check_positive(check_ranges(known | dict(given or {})))
 
 
+def check_naming(dimensions: object, axes: object) -> None:
+    for name, mapping in (("dimensions", dimensions), ("axes", axes)):
+        if not isinstance(mapping or {}, Mapping):
+            raise CompileError(f"{name} is {mapping!r}; expected a dictionary")
+    for name, labels in axes.items() if isinstance(axes, Mapping) else ():
+        if not isinstance(labels, list | tuple) or not all(
+            isinstance(x, str | None) for x in labels
+        ):
+            raise CompileError(f"axes of {name!r} is {labels!r}; expected a list of names or None")
+
+
 def check_positive(ranges: Ranges) -> Ranges:
     for name, (low, _) in ranges.items():
         if low == 0:

@@ -7,15 +7,25 @@ from iree.compiler import ir
 
 from . import mlir
 
+_INDEXING = ("stablehlo.gather", "stablehlo.dynamic_gather", "stablehlo.scatter")
+
 
 def apply(module: Any) -> None:
     for op in list(mlir.within(module)):
         for hint in [name for name in op.attributes if name.startswith("sdy.")]:
             del op.attributes[hint]
         with op.context, op.location, ir.InsertionPoint(op):
+            if op.name in _INDEXING:
+                _make_indices_signed(op)
             if op.name == "stablehlo.dynamic_reshape":
                 op.result.replace_all_uses_with(
                     mlir.make("tensor.reshape", op.result.type, *op.operands)
+                )
+            elif op.name == "stablehlo.concatenate" and _is_plain_and_varies(op.result.type):
+                # Unlike IREE's own form, it gets a check of its sizes.
+                axis = op.attributes["dimension"]
+                op.result.replace_all_uses_with(
+                    mlir.make("tensor.concat", op.result.type, *op.operands, dim=axis)
                 )
             elif op.name == "stablehlo.dynamic_gather" and _is_slice(op):
                 op.result.replace_all_uses_with(_as_slice(op))
@@ -25,6 +35,24 @@ def apply(module: Any) -> None:
             else:
                 continue
         op.erase()
+
+
+def _make_indices_signed(op: Any) -> None:
+    """IREE would take a large unsigned one as negative."""
+    place = len(op.results)
+    indices = op.operands[place]
+    if not (kind := indices.type.element_type).is_unsigned:
+        return
+    if kind.width == 64:
+        bounds = [ir.Attribute.parse(f"dense<{each}> : tensor<ui64>") for each in (0, 2**63 - 1)]
+        low, high = (mlir.make("stablehlo.constant", each.type, value=each) for each in bounds)
+        indices = mlir.make("stablehlo.clamp", indices.type, low, indices, high)
+    wide = ir.RankedTensorType.get(indices.type.shape, ir.IntegerType.get_signless(64))
+    op.operands[place] = mlir.make("stablehlo.convert", wide, indices)
+
+
+def _is_plain_and_varies(kind: Any) -> bool:
+    return not kind.has_static_shape and not str(kind.element_type).startswith("ui")
 
 
 def _target_of(call: Any) -> str:

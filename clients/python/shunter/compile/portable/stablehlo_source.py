@@ -9,7 +9,7 @@ from iree.compiler import ir
 from ..dimensions import Ranges, check_ranges
 from ..errors import CompileError
 from . import mlir, stablehlo_rewrites
-from .source import DEFAULT_RANGE, Source, Tensor, check_positive, fix, name_tensors
+from .source import DEFAULT_RANGE, Source, Tensor, check_naming, check_positive, fix, name_tensors
 
 _TYPES = {"i1": "bool"} | {name: name for name in ("f16", "bf16", "f32", "f64")}
 _TYPES |= {
@@ -29,9 +29,7 @@ def read(
 ) -> Source:
     module = load(given if isinstance(given, bytes) else _read_file(given))
     inputs, outputs = name_tensors(*signature(module), input_names, output_names)
-    for name, mapping in (("dimensions", dimensions), ("axes", axes)):
-        if not isinstance(mapping or {}, Mapping):
-            raise CompileError(f"{name} is {mapping!r}; expected a dictionary")
+    check_naming(dimensions, axes)
     known = list(dimensions or ())
     if unknown := sorted(set(axes or ()) - {tensor.name for tensor in inputs}):
         raise CompileError(
@@ -117,7 +115,7 @@ def _label(tensor: Tensor, known: Sequence[str], axes: Axes | None) -> list[int 
     else:
         given = axes.get(tensor.name, ())
         labels = {axis: label for axis, label in enumerate(given) if label is not None}
-        if isinstance(given, str) or sorted(labels) != varying:
+        if sorted(labels) != varying:
             raise CompileError(
                 f"axes of {tensor.name!r} is {given!r}, but the axes that vary are {varying}"
             )
