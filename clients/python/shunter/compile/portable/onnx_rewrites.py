@@ -18,12 +18,11 @@ Names = Callable[[], str]
 def apply(model: Any) -> Any:
     """The result has its shapes inferred."""
     model = _infer(onnx.inliner.inline_local_functions(model) if model.functions else model)
-    if kinds := {("", n.op_type) for n in nodes(model.graph) if onnx_faults.needs_definition(n)}:
-        model = _infer(onnx.inliner.inline_selected_functions(model, list(kinds), False, True))
     for node in nodes(model.graph):
         # Each becomes the location of what is made from the node, and so names it in errors.
         name = re.sub(r"[^\w/.:-]", "_", node.name, flags=re.ASCII)[:200]
         node.name = f"{node.op_type} at {name}" if name else node.op_type
+    model = _use_definitions(model)
     names = (f"shunter rewrite {number}" for number in itertools.count())
     _rewrite(model.graph, {}, names.__next__)
     return _infer(model)
@@ -35,6 +34,17 @@ def nodes(graph: Any) -> Iterator[Any]:
         yield node
         for attribute in node.attribute:
             yield from nodes(attribute.g)
+
+
+def _use_definitions(model: Any) -> Any:
+    kinds = sorted({n.op_type for n in nodes(model.graph) if onnx_faults.needs_definition(n)})
+    if not kinds:
+        return model
+    own = {node.name for node in nodes(model.graph)}
+    model = onnx.inliner.inline_selected_functions(model, [("", k) for k in kinds], False, True)
+    for node in (each for each in nodes(model.graph) if each.name not in own):
+        node.name = f"{node.op_type} within {' or '.join(kinds)}"
+    return _infer(model)
 
 
 def _infer(model: Any) -> Any:
