@@ -4,6 +4,7 @@ The guest has no disk and no network device. It sees chosen folders of the host,
 their own paths, and needs no privileges there.
 """
 
+import contextlib
 import shlex
 import subprocess
 import sys
@@ -15,6 +16,8 @@ from pathlib import Path
 CPUS = ({0, 1}, {2, 3})
 NODE_MEBIBYTES = 512
 TIMEOUT_SECONDS = 1200
+# Now and then the emulated kernel hangs before it runs anything.
+BOOT_SECONDS, BOOT_ATTEMPTS = 45, 3
 
 # Balancing would move misplaced pages to where they are used, and so hide them.
 _KERNEL_FLAGS = "console=ttyS0 quiet panic=-1 numa_balancing=disable mitigations=off no_timer_check"
@@ -38,17 +41,11 @@ def run(
     with tempfile.TemporaryDirectory(prefix="shunter-guest-") as temporary:
         Path(temporary, "initrd").write_bytes(_archive(files))
         try:
-            subprocess.run(
-                _qemu(boot / "vmlinuz", shares),
-                cwd=temporary,
-                stdin=subprocess.DEVNULL,
-                timeout=TIMEOUT_SECONDS,
-                check=True,
-            )
+            _emulate(_qemu(boot / "vmlinuz", shares), Path(temporary))
         except subprocess.CalledProcessError as error:
             problem = f"QEMU ended with status {error.returncode}"
-        except subprocess.TimeoutExpired:
-            problem = f"the guest did not finish within {TIMEOUT_SECONDS} s"
+        except subprocess.TimeoutExpired as error:
+            problem = f"the guest was stuck after {error.timeout:.0f} s"
         else:
             if status := Path(temporary, "status").read_text().strip():
                 return int(status)
@@ -56,6 +53,23 @@ def run(
         if (console := Path(temporary, "console")).exists():
             print(console.read_text(errors="replace"), file=sys.stderr)
         sys.exit(problem)
+
+
+def _emulate(command: Sequence[str], folder: Path) -> None:
+    for _ in range(BOOT_ATTEMPTS):
+        with subprocess.Popen(command, cwd=folder, stdin=subprocess.DEVNULL) as qemu:
+            try:
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    qemu.wait(BOOT_SECONDS)
+                if qemu.poll() is None and b"booted" not in (folder / "console").read_bytes():
+                    print("the guest has hung while booting", file=sys.stderr)
+                    continue
+                if qemu.wait(TIMEOUT_SECONDS) != 0:
+                    raise subprocess.CalledProcessError(qemu.returncode, command)
+                return
+            finally:
+                qemu.kill()
+    raise subprocess.TimeoutExpired(command, BOOT_SECONDS)
 
 
 def _outermost(folders: set[Path]) -> list[Path]:

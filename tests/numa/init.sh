@@ -3,6 +3,7 @@
 # The guest's first process. It mounts the folders that /shares lists and runs /job, whose output
 # goes to the second serial port and whose status to the third. An error here ends the guest.
 set -eu
+echo booted
 
 /busybox mkdir -p /dev /proc /sys /tmp
 /busybox mount -t devtmpfs dev /dev
