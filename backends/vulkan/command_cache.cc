@@ -7,6 +7,18 @@
 namespace shunter::vulkan {
 namespace {
 
+template <typename Visit>
+void ForEachSpan(const hal::Operation& operation, const Visit& visit) {
+  if (const auto* run = std::get_if<hal::Run>(&operation)) {
+    std::ranges::for_each(run->bindings, visit);
+  } else if (const auto* transfer = std::get_if<hal::Transfer>(&operation)) {
+    visit(transfer->from);
+    visit(transfer->to);
+  } else if (const auto* clear = std::get_if<hal::Clear>(&operation)) {
+    visit(clear->to);
+  }
+}
+
 constexpr size_t kMostEntries = 256;
 // Over all entries. It holds two of the longest programs.
 constexpr uint64_t kMostSteps = 1 << 17;
@@ -24,16 +36,7 @@ std::vector<VkBuffer> ListExternal(std::span<const hal::Operation> operations) {
       buffers.push_back(memory.region.buffer);
     }
   };
-  for (const hal::Operation& operation : operations) {
-    if (const auto* run = std::get_if<hal::Run>(&operation)) {
-      std::ranges::for_each(run->bindings, add);
-    } else if (const auto* transfer = std::get_if<hal::Transfer>(&operation)) {
-      add(transfer->from);
-      add(transfer->to);
-    } else if (const auto* clear = std::get_if<hal::Clear>(&operation)) {
-      add(clear->to);
-    }
-  }
+  for (const hal::Operation& operation : operations) ForEachSpan(operation, add);
   return buffers;
 }
 
@@ -63,14 +66,10 @@ absl::StatusOr<CommandCache::Recorded> CommandCache::FindOne(
     if (const auto* run = std::get_if<hal::Run>(&operation)) {
       entry.key.push_back(ProgramOf(*run).id);
       entry.steps = ProgramOf(*run).steps.size();
-      std::ranges::for_each(run->bindings, add);
-    } else if (const auto* transfer = std::get_if<hal::Transfer>(&operation)) {
-      add(transfer->from);
-      add(transfer->to);
     } else if (const auto* clear = std::get_if<hal::Clear>(&operation)) {
-      add(clear->to);
       entry.key.push_back(clear->byte);
     }
+    ForEachSpan(operation, add);
   }
   if (const auto found = entries_.find(entry.key); found != entries_.end()) {
     recent_.splice(recent_.begin(), recent_, found->second);
