@@ -77,7 +77,7 @@ Channel::Channel(std::shared_ptr<grpc::Channel> channel, std::string address)
 
 absl::Status Channel::Translate(const grpc::Status& status) {
   if (status.ok()) return absl::OkStatus();
-  if (const std::lock_guard lock(mutex_); closed_) return ClosedError();
+  if (closed()) return ClosedError();
   absl::Status result(static_cast<absl::StatusCode>(status.error_code()), status.error_message());
   if (absl::IsUnavailable(result) && channel_->GetState(false) != GRPC_CHANNEL_READY) {
     return WithContext(result,
@@ -90,6 +90,11 @@ void Channel::Close() {
   const std::lock_guard lock(mutex_);
   closed_ = true;
   for (grpc::ClientContext* call : calls_) call->TryCancel();
+}
+
+bool Channel::closed() {
+  const std::lock_guard lock(mutex_);
+  return closed_;
 }
 
 Rpc::Rpc(Channel& channel, const Patience& patience)

@@ -39,6 +39,7 @@ class Channel {
 
   // Cancels every Rpc, now and later.
   void Close();
+  bool closed();
 
   // `method` is one of the stub's Async methods.
   template <typename Request, typename Response>

@@ -52,6 +52,9 @@ absl::Status SubmitStream::ReadCompletions() {
   const std::unique_ptr<Stream> stream = channel_.stub().Submit(&context_);
   std::thread writer([&] { WriteSteps(*stream); });
   for (v1::SubmitResponse response; stream->Read(&response);) {
+    // Closing the channel ends the session, at which the daemon cancels its work. Close follows,
+    // and gives that work the true cause.
+    if (channel_.closed()) continue;
     Lock lock(mutex_);
     for (const auto& completion : response.completions()) {
       Complete(completion.id(), ipc::FromMessage(completion.status()));
