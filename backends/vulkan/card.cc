@@ -8,6 +8,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "base/status.h"
+#include "kernels/vulkan/gemm.h"
 
 namespace shunter::vulkan {
 namespace {
@@ -81,6 +82,8 @@ void TakeFeatures(const Features& offered, Card& card) {
     SHUNTER_TAKE(v12.vulkanMemoryModelDeviceScope, kVulkanMemoryModelDeviceScope);
   }
   SHUNTER_TAKE(v13.maintenance4);
+  SHUNTER_TAKE(v13.subgroupSizeControl);
+  SHUNTER_TAKE(v13.computeFullSubgroups);
   SHUNTER_TAKE(v13.shaderZeroInitializeWorkgroupMemory);
   SHUNTER_TAKE(v13.shaderIntegerDotProduct, kDotProduct, kDotProductInputAll,
                kDotProductInput4x8Bit, kDotProductInput4x8BitPacked);
@@ -117,12 +120,26 @@ void ReadProperties(const Api& api, bool imports, Card& card) {
   }
   card.most_bindings =
       std::min(push.maxPushDescriptors, card.properties.limits.maxPerStageDescriptorStorageBuffers);
+  if (v12.shaderSignedZeroInfNanPreserveFloat16) card.exact_float_widths.push_back(16);
+  if (v12.shaderSignedZeroInfNanPreserveFloat32) card.exact_float_widths.push_back(32);
+  if (v12.shaderSignedZeroInfNanPreserveFloat64) card.exact_float_widths.push_back(64);
+  if (v13.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT) {
+    card.subgroup_sizes = {v13.minSubgroupSize, v13.maxSubgroupSize};
+  }
   card.import_alignment = host.minImportedHostPointerAlignment;
   for (uint32_t bit = 0; bit < 8; ++bit) {
     if (v11.subgroupSupportedOperations >> bit & 1) {
       card.capabilities.push_back(kGroupNonUniform + bit);
     }
   }
+}
+
+bool RunsMatrixGemm(const Instance& instance, const Card& card) {
+  const auto [least, most] = card.subgroup_sizes;
+  return card.Has(kFloat16) && card.Has(kVulkanMemoryModel) && least <= kMatrixGemmSubgroup &&
+         most >= kMatrixGemmSubgroup &&
+         card.properties.limits.maxComputeSharedMemorySize >= kMatrixGemmSharedBytes &&
+         MultipliesF16Matrices(instance, card.handle);
 }
 
 // A dedicated allocation can be bound only to an exact copy of its buffer, which an application
@@ -165,12 +182,14 @@ int FindNumaNode(const Api& api, VkPhysicalDevice device) {
 
 }  // namespace
 
-VkPhysicalDeviceFeatures2* Features::Link(bool has_version_1_3, bool has_robustness2) {
+VkPhysicalDeviceFeatures2* Features::Link(bool has_version_1_3, bool has_robustness2,
+                                          bool has_matrices) {
   core.pNext = &v11;
   v11.pNext = &v12;
   v12.pNext = nullptr;
   if (has_version_1_3) v13.pNext = std::exchange(core.pNext, &v13);
   if (has_robustness2) robustness2.pNext = std::exchange(core.pNext, &robustness2);
+  if (has_matrices) matrix.next = std::exchange(core.pNext, &matrix);
   return &core;
 }
 
@@ -209,10 +228,14 @@ absl::StatusOr<Card> Card::Examine(const Instance& instance, uint32_t index) {
   }
 
   Features offered;
-  api.vkGetPhysicalDeviceFeatures2(card.handle, offered.Link(card.has_version_1_3, robust));
+  api.vkGetPhysicalDeviceFeatures2(card.handle, offered.Link(card.has_version_1_3, robust,
+                                                             Offers(extensions, kMatrixExtension)));
   if (!offered.v12.timelineSemaphore) return Lacks(card.name, " lacks timeline semaphores");
   TakeFeatures(offered, card);
   ReadProperties(api, imports, card);
+  if (offered.matrix.matrices && RunsMatrixGemm(instance, card)) {
+    card.features.matrix.matrices = TakeExtension(extensions, kMatrixExtension, card);
+  }
   api.vkGetPhysicalDeviceMemoryProperties(card.handle, &card.memory);
   api.vkGetPhysicalDeviceQueueFamilyProperties(card.handle, &count, nullptr);
   card.families.resize(count);

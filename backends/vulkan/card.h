@@ -1,12 +1,14 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <string>
 #include <vector>
 
 #include "absl/status/statusor.h"
 #include "backends/hal/kernel.h"
+#include "backends/vulkan/cooperative_matrix.h"
 #include "backends/vulkan/instance.h"
 
 namespace shunter::vulkan {
@@ -39,7 +41,7 @@ enum Capability : uint32_t {
 
 struct Features {
   // Chains the parts that a device has, for as long as this stays where it is.
-  VkPhysicalDeviceFeatures2* Link(bool has_version_1_3, bool has_robustness2);
+  VkPhysicalDeviceFeatures2* Link(bool has_version_1_3, bool has_robustness2, bool has_matrices);
 
   VkPhysicalDeviceFeatures2 core = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_FEATURES_2};
   VkPhysicalDeviceVulkan11Features v11 = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_1_FEATURES};
@@ -47,6 +49,7 @@ struct Features {
   VkPhysicalDeviceVulkan13Features v13 = {VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_VULKAN_1_3_FEATURES};
   VkPhysicalDeviceRobustness2FeaturesEXT robustness2 = {
       VK_STRUCTURE_TYPE_PHYSICAL_DEVICE_ROBUSTNESS_2_FEATURES_EXT};
+  MatrixFeatures matrix;
 };
 
 // What a physical device is, and what the backend uses of it.
@@ -57,6 +60,8 @@ struct Card {
   const char* architecture() const { return has_version_1_3 ? "vulkan1.3" : "vulkan1.2"; }
   bool Has(uint32_t capability) const { return std::ranges::count(capabilities, capability) != 0; }
   bool has_null_descriptors() const { return features.robustness2.nullDescriptor != 0; }
+  // It can run the gemm that uses cooperative matrices.
+  bool has_matrices() const { return features.matrix.matrices != 0; }
 
   // FAILED_PRECONDITION names the version, capability or size that the code needs and this lacks.
   absl::Status CheckCanRun(const hal::KernelCode& code) const;
@@ -76,6 +81,10 @@ struct Card {
   bool unified = false;
   // Lavapipe silently ends a thread's loops once they have made 65,535 passes between them.
   bool cuts_loops_short = false;
+  // The widths of float in which it can be told to honour NaNs, infinities and the sign of zero.
+  std::vector<uint32_t> exact_float_widths;
+  // Zeros unless a kernel can ask for any power of two from the first to the second.
+  std::array<uint32_t, 2> subgroup_sizes = {};
   uint64_t most_allocation_bytes = 0;
   uint32_t most_bindings = 0;
   // Zero if it imports no host memory.

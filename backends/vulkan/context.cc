@@ -90,9 +90,10 @@ absl::Status Context::CreateDevice() {
   Features features = card_.features;
   const VkDeviceCreateInfo info = {
       .sType = VK_STRUCTURE_TYPE_DEVICE_CREATE_INFO,
-      .pNext =
-          features.Link(card_.has_version_1_3, card_.has_null_descriptors() ||
-                                                   features.robustness2.robustBufferAccess2 != 0),
+      .pNext = features.Link(
+          card_.has_version_1_3,
+          card_.has_null_descriptors() || features.robustness2.robustBufferAccess2 != 0,
+          card_.has_matrices()),
       .queueCreateInfoCount = static_cast<uint32_t>(requests.size()),
       .pQueueCreateInfos = requests.data(),
       .enabledExtensionCount = static_cast<uint32_t>(card_.extensions.size()),

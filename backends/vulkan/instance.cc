@@ -74,9 +74,9 @@ absl::StatusOr<std::unique_ptr<Instance>> Instance::Open() {
 }
 
 absl::Status Instance::Create(bool validate) {
-  const auto find =
+  find_ =
       reinterpret_cast<PFN_vkGetInstanceProcAddr>(dlsym(library_.get(), "vkGetInstanceProcAddr"));
-  if (find == nullptr)
+  if (find_ == nullptr)
     return absl::FailedPreconditionError("libvulkan.so.1 is not Vulkan's loader");
 
   const VkApplicationInfo application = {.sType = VK_STRUCTURE_TYPE_APPLICATION_INFO,
@@ -98,8 +98,8 @@ absl::Status Instance::Create(bool validate) {
     info.ppEnabledExtensionNames = extensions;
   }
   VkInstance instance = nullptr;
-  const VkResult result = reinterpret_cast<PFN_vkCreateInstance>(find(nullptr, "vkCreateInstance"))(
-      &info, nullptr, &instance);
+  const VkResult result = reinterpret_cast<PFN_vkCreateInstance>(
+      find_(nullptr, "vkCreateInstance"))(&info, nullptr, &instance);
   if (result == VK_ERROR_INCOMPATIBLE_DRIVER) {
     return absl::FailedPreconditionError("no Vulkan driver is installed");
   }
@@ -107,7 +107,7 @@ absl::Status Instance::Create(bool validate) {
     return absl::FailedPreconditionError(absl::StrCat(kValidationLayer, " is not installed"));
   }
   RETURN_IF_ERROR(ToStatus(result, "start Vulkan"));
-#define SHUNTER_VULKAN_FIND(name) api_.name = reinterpret_cast<PFN_##name>(find(instance, #name));
+#define SHUNTER_VULKAN_FIND(name) api_.name = reinterpret_cast<PFN_##name>(find_(instance, #name));
   SHUNTER_VULKAN_INSTANCE_CALLS(SHUNTER_VULKAN_FIND)
 #undef SHUNTER_VULKAN_FIND
   instance_ = {instance, [this](VkInstance old) { api_.vkDestroyInstance(old, nullptr); }};
@@ -130,6 +130,8 @@ absl::Status Instance::Create(bool validate) {
                 }};
   return absl::OkStatus();
 }
+
+PFN_vkVoidFunction Instance::Find(const char* name) const { return find_(instance_.get(), name); }
 
 absl::Status Instance::ListDevices() {
   uint32_t count = 0;

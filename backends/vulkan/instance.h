@@ -20,10 +20,14 @@ class Instance {
   // At least one, in an order that every worker agrees on: discrete cards first, software last.
   const std::vector<VkPhysicalDevice>& devices() const { return devices_; }
 
+  // A call that Api lacks. Null if no driver has it.
+  PFN_vkVoidFunction Find(const char* name) const;
+
  private:
   absl::Status Create(bool validate);
   absl::Status ListDevices();
 
+  PFN_vkGetInstanceProcAddr find_ = nullptr;
   Api api_;
   Owned<void*> library_;
   Owned<VkInstance> instance_;

@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "absl/strings/str_cat.h"
+#include "backends/vulkan/special_values.h"
 #include "base/file.h"
 #include "base/log/log.h"
-#include "kernels/vulkan/gemm.h"
 
 namespace shunter::vulkan {
 namespace {
@@ -117,7 +117,22 @@ absl::StatusOr<const Kernel*> Pipelines::Gemm(DataType type) {
   return kernel.get();
 }
 
-absl::StatusOr<std::unique_ptr<Kernel>> Pipelines::Compile(const hal::KernelCode& code) {
+absl::StatusOr<const Kernel*> Pipelines::MatrixGemm(MatrixGemmLayout layout) {
+  const std::lock_guard lock(gemm_mutex_);
+  std::unique_ptr<Kernel>& kernel =
+      matrix_gemms_.at((layout.a_by_terms ? 2 : 0) + (layout.b_by_terms ? 1 : 0));
+  if (kernel) return kernel.get();
+  const Words words = ToKhronosMatrices(MatrixGemmCode(layout));
+  const hal::KernelCode code = {
+      .bytes = std::as_bytes(std::span(words)),
+      .symbol = "main",
+      .spirv = {.buffers = kGemmBuffers, .push_constant_bytes = sizeof(GemmConstants)}};
+  ASSIGN_OR_RETURN(kernel, Compile(code, kMatrixGemmSubgroup));
+  return kernel.get();
+}
+
+absl::StatusOr<std::unique_ptr<Kernel>> Pipelines::Compile(const hal::KernelCode& code,
+                                                           uint32_t subgroup_size) {
   const Api& api = context_.api();
   auto kernel = std::make_unique<Kernel>();
   kernel->buffers = code.spirv.buffers;
@@ -148,20 +163,29 @@ absl::StatusOr<std::unique_ptr<Kernel>> Pipelines::Compile(const hal::KernelCode
                    context_.Create(api.vkCreatePipelineLayout, api.vkDestroyPipelineLayout, layout,
                                    "lay out a pipeline"));
 
-  const VkShaderModuleCreateInfo words = {
-      .sType = VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO,
-      .codeSize = code.bytes.size(),
-      .pCode = reinterpret_cast<const uint32_t*>(code.bytes.data())};
+  const Words exact = KeepSpecialValues(
+      {reinterpret_cast<const uint32_t*>(code.bytes.data()), code.bytes.size() / sizeof(uint32_t)},
+      context_.card().exact_float_widths);
+  const VkShaderModuleCreateInfo words = {.sType = VK_STRUCTURE_TYPE_SHADER_MODULE_CREATE_INFO,
+                                          .codeSize = exact.size() * sizeof(uint32_t),
+                                          .pCode = exact.data()};
   ASSIGN_OR_RETURN(
       const Owned<VkShaderModule> shader,
       context_.Create(api.vkCreateShaderModule, api.vkDestroyShaderModule, words, "load the code"));
-  const VkComputePipelineCreateInfo info = {
+  VkComputePipelineCreateInfo info = {
       .sType = VK_STRUCTURE_TYPE_COMPUTE_PIPELINE_CREATE_INFO,
       .stage = {.sType = VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_CREATE_INFO,
                 .stage = VK_SHADER_STAGE_COMPUTE_BIT,
                 .module = shader.get(),
                 .pName = code.symbol.c_str()},
       .layout = kernel->layout.get()};
+  const VkPipelineShaderStageRequiredSubgroupSizeCreateInfo subgroups = {
+      .sType = VK_STRUCTURE_TYPE_PIPELINE_SHADER_STAGE_REQUIRED_SUBGROUP_SIZE_CREATE_INFO,
+      .requiredSubgroupSize = subgroup_size};
+  if (subgroup_size != 0) {
+    info.stage.pNext = &subgroups;
+    info.stage.flags = VK_PIPELINE_SHADER_STAGE_CREATE_REQUIRE_FULL_SUBGROUPS_BIT;
+  }
   VkPipeline pipeline = nullptr;
   RETURN_IF_ERROR(context_.Check(
       api.vkCreateComputePipelines(context_.device(), cache_.get(), 1, &info, nullptr, &pipeline),

@@ -10,6 +10,7 @@
 #include "backends/hal/kernel.h"
 #include "backends/vulkan/context.h"
 #include "base/data_type.h"
+#include "kernels/vulkan/gemm.h"
 
 namespace shunter::vulkan {
 
@@ -34,12 +35,16 @@ class Pipelines {
 
   // Compiled when it is first asked for, and kept. The device's Capabilities allow the type.
   absl::StatusOr<const Kernel*> Gemm(DataType type);
+  // Likewise, for a card that has_matrices.
+  absl::StatusOr<const Kernel*> MatrixGemm(MatrixGemmLayout layout);
 
   // Writes the cache, if anything has been compiled since it last was. A failure is only logged.
   void Save();
 
  private:
-  absl::StatusOr<std::unique_ptr<Kernel>> Compile(const hal::KernelCode& code);
+  // A `subgroup_size` of 0 leaves it to the driver.
+  absl::StatusOr<std::unique_ptr<Kernel>> Compile(const hal::KernelCode& code,
+                                                  uint32_t subgroup_size = 0);
 
   Context& context_;
   std::filesystem::path path_;
@@ -52,6 +57,7 @@ class Pipelines {
 
   std::mutex gemm_mutex_;
   std::array<std::unique_ptr<Kernel>, 4> gemms_;
+  std::array<std::unique_ptr<Kernel>, 4> matrix_gemms_;
 };
 
 }  // namespace shunter::vulkan

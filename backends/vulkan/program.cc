@@ -4,6 +4,7 @@
 #include <bit>
 #include <cmath>
 #include <cstring>
+#include <optional>
 
 #include "absl/container/inlined_vector.h"
 #include "absl/strings/str_cat.h"
@@ -29,6 +30,32 @@ std::array<uint32_t, kCount> StridesOf(const hal::View& view) {
   std::array<uint32_t, kCount> strides = {};
   std::copy_n(view.strides.begin(), kCount, strides.begin());
   return strides;
+}
+
+// Whether the view is whole, aligned units of the matrix gemm's, which run along `axis`.
+bool IsInUnits(const hal::View& view, size_t axis, const hal::Plan& plan) {
+  const uint64_t bytes = kMatrixGemmUnit * SizeOf(view.type);
+  const hal::Range& range = view.range;
+  if (range.space == Space::kBinding && plan.bindings[range.index].alignment < bytes) return false;
+  for (size_t other = 0; other < view.shape.size(); ++other) {
+    if (other != axis && view.shape[other] > 1 && view.strides[other] % kMatrixGemmUnit != 0) {
+      return false;
+    }
+  }
+  return range.offset % bytes == 0 && view.strides[axis] == 1 &&
+         view.shape[axis] % kMatrixGemmUnit == 0;
+}
+
+// Nothing if the matrix gemm cannot take these operands.
+std::optional<MatrixGemmLayout> MatrixLayoutOf(const hal::Gemm& gemm, const hal::Plan& plan) {
+  const MatrixGemmLayout layout = {IsInUnits(gemm.a, 2, plan), IsInUnits(gemm.b, 1, plan)};
+  const bool fits = gemm.out.type == DataType::kF16 && gemm.a.shape[2] > 0 &&
+                    (layout.a_by_terms || IsInUnits(gemm.a, 1, plan)) &&
+                    (layout.b_by_terms || IsInUnits(gemm.b, 2, plan)) &&
+                    IsInUnits(gemm.out, 2, plan) &&
+                    (!gemm.bias || IsInUnits(*gemm.bias, 0, plan)) &&
+                    (!gemm.addend || IsInUnits(*gemm.addend, 2, plan));
+  return fits ? std::optional(layout) : std::nullopt;
 }
 
 struct Translator {
@@ -60,7 +87,9 @@ struct Translator {
       return Refuse("k is ", k, "; the limit of ", card.name, " is ", limit);
     }
     Launch launch = {.skewed = true};
-    ASSIGN_OR_RETURN(launch.kernel, pipelines.Gemm(gemm.out.type));
+    const auto layout = card.has_matrices() ? MatrixLayoutOf(gemm, plan) : std::nullopt;
+    ASSIGN_OR_RETURN(launch.kernel,
+                     layout ? pipelines.MatrixGemm(*layout) : pipelines.Gemm(gemm.out.type));
     const std::array<std::pair<const char*, const hal::View*>, kGemmBuffers> operands = {{
         {"a", &gemm.a},
         {"b", &gemm.b},
@@ -94,8 +123,8 @@ struct Translator {
     const std::span bytes = std::as_bytes(std::span(&constants, 1));
     launch.constants.assign(bytes.begin(), bytes.end());
     const auto pieces = [](uint64_t count, uint64_t each) { return (count + each - 1) / each; };
-    const uint64_t tiles =
-        constants.batch * pieces(constants.m, kGemmTile) * pieces(constants.n, kGemmTile);
+    const uint32_t side = layout ? kMatrixGemmTile : kGemmTile;
+    const uint64_t tiles = constants.batch * pieces(constants.m, side) * pieces(constants.n, side);
     // There are under 2^31, so as a square they fit the 65,535 that every device allows on an axis.
     launch.grid[1] = static_cast<uint32_t>(std::sqrt(tiles));
     launch.grid[0] = pieces(tiles, launch.grid[1]);

@@ -8,6 +8,7 @@
 
 #include "element.glsl"
 #include "activation.glsl"
+#include "constants.glsl"
 
 const uint kTile = 64;
 const uint kDepth = 16;
@@ -20,14 +21,6 @@ layout(binding = 1) readonly buffer B { Stored b[]; };
 layout(binding = 2) writeonly buffer Out { Stored result[]; };
 layout(binding = 3) readonly buffer Bias { Stored bias[]; };
 layout(binding = 4) readonly buffer Addend { Stored addend[]; };
-
-layout(push_constant) uniform Constants {
-  uint skews[5];
-  uint batch, m, n, k;
-  uint a_strides[3], b_strides[3], out_strides[2], addend_strides[2];
-  uint has_bias, has_addend, activation;
-  Real alpha;
-};
 
 // Four rows of a, or four columns of b, for each term. The spare place spreads a term's neighbours
 // over the banks.

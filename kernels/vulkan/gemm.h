@@ -1,4 +1,4 @@
-// gemm.comp, compiled when the program is built, and what it takes.
+// gemm.comp and matrix_gemm.comp, compiled when the program is built, and what they take.
 #pragma once
 
 #include <array>
@@ -41,5 +41,22 @@ static_assert(sizeof(GemmConstants) == 96);
 enum class GemmType { kF16, kBf16, kF32, kF64 };
 
 std::span<const uint32_t> GemmCode(GemmType type);
+
+// matrix_gemm.comp has the same buffers and constants, and is for f16 with k above 0. It moves
+// units of this many elements, so each operand must be whole units, all of them aligned.
+inline constexpr uint32_t kMatrixGemmUnit = 8;
+inline constexpr uint32_t kMatrixGemmTile = 128;
+inline constexpr uint32_t kMatrixGemmThreads = 128;
+inline constexpr uint32_t kMatrixGemmSubgroup = 32;
+inline constexpr uint32_t kMatrixGemmSharedBytes = 20 << 10;
+
+// For each operand: whether its units run along k, or else along m or n.
+struct MatrixGemmLayout {
+  bool a_by_terms = false;
+  bool b_by_terms = false;
+};
+
+// It uses SPV_NV_cooperative_matrix.
+std::span<const uint32_t> MatrixGemmCode(MatrixGemmLayout layout);
 
 }  // namespace shunter::vulkan

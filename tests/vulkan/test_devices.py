@@ -1,5 +1,7 @@
 """Finding devices, choosing one, and refusing what one cannot run."""
 
+import os
+
 import numpy as np
 import pytest
 import shunter
@@ -36,8 +38,10 @@ def test_vulkan_is_not_looked_for_unless_asked(shared_daemon):
 def test_a_missing_device_has_a_reason(tmp_path, variable, reason):
     """Each variable is pointed at a folder that holds only a broken library."""
     (tmp_path / "libvulkan.so.1").write_text("not a library")
+    # A prebuilt daemon may find its other libraries this way.
+    kept = [os.environ.get(variable, "")] * (variable == "LD_LIBRARY_PATH")
     environment = {
-        variable: str(tmp_path),
+        variable: os.pathsep.join(filter(None, [str(tmp_path), *kept])),
         "SHUNTER_VULKAN_VALIDATE": str(int("LAYER" in variable)),
     }
     with (

@@ -22,9 +22,9 @@ def view(role, type_name, shape, strides=(), offset=0):
     )
 
 
-def load(client, directory, type_name, sizes, *fields, device=DEVICE):
+def load(client, directory, type_name, sizes, *fields, device=DEVICE, unit=1):
     """One gemm over flat tensors of the given sizes, after `out` is zeroed."""
-    width = DTYPES[type_name].itemsize
+    width = unit * DTYPES[type_name].itemsize
     parameters = " ".join(
         f'{"outputs" if role == "out" else "inputs"} {{ name: "{role}" type: {type_name} '
         f'shape: "{size}" alignment: {width} }}'
@@ -45,9 +45,35 @@ def outer(client, directory, type_name, a, b, *fields):
     return model(a, narrow(np.array([b]), type_name))
 
 
+def check_layouts(client, directory, type_name, layouts, unit):
+    """Each role has a shape, strides and an offset. Its tensor starts `unit` elements into its
+    buffer, and is aligned to no more. What lies between an input's elements is NaN."""
+    count, dtype = 100_000, DTYPES[type_name]
+    views = [view(role, type_name, *layout) for role, layout in layouts.items()]
+    model = load(client, directory, type_name, dict.fromkeys(layouts, count), *views, unit=unit)
+    flat = {role: np.full(count, 0.0 if role == "out" else np.nan) for role in layouts}
+    seen, random = {}, np.random.default_rng(0)
+    for role, (shape, strides, at) in layouts.items():
+        seen[role] = np.lib.stride_tricks.as_strided(
+            flat[role][at:], shape, np.multiply(strides, 8)
+        )
+        # Small whole numbers, so that every type is exact.
+        seen[role][...] = random.integers(-3, 4, shape)
+    seen["out"][...] = seen["a"] @ seen["b"] + seen["bias"] + seen["addend"]
+
+    tensors = {}
+    for role in layouts:
+        buffer = client.buffer(DEVICE, (count + unit) * dtype.itemsize)
+        tensors[role] = buffer.view(dtype, [count], unit * dtype.itemsize)
+        tensors[role].write((flat[role] * (role != "out")).astype(dtype))
+    out = tensors.pop("out")
+    client.queue(DEVICE).call(model, tensors, [out]).wait()
+    np.testing.assert_array_equal(out.numpy(), flat["out"])
+
+
 @pytest.mark.parametrize("type_name", ["F16", "F32", "F64"])
 def test_padded_operands_at_any_element_across_several_tiles(client, tmp_path, type_name):
-    m, n, k, dtype = 130, 67, 35, DTYPES[type_name]
+    m, n, k = 130, 67, 35
     layouts = {
         "a": ([2, m, k], [5000, 1, m + 1], 1),
         "b": ([2, k, n], [2500, n + 2, 1], 3),
@@ -55,26 +81,30 @@ def test_padded_operands_at_any_element_across_several_tiles(client, tmp_path, t
         "addend": ([2, m, n], [0, n + 3, 1], 7),
         "out": ([2, m, n], [9501, n + 4, 1], 9),
     }
-    views = [view(role, type_name, *layout) for role, layout in layouts.items()]
-    model = load(client, tmp_path, type_name, dict.fromkeys(layouts, 20_000), *views)
-    # Small whole numbers, so that every type is exact.
-    flat = {role: np.random.default_rng(len(role)).integers(-3, 4, 20_000) for role in layouts}
-    flat["out"] = np.zeros(20_000, int)
-    seen = {
-        role: np.lib.stride_tricks.as_strided(flat[role][at:], shape, np.multiply(strides, 8))
-        for role, (shape, strides, at) in layouts.items()
-    }
-    seen["out"][...] = seen["a"] @ seen["b"] + seen["bias"] + seen["addend"]
+    check_layouts(client, tmp_path, type_name, layouts, unit=1)
 
-    # Each tensor also starts one element into its buffer.
-    tensors = {}
-    for role in layouts:
-        buffer = client.buffer(DEVICE, 20_001 * dtype.itemsize)
-        tensors[role] = buffer.view(dtype, [20_000], dtype.itemsize)
-        tensors[role].write((flat[role] * (role != "out")).astype(dtype))
-    out = tensors.pop("out")
-    client.queue(DEVICE).call(model, tensors, [out]).wait()
-    np.testing.assert_array_equal(out.numpy(), flat["out"])
+
+@pytest.mark.parametrize(
+    ("a_by_terms", "b_by_terms", "m", "k"),
+    [
+        (True, True, 131, 72),
+        (True, False, 1, 8),
+        (True, False, 257, 64),
+        (False, True, 136, 104),
+        (False, False, 264, 37),
+    ],
+)
+def test_f16_in_units_of_eight(client, tmp_path, a_by_terms, b_by_terms, m, k):
+    """These go to cooperative matrices, on a device that has them."""
+    n = 152
+    layouts = {
+        "a": ([2, m, k], [30_000, k + 8, 1] if a_by_terms else [30_000, 1, m + 16], 8),
+        "b": ([2, k, n], [20_000, 1, k + 16] if b_by_terms else [20_000, n + 8, 1], 16),
+        "bias": ([n], [1], 24),
+        "addend": ([2, m, n], [0, n + 24, 1], 32),
+        "out": ([2, m, n], [45_000, n + 8, 1], 40),
+    }
+    check_layouts(client, tmp_path, "F16", layouts, unit=8)
 
 
 def test_every_f16_is_read_exactly_and_rounded_to_nearest_even(client, tmp_path):
