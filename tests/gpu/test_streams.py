@@ -128,6 +128,8 @@ def test_cupy_arrays_go_in_and_come_out(client, increment):
 
 def test_jax_arrays_go_in_and_come_out(client, increment):
     jax = pytest.importorskip("jax", reason="JAX is not installed")
+    if jax.default_backend() != "gpu":
+        pytest.skip("JAX lacks its CUDA plug-in: pip install 'jax[cuda13]'")
     result = increment(jax.numpy.asarray(X) * 2)
     assert isinstance(result, jax.Array) and result.device == jax.devices()[0]
     np.testing.assert_array_equal(result, 2 * X + 1)
