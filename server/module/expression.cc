@@ -145,7 +145,7 @@ class Expression::Parser {
   absl::StatusOr<uint16_t> ParseDimension(std::string_view name) {
     const auto found = std::find(dimensions_.begin(), dimensions_.end(), name);
     if (found == dimensions_.end()) {
-      return Invalid(Quote(name), " is not a dimension; the entry point has ",
+      return Invalid(Quote(name), " is not a dimension or a variable; here there are ",
                      dimensions_.empty() ? "none" : absl::StrJoin(dimensions_, ", "));
     }
     return Add({Operation::kDimension, {}, found - dimensions_.begin()});

@@ -27,6 +27,11 @@ inline constexpr int kMaxScratchBuffers = 65536;
 inline constexpr int kMaxRequirements = 4096;
 inline constexpr int kMaxCommands = 65536;
 inline constexpr int kMaxArguments = 256;
+// Per program.
+inline constexpr int kMaxVariables = 256;
+inline constexpr uint32_t kMaxKeptBuffers = 1024;
+// Of `if` and `while` within each other.
+inline constexpr int kMaxNesting = 16;
 
 inline constexpr int64_t kMaxGridAxis = INT32_MAX;
 inline constexpr int64_t kMaxWorkgroups = int64_t{1} << 48;

@@ -5,6 +5,19 @@
 #include "absl/strings/str_cat.h"
 
 namespace shunter::module {
+namespace {
+
+void AppendCommands(const google::protobuf::RepeatedPtrField<v1::Command>& block,
+                    std::vector<ListedCommand>& listed) {
+  for (const v1::Command& command : block) {
+    listed.push_back({&command, static_cast<int>(listed.size())});
+    AppendCommands(command.if_().then(), listed);
+    AppendCommands(command.if_().else_(), listed);
+    AppendCommands(command.while_().body(), listed);
+  }
+}
+
+}  // namespace
 
 std::vector<Operand> OperandsOf(const v1::Command& command) {
   std::vector<Operand> operands;
@@ -52,18 +65,34 @@ std::vector<Operand> OperandsOf(const v1::Command& command) {
       read("value", command.attention().value());
       read("bias", command.attention().bias(), command.attention().has_bias());
       break;
+    case v1::Command::kRead:
+      read("from", command.read().from());
+      break;
+    case v1::Command::kIf:
+      read("condition", command.if_().condition());
+      break;
+    case v1::Command::kWhile:
+      read("condition", command.while_().condition());
+      break;
+    case v1::Command::kRequire:
     case v1::Command::OPERATION_NOT_SET:
       break;
   }
   return operands;
 }
 
-std::string LabelOf(const v1::Command& command, int index) {
-  if (!command.label().empty()) return command.label();
-  const auto* field = v1::Command::descriptor()->FindFieldByNumber(command.operation_case());
-  if (field == nullptr) return absl::StrCat("command ", index);
-  return absl::StrCat("command ", index, " (",
-                      command.has_dispatch() ? command.dispatch().kernel() : field->name(), ")");
+std::string ListedCommand::Label() const {
+  if (!command->label().empty()) return command->label();
+  const auto* field = v1::Command::descriptor()->FindFieldByNumber(command->operation_case());
+  if (field == nullptr) return absl::StrCat("command ", number);
+  return absl::StrCat("command ", number, " (",
+                      command->has_dispatch() ? command->dispatch().kernel() : field->name(), ")");
+}
+
+std::vector<ListedCommand> ListCommands(const v1::Program& program) {
+  std::vector<ListedCommand> listed;
+  AppendCommands(program.commands(), listed);
+  return listed;
 }
 
 bool ListsTarget(const v1::Program& program, std::string_view target) {

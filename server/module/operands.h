@@ -22,8 +22,16 @@ struct Operand {
 // A required operand that the command lacks is listed too, with no buffer.
 std::vector<Operand> OperandsOf(const v1::Command& command);
 
-// The command's label, or else its place and operation, such as "command 3 (gemm)".
-std::string LabelOf(const v1::Command& command, int index);
+struct ListedCommand {
+  // The command's label, or else its number and operation, such as "command 3 (gemm)".
+  std::string Label() const;
+
+  const v1::Command* command = nullptr;
+  int number = 0;
+};
+
+// At any depth, numbered in the order in which they are written.
+std::vector<ListedCommand> ListCommands(const v1::Program& program);
 
 bool ListsTarget(const v1::Program& program, std::string_view target);
 

@@ -23,58 +23,95 @@ using Space = hal::Range::Space;
 // Nothing for a command that has no work at this shape.
 using Planned = absl::StatusOr<std::optional<decltype(hal::Command::operation)>>;
 
-// Plans one call. Until PlaceScratch, a scratch range's index is that of its buffer.
+hal::Plan EmptyPlan(const EntryPoint& entry_point, const CallLayout& layout) {
+  hal::Plan plan = {.label = entry_point.label()};
+  for (const auto* tensors : {&layout.inputs, &layout.outputs}) {
+    for (const TensorLayout& tensor : *tensors) {
+      plan.bindings.push_back({tensor.size, tensor.alignment, tensors == &layout.outputs});
+    }
+  }
+  return plan;
+}
+
+// Plans one stage. Until PlaceScratch, a scratch range's index is that of its buffer.
 class Planner {
  public:
-  Planner(const Module& module, const EntryPoint& entry_point, const CallLayout& layout)
-      : module_(module), entry_point_(entry_point), layout_(layout) {}
+  Planner(const Module& module, const StageAt& at)
+      : module_(module), at_(at), stage_(at.script->stages[at.stage]) {}
 
-  absl::StatusOr<hal::Plan> Plan(std::string_view target) {
-    hal::Plan plan = {.label = entry_point_.label()};
-    for (const TensorLayout& input : layout_.inputs) Bind(input, false, plan);
-    for (const TensorLayout& output : layout_.outputs) Bind(output, true, plan);
-    if (std::ranges::all_of(layout_.outputs, [](const auto& output) { return output.size == 0; })) {
-      return plan;
+  absl::StatusOr<StagePlan> Plan(const EntryPoint& entry_point, const CallLayout& layout) {
+    StagePlan result = {EmptyPlan(entry_point, layout)};
+    uint32_t binding = 0;
+    for (const auto* tensors : {&layout.inputs, &layout.outputs}) {
+      for (const TensorLayout& tensor : *tensors) {
+        buffers_[tensor.name] = {Space::kBinding, binding++, 0, tensor.size};
+      }
     }
-    ASSIGN_OR_RETURN(const v1::Program* program, ChooseProgram(target));
-    for (const v1::Requirement& requirement : program->requirements()) {
-      ASSIGN_OR_RETURN(const int64_t holds,
-                       Evaluate("requirement", requirement.holds(), INT64_MIN, INT64_MAX));
-      if (holds == 0) return Invalid(requirement.message());
+    if (at_.script->kept_buffers > kMaxKeptBuffers) {
+      return Invalid(at_.script->kept_buffers,
+                     " scratch buffers outlast a read, an if or a pass of a while; the limit is ",
+                     kMaxKeptBuffers);
     }
-    for (const v1::Scratch& scratch : program->scratch()) {
-      const absl::StatusOr<int64_t> size = Evaluate("size", scratch.size(), 0, kMaxBytes);
-      if (!size.ok()) return WithContext(size.status(), "scratch " + Quote(scratch.name()));
-      buffers_[scratch.name()] = {Space::kScratch, static_cast<uint32_t>(scratch_sizes_.size()), 0,
-                                  static_cast<uint64_t>(*size)};
-      scratch_sizes_.push_back(*size);
+    RETURN_IF_ERROR(CheckRequirements());
+    for (const Script::Scratch& scratch : stage_.scratch) {
+      RETURN_IF_ERROR(
+          WithContext(AddScratch(scratch, result), "scratch " + Quote(scratch.declared->name())));
     }
-    for (int i = 0; i < program->commands_size(); ++i) {
-      std::string label = LabelOf(program->commands(i), i);
-      Planned operation = PlanCommand(program->commands(i));
-      if (!operation.ok()) return WithContext(operation.status(), label);
-      if (*operation) plan.commands.push_back({std::move(label), **std::move(operation)});
+    for (const ListedCommand& listed : stage_.commands) {
+      if (listed.command->has_require()) continue;
+      Planned operation = PlanCommand(*listed.command);
+      if (!operation.ok()) return WithContext(operation.status(), listed.Label());
+      if (*operation) result.plan.commands.push_back({listed.Label(), **std::move(operation)});
     }
-    RETURN_IF_ERROR(PlaceScratch(plan));
-    FindDependencies(plan.commands);
-    return plan;
+    for (const auto& [listed, variable] : stage_.reads) {
+      RETURN_IF_ERROR(WithContext(AddFetch(*listed.command, result.step), listed.Label()));
+    }
+    if (const std::optional<ListedCommand>& test = stage_.test) {
+      RETURN_IF_ERROR(WithContext(AddFetch(*test->command, result.step), test->Label()));
+    }
+    RETURN_IF_ERROR(PlaceScratch(result.plan));
+    FindDependencies(result.plan.commands);
+    return result;
   }
 
  private:
-  void Bind(const TensorLayout& tensor, bool written, hal::Plan& plan) {
-    buffers_[tensor.name] = {Space::kBinding, static_cast<uint32_t>(plan.bindings.size()), 0,
-                             tensor.size};
-    plan.bindings.push_back({tensor.size, tensor.alignment, written});
+  // These come first, since they say best what is wrong.
+  absl::Status CheckRequirements() {
+    const auto check = [&](const v1::Requirement& requirement) -> absl::Status {
+      ASSIGN_OR_RETURN(const int64_t holds,
+                       Evaluate("requirement", requirement.holds(), INT64_MIN, INT64_MAX));
+      return holds == 0 ? Invalid(requirement.message()) : absl::OkStatus();
+    };
+    if (at_.stage == 0) {
+      for (const auto& each : at_.script->program->requirements()) RETURN_IF_ERROR(check(each));
+    }
+    for (const auto& [command, number] : stage_.commands) {
+      if (command->has_require()) RETURN_IF_ERROR(check(command->require()));
+    }
+    return absl::OkStatus();
   }
 
-  absl::StatusOr<const v1::Program*> ChooseProgram(std::string_view target) {
-    for (const v1::Program& program : entry_point_.manifest().programs()) {
-      if (!ListsTarget(program, target)) continue;
-      if (program.when().empty()) return &program;
-      ASSIGN_OR_RETURN(const int64_t holds, Evaluate("when", program.when(), INT64_MIN, INT64_MAX));
-      if (holds != 0) return &program;
+  absl::Status AddScratch(const Script::Scratch& scratch, StagePlan& result) {
+    ASSIGN_OR_RETURN(const uint64_t size, Evaluate("size", scratch.declared->size(), 0, kMaxBytes));
+    hal::Range& range = buffers_[scratch.declared->name()];
+    if (scratch.kept) {
+      range = {Space::kBinding, static_cast<uint32_t>(result.plan.bindings.size()), 0, size};
+      result.plan.bindings.push_back({size, hal::kAlignment, true});
+      result.step.kept.push_back({*scratch.kept, size});
+    } else {
+      range = {Space::kScratch, static_cast<uint32_t>(scratch_sizes_.size()), 0, size};
+      scratch_sizes_.push_back(size);
     }
-    return absl::InternalError("no program applies");
+    return absl::OkStatus();
+  }
+
+  absl::Status AddFetch(const v1::Command& command, HostStep& step) {
+    ASSIGN_OR_RETURN(step.fetches.emplace_back(),
+                     PlanView(command.has_read() ? command.read().from() : ConditionOf(command)));
+    if (command.has_while_()) {
+      ASSIGN_OR_RETURN(step.cap, Evaluate("cap", command.while_().cap(), 0, INT64_MAX));
+    }
+    return absl::OkStatus();
   }
 
   // Empty text is 0. A program repeats few expressions many times, so each is worked out once.
@@ -82,9 +119,8 @@ class Planner {
                                    int64_t most) {
     const auto [known, added] = values_.try_emplace(text, 0);
     if (added && !text.empty()) {
-      ASSIGN_OR_RETURN(const Expression expression,
-                       Expression::Parse(text, entry_point_.dimension_names()));
-      ASSIGN_OR_RETURN(known->second, expression.Evaluate(layout_.dimensions));
+      ASSIGN_OR_RETURN(const Expression expression, Expression::Parse(text, at_.script->names));
+      ASSIGN_OR_RETURN(known->second, expression.Evaluate(at_.values));
     }
     const int64_t value = known->second;
     if (value >= least && value <= most) return value;
@@ -137,7 +173,7 @@ class Planner {
     for (const std::string& text : declared.strides()) {
       ASSIGN_OR_RETURN(view.strides.emplace_back(), Evaluate("stride", text, 0, kMaxBytes));
     }
-    if (view.strides.empty()) {
+    if (view.strides.empty() && !view.shape.empty()) {
       view.strides.assign(view.shape.size(), 1);
       for (size_t axis = view.shape.size() - 1; axis > 0; --axis) {
         view.strides[axis - 1] = view.strides[axis] * std::max<int64_t>(view.shape[axis], 1);
@@ -263,8 +299,8 @@ class Planner {
   }
 
   const Module& module_;
-  const EntryPoint& entry_point_;
-  const CallLayout& layout_;
+  const StageAt& at_;
+  const Script::Stage& stage_;
   absl::flat_hash_map<std::string_view, int64_t> values_;
   // Inputs, outputs and scratch.
   absl::flat_hash_map<std::string_view, hal::Range> buffers_;
@@ -364,10 +400,10 @@ absl::StatusOr<Needs> ListNeeds(const Module& module, const hal::DeviceInfo& dev
     }
     for (const v1::Program& program : entry_point.manifest().programs()) {
       if (!ListsTarget(program, device.target)) continue;
-      for (int i = 0; i < program.commands_size(); ++i) {
-        const v1::Command& command = program.commands(i);
+      for (const ListedCommand& listed : ListCommands(program)) {
+        const v1::Command& command = *listed.command;
         if (const absl::Status status = AddNeeds(module, command, device, needs); !status.ok()) {
-          return WithContext(status, entry_point.label() + ": " + LabelOf(command, i));
+          return WithContext(status, entry_point.label() + ": " + listed.Label());
         }
       }
     }
@@ -376,17 +412,52 @@ absl::StatusOr<Needs> ListNeeds(const Module& module, const hal::DeviceInfo& dev
   return needs;
 }
 
+absl::StatusOr<const v1::Program*> ChooseProgram(const EntryPoint& entry_point,
+                                                 const CallLayout& layout,
+                                                 std::string_view target) {
+  const auto holds = [&](const std::string& text) -> absl::StatusOr<int64_t> {
+    ASSIGN_OR_RETURN(const Expression when, Expression::Parse(text, entry_point.dimension_names()));
+    return when.Evaluate(layout.dimensions);
+  };
+  for (const v1::Program& program : entry_point.manifest().programs()) {
+    if (!ListsTarget(program, target)) continue;
+    if (std::ranges::all_of(layout.outputs, [](const auto& output) { return output.size == 0; })) {
+      return nullptr;
+    }
+    if (program.when().empty()) return &program;
+    const absl::StatusOr<int64_t> chosen = holds(program.when());
+    if (!chosen.ok()) return WithContext(chosen.status(), entry_point.LabelAt(layout.dimensions));
+    if (*chosen != 0) return &program;
+  }
+  return absl::FailedPreconditionError(entry_point.label() + " has no program for " +
+                                       std::string(target));
+}
+
+absl::StatusOr<StagePlan> PlanStage(const Module& module, const EntryPoint& entry_point,
+                                    const CallLayout& layout, const StageAt& at) {
+  absl::StatusOr<StagePlan> planned = Planner(module, at).Plan(entry_point, layout);
+  if (planned.ok()) return planned;
+  std::string label = entry_point.LabelAt(layout.dimensions);
+  const char* separator = " with ";
+  for (const uint32_t variable : at.script->stages[at.stage].variables) {
+    absl::StrAppend(&label, std::exchange(separator, ", "), at.script->names[variable], "=",
+                    at.values[variable]);
+  }
+  return WithContext(planned.status(), label);
+}
+
 absl::StatusOr<hal::Plan> MakePlan(const Module& module, const EntryPoint& entry_point,
                                    const CallLayout& layout, std::string_view target) {
-  if (std::ranges::none_of(entry_point.manifest().programs(), [&](const v1::Program& program) {
-        return ListsTarget(program, target);
-      })) {
-    return absl::FailedPreconditionError(entry_point.label() + " has no program for " +
-                                         std::string(target));
+  ASSIGN_OR_RETURN(const v1::Program* program, ChooseProgram(entry_point, layout, target));
+  if (program == nullptr) return EmptyPlan(entry_point, layout);
+  if (HasHostSteps(*program)) {
+    return absl::FailedPreconditionError(entry_point.LabelAt(layout.dimensions) +
+                                         ": the program has a read, an if or a while");
   }
-  absl::StatusOr<hal::Plan> plan = Planner(module, entry_point, layout).Plan(target);
-  if (!plan.ok()) return WithContext(plan.status(), entry_point.LabelAt(layout.dimensions));
-  return plan;
+  const Script script = Script::Of(entry_point, *program);
+  ASSIGN_OR_RETURN(StagePlan planned,
+                   PlanStage(module, entry_point, layout, {&script, 0, layout.dimensions}));
+  return std::move(planned.plan);
 }
 
 }  // namespace shunter::module

@@ -11,6 +11,7 @@
 #include "absl/status/statusor.h"
 #include "backends/hal/device.h"
 #include "server/module/module.h"
+#include "server/module/script.h"
 
 namespace shunter::module {
 
@@ -30,8 +31,42 @@ struct Needs {
 // device lacks. INVALID_ARGUMENT if the device would be given bad SPIR-V.
 absl::StatusOr<Needs> ListNeeds(const Module& module, const hal::DeviceInfo& device);
 
-// Chooses the program, evaluates it at `layout`, checks every range, lays out scratch by lifetime
-// and finds the dependencies. If every output is empty the plan has no commands.
+// The program that a call runs. Null if every output is empty, so that nothing need run.
+absl::StatusOr<const v1::Program*> ChooseProgram(const EntryPoint& entry_point,
+                                                 const CallLayout& layout, std::string_view target);
+
+struct StageAt {
+  const Script* script = nullptr;
+  uint32_t stage = 0;
+  // For each of the script's names.
+  Shape values;
+};
+
+// What the host does for a stage, besides running its plan.
+struct HostStep {
+  struct Kept {
+    uint32_t buffer = 0;
+    uint64_t size = 0;
+  };
+
+  // The plan's bindings after the inputs and the outputs.
+  std::vector<Kept> kept;
+  // The elements of its reads, and then that of its test. Each lies in a binding.
+  std::vector<hal::View> fetches;
+  // If the test is a loop's.
+  int64_t cap = 0;
+};
+
+struct StagePlan {
+  hal::Plan plan;
+  HostStep step;
+};
+
+// Evaluates the stage, checks every range, lays out scratch by lifetime and finds the dependencies.
+absl::StatusOr<StagePlan> PlanStage(const Module& module, const EntryPoint& entry_point,
+                                    const CallLayout& layout, const StageAt& at);
+
+// Chooses the program and plans its one stage. FAILED_PRECONDITION if it has host steps.
 absl::StatusOr<hal::Plan> MakePlan(const Module& module, const EntryPoint& entry_point,
                                    const CallLayout& layout, std::string_view target);
 

@@ -85,13 +85,13 @@ absl::StatusOr<Signatures> ReadSignatures(const Module& module) {
 
 absl::Status CheckProgram(const Module& module, const v1::Program& program,
                           const Signatures& signatures) {
-  for (int i = 0; i < program.commands_size(); ++i) {
-    const v1::Command& command = program.commands(i);
+  for (const ListedCommand& listed : ListCommands(program)) {
+    const v1::Command& command = *listed.command;
     if (!command.has_dispatch()) continue;
     const std::string& kernel = command.dispatch().kernel();
     for (const SpirvSignature& signature : signatures[*module.FindKernel(kernel)]) {
       if (const absl::Status status = CheckDispatch(command.dispatch(), signature); !status.ok()) {
-        return WithContext(status, LabelOf(command, i) + ": kernel " + Quote(kernel));
+        return WithContext(status, listed.Label() + ": kernel " + Quote(kernel));
       }
     }
   }

@@ -65,6 +65,8 @@ absl::Status ParseText(const std::string& text, const std::string& label,
   FirstError error;
   google::protobuf::TextFormat::Parser parser;
   parser.RecordErrorsTo(&error);
+  // Each level takes stack.
+  parser.SetRecursionLimit(64);
   parser.WriteLocationsTo(locations);
   if (parser.ParseFromString(text, &message) && error.text.empty()) return absl::OkStatus();
   return Invalid(label, ":", error.text);

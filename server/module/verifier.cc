@@ -135,8 +135,13 @@ class Verifier {
     const char* kind;
     bool writable = false;
     uint32_t alignment = kDataAlignment;
+    bool weight = false;
     // By the program being checked.
     bool written = false;
+    // For scratch whose size uses variables: that size, and the place in `blocks_` of the list of
+    // commands that it is declared for.
+    const std::string* size = nullptr;
+    size_t block = 0;
   };
 
   template <typename Item>
@@ -168,7 +173,7 @@ class Verifier {
   }
 
   absl::Status CheckExpression(std::string_view what, const std::string& text) const {
-    return WithContext(Expression::Parse(text, dimensions_).status(), what);
+    return WithContext(Expression::Parse(text, names_).status(), what);
   }
 
   absl::Status CheckOptionalExpression(std::string_view what, const std::string& text) const {
@@ -183,7 +188,7 @@ class Verifier {
 
   absl::Status CheckWeight(const v1::Weight& weight) {
     RETURN_IF_ERROR(CheckPrivateName(weight.name()));
-    return Declare(weight.name(), {"a weight"});
+    return Declare(weight.name(), {.kind = "a weight", .weight = true});
   }
 
   absl::Status CheckKernel(const v1::Kernel& kernel) {
@@ -208,7 +213,7 @@ class Verifier {
     if (!entry_points_.insert(entry_point.name()).second) return Invalid("the name is used twice");
     if (entry_point.has_onnx()) return VerifyOnnxEntryPoint(*manifest_, entry_point);
     entry_point_ = &entry_point;
-    dimensions_.clear();
+    names_.clear();
     targets_.clear();
     RETURN_IF_ERROR(Each(entry_point.dimensions(),
                          {"dimension", Fields::kDimensionsFieldNumber, 0, kMaxDimensions},
@@ -233,19 +238,24 @@ class Verifier {
     return absl::OkStatus();
   }
 
-  absl::Status CheckDimension(const Dimension& dimension) {
-    const std::string& name = dimension.name();
+  // Of a dimension or a variable.
+  absl::Status DeclareName(const std::string& name) {
     RETURN_IF_ERROR(CheckLength("name", name, kMaxPublicNameLength));
     if (name.empty() || absl::ascii_isdigit(name.front()) ||
         !std::ranges::all_of(name, [](char c) { return absl::ascii_isalnum(c) || c == '_'; })) {
       return Invalid("the name must be ASCII letters, digits and \"_\", with no digit first");
     }
-    if (std::ranges::count(dimensions_, name) != 0) return Invalid("the name is used twice");
+    if (std::ranges::count(names_, name) != 0) return Invalid("the name is used twice");
+    names_.push_back(name);
+    return absl::OkStatus();
+  }
+
+  absl::Status CheckDimension(const Dimension& dimension) {
+    RETURN_IF_ERROR(DeclareName(dimension.name()));
     if (dimension.min() < 0 || dimension.max() < std::max<int64_t>(dimension.min(), 1)) {
       return Invalid("min is ", dimension.min(), " and max is ", dimension.max(),
                      ", expected 0 <= min <= max and a max of at least 1");
     }
-    dimensions_.push_back(name);
     return absl::OkStatus();
   }
 
@@ -296,19 +306,37 @@ class Verifier {
         Each(program.requirements(),
              {"requirement", v1::Program::kRequirementsFieldNumber, 0, kMaxRequirements},
              &Verifier::CheckRequirement));
-    RETURN_IF_ERROR(Each(program.scratch(),
-                         {"scratch", v1::Program::kScratchFieldNumber, 0, kMaxScratchBuffers},
-                         &Verifier::CheckScratch));
-    RETURN_IF_ERROR(Each(program.commands(),
-                         {"command", v1::Program::kCommandsFieldNumber, 0, kMaxCommands},
-                         &Verifier::CheckCommand));
+    counts_ = {};
+    RETURN_IF_ERROR(CheckBlock(program.commands(), v1::Program::kCommandsFieldNumber,
+                               program.scratch(), v1::Program::kScratchFieldNumber));
     for (const Parameter& output : entry_point_->outputs()) {
       const bool always_empty = std::ranges::count(output.shape(), "0") != 0;
       if (!std::exchange(buffers_.at(output.name()).written, false) && !always_empty) {
         return Invalid("no command writes output ", Quote(output.name()));
       }
     }
-    Forget(program.scratch());
+    return absl::OkStatus();
+  }
+
+  // A list of commands, and any scratch that is theirs. Their variables end with them.
+  absl::Status CheckBlock(const RepeatedPtrField<v1::Command>& commands, int commands_field,
+                          const RepeatedPtrField<v1::Scratch>& scratch = {},
+                          int scratch_field = 0) {
+    if (std::cmp_greater(blocks_.size(), kMaxNesting)) {
+      return Invalid("`if` and `while` are nested past the limit of ", kMaxNesting);
+    }
+    RETURN_IF_ERROR(CheckCount("command", counts_.commands += commands.size(), 0, kMaxCommands));
+    RETURN_IF_ERROR(
+        CheckCount("scratch", counts_.scratch += scratch.size(), 0, kMaxScratchBuffers));
+    blocks_.push_back(names_.size());
+    block_ = &commands;
+    RETURN_IF_ERROR(
+        Each(scratch, {"scratch", scratch_field, 0, kMaxScratchBuffers}, &Verifier::CheckScratch));
+    RETURN_IF_ERROR(
+        Each(commands, {"command", commands_field, 0, kMaxCommands}, &Verifier::CheckCommand));
+    Forget(scratch);
+    names_.resize(blocks_.back());
+    blocks_.pop_back();
     return absl::OkStatus();
   }
 
@@ -320,8 +348,58 @@ class Verifier {
 
   absl::Status CheckScratch(const v1::Scratch& scratch) {
     RETURN_IF_ERROR(CheckPrivateName(scratch.name()));
-    RETURN_IF_ERROR(CheckExpression("size", scratch.size()));
-    return Declare(scratch.name(), {"a scratch buffer", true});
+    Buffer buffer = {"a scratch buffer", true};
+    if (absl::Status status = CheckExpression("size", scratch.size()); !status.ok()) {
+      if (std::ranges::none_of(*block_, &v1::Command::has_read)) return status;
+      buffer.size = &scratch.size();
+      buffer.block = blocks_.size() - 1;
+    }
+    return Declare(scratch.name(), buffer);
+  }
+
+  // At a use of scratch. Once its size is known it stays so.
+  absl::Status CheckSizeIsKnown(Buffer& buffer) const {
+    if (buffer.size == nullptr) return absl::OkStatus();
+    const size_t known =
+        buffer.block + 1 < blocks_.size() ? blocks_[buffer.block + 1] : names_.size();
+    const std::string& size = *std::exchange(buffer.size, nullptr);
+    return WithContext(Expression::Parse(size, std::span(names_).first(known)).status(),
+                       "the size of its scratch");
+  }
+
+  absl::Status CheckElement(const v1::View& view) const {
+    if (!view.shape().empty()) return Invalid("it takes one element, whose view has no shape");
+    if (const auto type = static_cast<DataType>(view.type()); type >= DataType::kU64) {
+      return Invalid("it takes a bool or an integer that fits in an i64, not ", NameOf(type));
+    }
+    if (!buffers_.at(view.buffer()).weight) return absl::OkStatus();
+    return Invalid(Quote(view.buffer()), " is a weight, which is the same in every call");
+  }
+
+  absl::Status CheckRead(const v1::Read& read) {
+    RETURN_IF_ERROR(CheckElement(read.from()));
+    RETURN_IF_ERROR(CheckCount("read", ++counts_.reads, 0, kMaxVariables));
+    return WithContext(DeclareName(read.name()), "variable " + Quote(read.name()));
+  }
+
+  absl::Status CheckIf(const v1::If& branch) {
+    RETURN_IF_ERROR(CheckElement(branch.condition()));
+    path_.push_back({v1::Command::kIfFieldNumber, -1});
+    RETURN_IF_ERROR(WithContext(CheckBlock(branch.then(), v1::If::kThenFieldNumber), "then"));
+    RETURN_IF_ERROR(WithContext(CheckBlock(branch.else_(), v1::If::kElseFieldNumber), "else"));
+    path_.pop_back();
+    return absl::OkStatus();
+  }
+
+  absl::Status CheckWhile(const v1::While& loop) {
+    RETURN_IF_ERROR(CheckElement(loop.condition()));
+    if (loop.cap().empty()) return Invalid("cap is missing");
+    RETURN_IF_ERROR(CheckExpression("cap", loop.cap()));
+    path_.push_back({v1::Command::kWhileFieldNumber, -1});
+    RETURN_IF_ERROR(CheckBlock(loop.body(), v1::While::kBodyFieldNumber, loop.scratch(),
+                               v1::While::kScratchFieldNumber));
+    path_.pop_back();
+    return absl::OkStatus();
   }
 
   absl::Status CheckCommand(const v1::Command& command) {
@@ -339,6 +417,14 @@ class Verifier {
       case v1::Command::kFill:
         if (command.fill().byte() <= UINT8_MAX) return absl::OkStatus();
         return Invalid("byte is ", command.fill().byte(), "; the limit is 255");
+      case v1::Command::kRead:
+        return CheckRead(command.read());
+      case v1::Command::kRequire:
+        return CheckRequirement(command.require());
+      case v1::Command::kIf:
+        return CheckIf(command.if_());
+      case v1::Command::kWhile:
+        return CheckWhile(command.while_());
       default:
         return VerifyLibraryCall(command);
     }
@@ -357,6 +443,7 @@ class Verifier {
                      "; only outputs and scratch can be written");
     }
     buffer.written |= operand.written;
+    RETURN_IF_ERROR(CheckSizeIsKnown(buffer));
     if (operand.range != nullptr) {
       RETURN_IF_ERROR(CheckOptionalExpression("offset", operand.range->offset()));
       return CheckOptionalExpression("size", operand.range->size());
@@ -413,10 +500,20 @@ class Verifier {
   std::set<std::pair<int, std::string>> forms_;
 
   const v1::EntryPoint* entry_point_ = nullptr;
-  std::vector<std::string> dimensions_;
+  // The dimensions, and the variables that have been read.
+  std::vector<std::string> names_;
   // Whether each target's latest program has no `when`.
   std::map<std::string, bool> targets_;
   const v1::Program* program_ = nullptr;
+  struct {
+    int commands = 0;
+    int scratch = 0;
+    int reads = 0;
+  } counts_;
+  // For each list of commands that is open, how many names there were at its start.
+  std::vector<size_t> blocks_;
+  // The last list to be opened.
+  const RepeatedPtrField<v1::Command>* block_ = nullptr;
 };
 
 absl::Status CheckData(const v1::Data& data, uint64_t section_size) {

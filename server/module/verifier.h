@@ -10,7 +10,8 @@
 
 namespace shunter::module {
 
-// One level of the way from a manifest to a part of it: an element of a repeated field.
+// One level of the way from a manifest to a part of it: an element of a repeated field, or
+// with an index of -1 a field that is not repeated.
 struct Step {
   int field_number = 0;
   int index = 0;

@@ -11,6 +11,11 @@ bool SignalSameTimeline(const Submission& first, const Submission& second) {
                                     &Point::timeline) != first.signals.end();
 }
 
+// Nothing is chained behind such work, nor is it chained behind any.
+bool RunsAlone(const Submission& submission) {
+  return submission.kind == WorkKind::kModel || submission.kind == WorkKind::kSteps;
+}
+
 }  // namespace
 
 Scheduler::Scheduler(const hal::Capabilities& capabilities, Owner& owner)
@@ -39,8 +44,46 @@ void Scheduler::Prepared(SubmissionId id, absl::Status status,
   }
 }
 
+void Scheduler::PreparedInSteps(SubmissionId id) {
+  if (Entry* entry = FindWaiting(id)) entry->submission.kind = WorkKind::kSteps;
+  Prepared(id, absl::OkStatus());
+}
+
+bool Scheduler::Pause(hal::Ticket ticket) {
+  Entry& entry = entries_.at(lanes_.TakeOldest(ticket.lane));
+  entry.state = Entry::State::kPaused;
+  entry.ticket.reset();
+  if (entry.result.ok()) return true;
+  Conclude(entry.submission.id, entry.result);
+  return false;
+}
+
+void Scheduler::Resume(SubmissionId id) {
+  Entry& entry = entries_.at(id);
+  entry.rank = Rank(-entry.submission.priority, ++times_ready_);
+  ReadyFor(entry).emplace(*entry.rank, &entry);
+}
+
+void Scheduler::Conclude(SubmissionId id, absl::Status result) {
+  Entry& entry = entries_.at(id);
+  Unrank(entry);
+  entry.state = Entry::State::kEnded;
+  entry.result = std::move(result);
+  finishing_.insert(entry.submission.queue);
+  FinishEnded();
+}
+
 void Scheduler::Cancel(SubmissionId id, absl::Status cause) {
-  if (Entry* entry = FindWaiting(id)) End(*entry, std::move(cause), Report::kPromptly);
+  const auto found = entries_.find(id);
+  if (found == entries_.end()) return;
+  Entry& entry = found->second;
+  if (entry.state == Entry::State::kWaiting) {
+    End(entry, std::move(cause), Report::kPromptly);
+  } else if (entry.state == Entry::State::kPaused) {
+    Conclude(id, std::move(cause));
+  } else if (entry.state == Entry::State::kIssued && entry.submission.kind == WorkKind::kSteps) {
+    entry.result.Update(std::move(cause));
+  }
 }
 
 void Scheduler::Complete(const hal::Completion& completion, std::span<const absl::Status> each) {
@@ -112,9 +155,8 @@ void Scheduler::Examine(Entry& head, Time now) {
   }
   const Queue& queue = queues_.at(submission.queue);
   // Such work is issued only when its queue has nothing else started.
-  const bool follows_model =
-      !queue.started.empty() && queue.started.front()->submission.kind == WorkKind::kModel;
-  const bool chains = chains_work_ && !head.membership && !follows_model;
+  const bool held_up = !queue.started.empty() && RunsAlone(queue.started.front()->submission);
+  const bool chains = chains_work_ && !head.membership && !held_up && !RunsAlone(submission);
   bool ready = head.prepared && (chains || queue.started.empty());
   bool chained = !queue.started.empty();
   const bool watching = std::exchange(head.watching, true);
@@ -233,11 +275,15 @@ void Scheduler::IssueWithFollowers(Entry& leader, uint32_t lane) {
 
 void Scheduler::MarkIssued(Entry& head, hal::Ticket ticket) {
   const Submission& submission = head.submission;
-  Withdraw(head);
-  queues_.at(submission.queue).started.push_back(&head);
+  if (head.state == Entry::State::kPaused) {
+    Unrank(head);
+  } else {
+    Withdraw(head);
+    queues_.at(submission.queue).started.push_back(&head);
+  }
   head.state = Entry::State::kIssued;
   head.ticket = ticket;
-  if (!chains_work_ || submission.kind == WorkKind::kModel) return;
+  if (!chains_work_ || RunsAlone(submission)) return;
   for (const Point& signal : submission.signals) {
     TimelineState& state = timelines_[signal.timeline];
     if (state.doomed) continue;

@@ -3,6 +3,8 @@
 //
 // A submission moves through these states:
 //
+//               paused ──────┐
+//                ▲  ▼        ▼
 //   waiting ──► issued ──► ended ──► finished
 //      └──── fails ──────────┘
 //
@@ -10,8 +12,10 @@
 //   is reached or, on a device that chains work, promised by work already issued. So the device
 //   never holds work that needs a further submission to finish. A call whose module has a policy
 //   is never chained, since it would hold up its batch; when ready it goes to the batcher.
-//   Work on a model lane can fail, so it promises nothing, and its queue waits for it.
+//   Work on a model lane or in steps can fail, so it promises nothing, and its queue waits for it.
 // - Issued: it runs to its end; cancellation and deadlines no longer apply.
+// - Paused: work in steps is between two of them. It holds no lane, competes afresh for its next,
+//   and can be cancelled.
 // - Ended: its result is known, but is held back until the issued work ahead of it has finished.
 //   That keeps a failure from spoiling the lower timeline values which that work is about to reach.
 // - Finished: its signals are raised or failed, and the owner is told.
@@ -44,7 +48,8 @@ namespace shunter::scheduler {
 
 class Scheduler {
  public:
-  // Called from Run, Cancel and Complete. It must not call back into the scheduler.
+  // Called from Run, Cancel, Complete, Pause and Conclude. It must not call back into the
+  // scheduler.
   class Owner {
    public:
     virtual ~Owner() = default;
@@ -67,7 +72,17 @@ class Scheduler {
   void Prepared(SubmissionId id, absl::Status status,
                 std::shared_ptr<const Membership> membership = nullptr);
 
-  // Fails a waiting submission, wherever it is in its queue. Ignored for any other.
+  // As Prepared, for work that Issue gives to the device a step at a time, with no waits.
+  void PreparedInSteps(SubmissionId id);
+
+  // In place of Complete, for a step that has ended well and is not the last. Returns false if the
+  // submission has been cancelled. Otherwise the owner goes on to call Resume or Conclude.
+  bool Pause(hal::Ticket ticket);
+  void Resume(SubmissionId id);
+  void Conclude(SubmissionId id, absl::Status result);
+
+  // Fails a waiting submission, wherever it is in its queue, and work in steps before its next.
+  // Ignored for any other.
   void Cancel(SubmissionId id, absl::Status cause);
 
   // Issued work has ended. If `each` is given, it has the status of each member of the batch.
@@ -97,7 +112,7 @@ class Scheduler {
   using Producers = absl::InlinedVector<SubmissionId, 2>;
 
   struct Entry {
-    enum class State { kWaiting, kIssued, kEnded };
+    enum class State { kWaiting, kIssued, kPaused, kEnded };
 
     Submission submission;
     State state = State::kWaiting;
@@ -111,6 +126,7 @@ class Scheduler {
     std::shared_ptr<const Membership> membership;
     // If it heads a batch, the other members.
     std::vector<SubmissionId> followers;
+    // For an issued step, the cause of any cancellation.
     absl::Status result;
   };
 

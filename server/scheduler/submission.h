@@ -31,6 +31,8 @@ enum class WorkKind {
   kCopy,
   // For a model lane. It is submitted as kCompute, and found to be this when it is prepared.
   kModel,
+  // Goes to the compute lanes a step at a time. It is found to be this in the same way.
+  kSteps,
 };
 
 struct Submission {

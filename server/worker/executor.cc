@@ -57,6 +57,7 @@ Executor::Executor(hal::Device& device, Hooks hooks)
       background_(hooks_.wake),
       programs_(device, background_),
       buckets_(device, background_, programs_),
+      loans_(device, background_),
       scheduler_(device.info().capabilities, *this) {}
 
 void Executor::Handle(internal::Request request, Time now, Listener* listener) {
@@ -180,7 +181,9 @@ Work& Executor::Enqueue(scheduler::Submission submission, std::shared_ptr<Work> 
 }
 
 void Executor::Prepare(uint64_t id, Work& work) {
-  if (work.ready) {
+  if (work.script != nullptr) {
+    scheduler_.PreparedInSteps(id);
+  } else if (work.ready) {
     scheduler_.Prepared(id, absl::OkStatus(), work.membership);
   } else if (!work.submission.has_call()) {
     const absl::Status status = PrepareTransfer(work);
@@ -261,6 +264,16 @@ absl::Status Executor::PrepareProgram(uint64_t id, const std::shared_ptr<LoadedM
                                            work.invoke ? &*work.invoke : nullptr));
   work.loaded = module;
   work.operations = std::move(work.call.operations);
+  if (!module->scripts.empty() && !entry_point.onnx()) {
+    ASSIGN_OR_RETURN(const module::v1::Program* chosen,
+                     module::ChooseProgram(entry_point, work.call.layout, device_.info().target));
+    if (const auto script = module->scripts.find(chosen); script != module->scripts.end()) {
+      work.script = &script->second;
+      work.ready = true;
+      scheduler_.PreparedInSteps(id);
+      return absl::OkStatus();
+    }
+  }
   work.membership = module->batching.Join(entry_point, work.call);
   if (entry_point.onnx()) {
     if (!module->models.contains(&entry_point)) {
@@ -283,14 +296,39 @@ absl::Status Executor::PrepareProgram(uint64_t id, const std::shared_ptr<LoadedM
 hal::Ticket Executor::Issue(uint64_t id, uint32_t lane, std::span<const hal::Ticket> waits) {
   issued_ = true;
   Entry& entry = entries_.at(id);
-  entry.issued = now_;
+  if (!entry.stepper) entry.issued = now_;
   Count(entry, true);
   const Work& work = *entry.work;
+  if (work.script != nullptr) return IssueStep(id, entry, lane);
   if (work.entry_point == nullptr || !work.entry_point->onnx()) {
     return device_.Issue(lane, waits, work.operations);
   }
   return Launch(std::make_unique<Batch>(std::vector<Batch::Member>{{id, &work}}, nullptr), lane,
                 waits);
+}
+
+hal::Ticket Executor::IssueStep(uint64_t id, Entry& entry, uint32_t lane) {
+  if (!entry.stepper) {
+    const auto ready = [this, id](const absl::Status& status) {
+      const Stepper& stepper = *entries_.at(id).stepper;
+      if (status.ok() && !(stepper.last() && stepper.operations().empty())) {
+        scheduler_.Resume(id);
+      } else {
+        scheduler_.Conclude(id, status);
+      }
+    };
+    entry.stepper = std::make_shared<Stepper>(entry.work, programs_, loans_, ready);
+  }
+  const hal::Ticket ticket = device_.Issue(lane, {}, entry.stepper->operations());
+  if (!entry.stepper->last()) steps_[{ticket.lane, ticket.sequence}] = id;
+  return ticket;
+}
+
+bool Executor::CompleteStep(const hal::Completion& completion) {
+  const auto step = steps_.extract({completion.ticket.lane, completion.ticket.sequence});
+  if (!step || !completion.status.ok()) return false;
+  if (scheduler_.Pause(completion.ticket)) entries_.at(step.mapped()).stepper->Advance();
+  return true;
 }
 
 uint32_t Executor::Admit(uint64_t leader, uint32_t rows) {
@@ -322,6 +360,7 @@ hal::Ticket Executor::Launch(std::unique_ptr<Batch> batch, uint32_t lane,
 }
 
 void Executor::Complete(const hal::Completion& completion) {
+  if (!steps_.empty() && CompleteStep(completion)) return;
   auto found = batches_.extract({completion.ticket.lane, completion.ticket.sequence});
   if (!found) return scheduler_.Complete(completion);
   Batch& batch = *found.mapped();
@@ -344,6 +383,7 @@ void Executor::Finish(uint64_t id, const absl::Status& status) {
   // Its memory is let go first, so that a client which sees the reply can allocate it again.
   Entry entry = std::move(entries_.extract(id).mapped());
   Count(entry, false);
+  entry.stepper = nullptr;
   if (entry.guards != 0) PassGate(entry.guards, status);
   const bool invoked = std::exchange(entry.work, nullptr)->invoke.has_value();
   if (invoked && status.ok()) {

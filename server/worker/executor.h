@@ -13,6 +13,8 @@
 #include "server/scheduler/scheduler.h"
 #include "server/worker/background.h"
 #include "server/worker/batch.h"
+#include "server/worker/loans.h"
+#include "server/worker/stepper.h"
 #include "server/worker/work.h"
 #include "shunter/internal/worker.pb.h"
 
@@ -93,6 +95,8 @@ class Executor : private scheduler::Scheduler::Owner {
     uint32_t batch_rows = 0;
     bool joined = false;
     std::unique_ptr<hal::ModelOutcome> outcome;
+    // For a call with host steps, once it has started.
+    std::shared_ptr<Stepper> stepper;
     // It is part of the device's load.
     bool counted = false;
     // For a relayed submission, its gate; and for the gate, that submission. See relay.cc.
@@ -119,6 +123,9 @@ class Executor : private scheduler::Scheduler::Owner {
   void FailBarred(Time now);
 
   hal::Ticket Issue(uint64_t id, uint32_t lane, std::span<const hal::Ticket> waits) override;
+  hal::Ticket IssueStep(uint64_t id, Entry& entry, uint32_t lane);
+  // Returns false if the completion is not that of a step with more to come.
+  bool CompleteStep(const hal::Completion& completion);
   uint32_t Admit(uint64_t leader, uint32_t rows) override;
   hal::Ticket IssueBatch(const scheduler::Batcher::Batch& calls, uint32_t lane) override;
   hal::Ticket Launch(std::unique_ptr<Batch> batch, uint32_t lane,
@@ -134,10 +141,13 @@ class Executor : private scheduler::Scheduler::Owner {
   Background background_;
   ProgramCache programs_;
   Buckets buckets_;
+  Loans loans_;
   absl::flat_hash_map<uint64_t, std::shared_ptr<Buffer>> buffers_;
   absl::flat_hash_map<uint64_t, Entry> entries_;
   // By their tickets' lanes and numbers.
   absl::flat_hash_map<std::pair<uint32_t, uint64_t>, std::unique_ptr<Batch>> batches_;
+  // Likewise, the submissions of steps that are not their last.
+  absl::flat_hash_map<std::pair<uint32_t, uint64_t>, uint64_t> steps_;
   scheduler::Scheduler scheduler_;
   std::vector<hal::Completion> completions_;
   // Relayed submissions whose gates have failed, and why.

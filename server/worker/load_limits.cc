@@ -29,20 +29,25 @@ class Outliner {
   }
 
   hal::Plan Outline(const module::v1::Program& program) && {
-    for (const module::v1::Scratch& scratch : program.scratch()) {
-      buffers_[scratch.name()] = {.size = ConstantOf(scratch.size()).value_or(0)};
-    }
-    for (int i = 0; i < program.commands_size(); ++i) {
-      const module::v1::Command& command = program.commands(i);
+    AddScratch(program.scratch());
+    for (const module::ListedCommand& listed : module::ListCommands(program)) {
+      const module::v1::Command& command = *listed.command;
+      AddScratch(command.while_().scratch());
       if (!command.has_dispatch()) continue;
       hal::Dispatch dispatch = OutlineDispatch(command.dispatch());
       if (std::ranges::count(dispatch.grid, 0) != 0) continue;
-      plan_.commands.push_back({module::LabelOf(command, i), std::move(dispatch)});
+      plan_.commands.push_back({listed.Label(), std::move(dispatch)});
     }
     return std::move(plan_);
   }
 
  private:
+  void AddScratch(const google::protobuf::RepeatedPtrField<module::v1::Scratch>& declared) {
+    for (const module::v1::Scratch& scratch : declared) {
+      buffers_[scratch.name()] = {.size = ConstantOf(scratch.size()).value_or(0)};
+    }
+  }
+
   // A negative value is left for the planner to refuse.
   static std::optional<uint64_t> ConstantOf(const std::string& text) {
     const auto expression = module::Expression::Parse(text, {});
@@ -112,7 +117,9 @@ absl::Status CheckLimitsAtLoad(hal::Device& device, const module::Module& module
   const std::string& target = device.info().target;
   for (const module::EntryPoint& entry_point : module.entry_points()) {
     if (entry_point.onnx()) continue;
-    if (const std::optional<Shape> dimensions = FindOnlyShape(entry_point)) {
+    const std::optional<Shape> dimensions = FindOnlyShape(entry_point);
+    if (dimensions &&
+        std::ranges::none_of(entry_point.manifest().programs(), module::HasHostSteps)) {
       // What the planner refuses is no limit of the device's, and is reported at the call as on
       // any.
       const auto layout = entry_point.LayoutAt(*dimensions);

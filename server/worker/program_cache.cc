@@ -3,7 +3,6 @@
 #include <map>
 
 #include "base/status.h"
-#include "server/module/planner.h"
 #include "server/worker/load_limits.h"
 
 namespace shunter::worker {
@@ -32,6 +31,13 @@ absl::Status LoadResources(hal::Device& device, LoadedModule& loaded) {
       known = loaded.weights.back().get();
     }
     weight = known;
+  }
+  for (const module::EntryPoint& entry_point : loaded.file->entry_points()) {
+    for (const module::v1::Program& program : entry_point.manifest().programs()) {
+      if (module::ListsTarget(program, device.info().target) && module::HasHostSteps(program)) {
+        loaded.scripts[&program] = module::Script::Of(entry_point, program);
+      }
+    }
   }
   return CheckLimitsAtLoad(device, *loaded.file, loaded.resources);
 }
@@ -76,6 +82,40 @@ std::shared_ptr<Eventual<Program>> ProgramCache::FindProgram(
     const std::shared_ptr<LoadedModule>& module, const module::EntryPoint& entry_point,
     const module::CallLayout& layout, Interest& interest, Background::Kind kind) {
   const Key key(module->key, &entry_point, layout.dimensions);
+  if (auto known = Find(key, interest)) return known;
+  return Make(
+      key, module, interest, kind,
+      [&device = device_, &entry_point, layout](Program& program) -> absl::Status {
+        const LoadedModule& loaded = *program.module;
+        ASSIGN_OR_RETURN(hal::Plan plan,
+                         module::MakePlan(*loaded.file, entry_point, layout, device.info().target));
+        ASSIGN_OR_RETURN(program.executable, device.Prepare(std::move(plan), loaded.resources));
+        return absl::OkStatus();
+      });
+}
+
+std::shared_ptr<Eventual<Program>> ProgramCache::FindStage(
+    const std::shared_ptr<LoadedModule>& module, const module::EntryPoint& entry_point,
+    const module::CallLayout& layout, const module::StageAt& at, Interest& interest) {
+  const module::Script::Stage& stage = at.script->stages[at.stage];
+  Shape values = layout.dimensions;
+  for (const uint32_t variable : stage.variables) values.push_back(at.values[variable]);
+  const Key key(module->key, &stage, std::move(values));
+  if (auto known = Find(key, interest)) return known;
+  return Make(key, module, interest, Background::Kind::kPrograms,
+              [&device = device_, &entry_point, layout, at](Program& program) -> absl::Status {
+                const LoadedModule& loaded = *program.module;
+                ASSIGN_OR_RETURN(module::StagePlan planned,
+                                 module::PlanStage(*loaded.file, entry_point, layout, at));
+                program.step = std::move(planned.step);
+                if (planned.plan.commands.empty()) return absl::OkStatus();
+                ASSIGN_OR_RETURN(program.executable,
+                                 device.Prepare(std::move(planned.plan), loaded.resources));
+                return absl::OkStatus();
+              });
+}
+
+std::shared_ptr<Eventual<Program>> ProgramCache::Find(const Key& key, Interest& interest) {
   if (const auto found = programs_.find(key); found != programs_.end()) {
     // A failure may have been a passing lack of memory, so it is tried again.
     const Cached& cached = *found->second;
@@ -86,6 +126,13 @@ std::shared_ptr<Eventual<Program>> ProgramCache::FindProgram(
     }
     Drop(found->second);
   }
+  return nullptr;
+}
+
+std::shared_ptr<Eventual<Program>> ProgramCache::Make(const Key& key,
+                                                      const std::shared_ptr<LoadedModule>& module,
+                                                      Interest& interest, Background::Kind kind,
+                                                      Prepare prepare) {
   auto eventual = std::make_shared<Eventual<Program>>();
   interest = std::make_shared<bool>();
   if (modules_.contains(module->key)) {
@@ -98,14 +145,12 @@ std::shared_ptr<Eventual<Program>> ProgramCache::FindProgram(
   }
   background_.Run(
       kind,
-      [&device = device_, &background = background_, module, &entry_point, layout,
+      [&background = background_, module, prepare = std::move(prepare),
        wanted = std::weak_ptr(interest)]() -> Eventual<Program>::Result {
         if (wanted.expired()) return absl::CancelledError("no submission needs the program");
-        ASSIGN_OR_RETURN(hal::Plan plan, module::MakePlan(*module->file, entry_point, layout,
-                                                          device.info().target));
         auto program = std::make_unique<Program>();
         program->module = module;
-        ASSIGN_OR_RETURN(program->executable, device.Prepare(std::move(plan), module->resources));
+        RETURN_IF_ERROR(prepare(*program));
         return background.Share(std::move(program));
       },
       [eventual](Eventual<Program>::Result result) { eventual->Set(std::move(result)); });

@@ -1,15 +1,17 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <list>
 #include <memory>
 #include <tuple>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/node_hash_map.h"
 #include "backends/hal/device.h"
 #include "base/file.h"
-#include "server/module/module.h"
+#include "server/module/planner.h"
 #include "server/worker/background.h"
 #include "server/worker/batching.h"
 #include "server/worker/eventual.h"
@@ -24,13 +26,17 @@ struct LoadedModule {
   std::vector<std::unique_ptr<hal::Memory>> weights;
   hal::Resources resources;
   absl::flat_hash_map<const module::EntryPoint*, std::unique_ptr<hal::Model>> models;
+  // Of the programs that have host steps.
+  absl::node_hash_map<const module::v1::Program*, module::Script> scripts;
   Batching batching;
 };
 
-// An entry point made ready at one shape.
+// An entry point, or one stage of it, made ready at one shape.
 struct Program {
   std::shared_ptr<LoadedModule> module;
+  // Null for a stage that has nothing for the device.
   std::unique_ptr<hal::Executable> executable;
+  module::HostStep step;
 };
 
 // The device's modules, and the programs most recently used. Whatever is dropped from here lives on
@@ -55,10 +61,17 @@ class ProgramCache {
       const std::shared_ptr<LoadedModule>& module, const module::EntryPoint& entry_point,
       const module::CallLayout& layout, Interest& interest,
       Background::Kind kind = Background::Kind::kPrograms);
+  // Likewise. The script is one of the module's.
+  std::shared_ptr<Eventual<Program>> FindStage(const std::shared_ptr<LoadedModule>& module,
+                                               const module::EntryPoint& entry_point,
+                                               const module::CallLayout& layout,
+                                               const module::StageAt& at, Interest& interest);
   uint64_t evictions() const { return evictions_; }
 
  private:
-  using Key = std::tuple<uint64_t, const module::EntryPoint*, Shape>;
+  // The module, the entry point or the stage, and the values that its plan depends on.
+  using Key = std::tuple<uint64_t, const void*, Shape>;
+  using Prepare = std::function<absl::Status(Program&)>;
   struct Cached {
     Key key;
     std::shared_ptr<Eventual<Program>> program;
@@ -66,6 +79,12 @@ class ProgramCache {
   };
   using Recent = std::list<Cached>;
 
+  // Null unless it is ready or on its way.
+  std::shared_ptr<Eventual<Program>> Find(const Key& key, Interest& interest);
+  std::shared_ptr<Eventual<Program>> Make(const Key& key,
+                                          const std::shared_ptr<LoadedModule>& module,
+                                          Interest& interest, Background::Kind kind,
+                                          Prepare prepare);
   Recent::iterator Drop(Recent::iterator place);
 
   hal::Device& device_;

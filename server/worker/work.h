@@ -34,6 +34,8 @@ struct Work {
   ValidCall call;
   // Null unless the module has a policy.
   std::shared_ptr<const scheduler::Membership> membership;
+  // If the call has host steps, in which case it has no program of its own.
+  const module::Script* script = nullptr;
   std::shared_ptr<Program> program;
   // While the program is being made.
   ProgramCache::Interest interest;

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import shunter
 
-from tests.conformance import manifests
+from tests.conformance import flow_manifests, manifests
 from tests.conformance.calls import Call, invoke, submit
 from tests.support import vulkan
 from tests.support.daemon import Daemon
@@ -104,6 +104,7 @@ def call(request: pytest.FixtureRequest, client: shunter.Daemon, device: str) ->
 @pytest.fixture(scope="session")
 def module_files(tmp_path_factory: pytest.TempPathFactory) -> dict[str, Path]:
     texts = {"general": manifests.GENERAL, "gemm": manifests.GEMM, "cpu_only": manifests.CPU_ONLY}
+    texts["flow"] = flow_manifests.FLOW
     return {
         name: pack(tmp_path_factory.mktemp(name), text, manifests.FILES)
         for name, text in texts.items()
@@ -126,6 +127,11 @@ def general(client: shunter.Daemon, module_files: dict[str, Path]) -> shunter.Mo
 @pytest.fixture
 def gemm(client: shunter.Daemon, module_files: dict[str, Path]) -> shunter.Model:
     return _published(client, module_files["gemm"], "conformance-gemm")
+
+
+@pytest.fixture
+def flow(client: shunter.Daemon, module_files: dict[str, Path]) -> shunter.Model:
+    return _published(client, module_files["flow"], "conformance-flow")
 
 
 @pytest.fixture

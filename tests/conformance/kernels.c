@@ -46,5 +46,10 @@ SHUNTER_KERNEL(churn) {
   return 0;
 }
 
+SHUNTER_KERNEL(decrement) {
+  --*(int32_t*)BUFFER(0);
+  return 0;
+}
+
 /* Returns its input as its status, which a CUDA kernel cannot do. */
 SHUNTER_KERNEL(report) { return *(int32_t*)BUFFER(1) = *(const int32_t*)BUFFER(0); }

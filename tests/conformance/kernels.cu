@@ -42,3 +42,5 @@ extern "C" __global__ void churn(const uint64_t* steps, uint64_t* out) {
   for (uint64_t left = *steps; left > 0; --left) state *= 6364136223846793005u;
   *out = state;
 }
+
+extern "C" __global__ void decrement(int32_t* counter) { --*counter; }

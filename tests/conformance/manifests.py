@@ -28,23 +28,23 @@ def _parameter(kind: str, name: str, type_name: str, shape: Sequence[object]) ->
     return f'{kind} {{ name: "{name}" type: {type_name} shape: {_strings(shape)} }}'
 
 
-def _input(name: str, type_name: str = "F32", shape: Sequence[object] = ("n",)) -> str:
+def takes(name: str, type_name: str = "F32", shape: Sequence[object] = ("n",)) -> str:
     return _parameter("inputs", name, type_name, shape)
 
 
-def _output(name: str, type_name: str = "F32", shape: Sequence[object] = ("n",)) -> str:
+def gives(name: str, type_name: str = "F32", shape: Sequence[object] = ("n",)) -> str:
     return _parameter("outputs", name, type_name, shape)
 
 
-def _dimensions(names: str, most: int = MAX_N) -> str:
+def dimensions(names: str, most: int = MAX_N) -> str:
     return " ".join(f'dimensions {{ name: "{name}" min: 0 max: {most} }}' for name in names)
 
 
-def _program(*parts: str, targets: Sequence[str] = ("cpu", "cuda", "vulkan")) -> str:
+def program(*parts: str, targets: Sequence[str] = ("cpu", "cuda", "vulkan")) -> str:
     return f"programs {{ targets: {_strings(targets)} {' '.join(parts)} }}"
 
 
-def _entry(name: str, *parts: str) -> str:
+def entry(name: str, *parts: str) -> str:
     return f'entry_points {{ name: "{name}"\n' + "\n".join(parts) + "\n}"
 
 
@@ -52,26 +52,26 @@ def _read(buffer: str) -> str:
     return f'read {{ buffer: "{buffer}" }}'
 
 
-def _write(buffer: str) -> str:
+def write(buffer: str) -> str:
     return f'write {{ buffer: "{buffer}" }}'
 
 
-def _dispatch(kernel: str, grid: Sequence[object], *arguments: str) -> str:
+def dispatch(kernel: str, grid: Sequence[object], *arguments: str) -> str:
     listed = " ".join(f"arguments {{ {argument} }}" for argument in arguments)
     return f'commands {{ dispatch {{ kernel: "{kernel}" grid: {_strings(grid)} {listed} }} }}'
 
 
-def _axpy(a: float, x: str, y: str | None, out: str) -> str:
+def axpy(a: float, x: str, y: str | None, out: str) -> str:
     addend = _read(y) if y else "null: true"
-    arguments = _read(x), addend, _write(out), 'i64: "n"', f"f32: {a}"
-    return _dispatch("axpy", ["cdiv(n, 256)"], *arguments)
+    arguments = _read(x), addend, write(out), 'i64: "n"', f"f32: {a}"
+    return dispatch("axpy", ["cdiv(n, 256)"], *arguments)
 
 
-def _scratch(names: str) -> str:
+def scratch(names: str) -> str:
     return " ".join(f'scratch {{ name: "{name}" size: "4 * n" }}' for name in names)
 
 
-def _kernel(name: str, block: int) -> str:
+def kernel(name: str, block: int) -> str:
     return f"""kernels {{ name: "{name}"
       code {{ data {{ file: "kernels.c" }} }}
       code {{ data {{ file: "kernels.cu" }} block: {block} }}
@@ -80,18 +80,18 @@ def _kernel(name: str, block: int) -> str:
 
 def _reverse(name: str, type_name: str, axes: str) -> str:
     count = " * ".join(axes) or "1"
-    arguments = _read("x"), _write("y"), f'i64: "{count}"', f'i32: "{DTYPES[type_name].itemsize}"'
-    return _entry(
+    arguments = _read("x"), write("y"), f'i64: "{count}"', f'i32: "{DTYPES[type_name].itemsize}"'
+    return entry(
         name,
-        _dimensions(axes, most=1 << 40),
-        _input("x", type_name, axes),
-        _output("y", type_name, axes),
-        _program(_dispatch("reverse", [f"cdiv({count}, 256)"], *arguments)),
+        dimensions(axes, most=1 << 40),
+        takes("x", type_name, axes),
+        gives("y", type_name, axes),
+        program(dispatch("reverse", [f"cdiv({count}, 256)"], *arguments)),
     )
 
 
 def _elementwise(name: str, *parts: str, inputs: str = "x", outputs: str = "y") -> str:
-    return _entry(name, _dimensions("n"), *map(_input, inputs), *map(_output, outputs), *parts)
+    return entry(name, dimensions("n"), *map(takes, inputs), *map(gives, outputs), *parts)
 
 
 _SCALARS = 'i32: "-7"', 'i64: "-1099511627776"', "f32: 0.5", "f64: 0.1", "null: true"
@@ -100,78 +100,78 @@ GENERAL = "\n".join(
     [
         'name: "general"',
         'weights { name: "table" data { file: "table.npy" } }',
-        *(_kernel(name, 256) for name in ("reverse", "axpy")),
-        *(_kernel(name, 1) for name in ("scalars", "coordinates", "churn")),
+        *(kernel(name, 256) for name in ("reverse", "axpy")),
+        *(kernel(name, 1) for name in ("scalars", "coordinates", "churn")),
         *(_reverse(f"reverse_{name}", name, "n") for name in DTYPES),
         _reverse("reverse_scalar", "F32", ""),
         _reverse("reverse_volume", "F32", "abc"),
-        _elementwise("increment", _program(_axpy(1, "x", None, "y"))),
-        _elementwise("double_and_increment", _program(_axpy(2, "x", None, "y"))),
+        _elementwise("increment", program(axpy(1, "x", None, "y"))),
+        _elementwise("double_and_increment", program(axpy(2, "x", None, "y"))),
         _elementwise(
             "sum_and_difference",
-            _program(_axpy(1, "b", "a", "s"), _axpy(-1, "b", "a", "d")),
+            program(axpy(1, "b", "a", "s"), axpy(-1, "b", "a", "d")),
             inputs="ab",
             outputs="sd",
         ),
         # Two branches that may overlap, then buffers that can take the places of dead ones.
         _elementwise(
             "diamond",
-            _program(
-                _scratch("pqrst"),
-                _axpy(2, "x", None, "p"),
-                _axpy(3, "x", None, "q"),
-                _axpy(5, "p", "q", "r"),
-                _axpy(-1, "r", None, "s"),
-                _axpy(2, "s", "x", "t"),
-                _axpy(1, "t", "q", "y"),
+            program(
+                scratch("pqrst"),
+                axpy(2, "x", None, "p"),
+                axpy(3, "x", None, "q"),
+                axpy(5, "p", "q", "r"),
+                axpy(-1, "r", None, "s"),
+                axpy(2, "s", "x", "t"),
+                axpy(1, "t", "q", "y"),
             ),
         ),
         _elementwise(
             "by_size",
-            _program('when: "n < 100"', _axpy(2, "x", None, "y")),
-            _program(_axpy(3, "x", None, "y")),
+            program('when: "n < 100"', axpy(2, "x", None, "y")),
+            program(axpy(3, "x", None, "y")),
         ),
-        _entry(
+        entry(
             "add_table",
-            _dimensions("n", most=len(TABLE)),
-            _input("x"),
-            _output("y"),
-            _program(_axpy(1, "x", "table", "y")),
+            dimensions("n", most=len(TABLE)),
+            takes("x"),
+            gives("y"),
+            program(axpy(1, "x", "table", "y")),
         ),
-        _entry(
+        entry(
             "pad",
-            _dimensions("n"),
-            _input("x", "U8"),
-            _output("y", "U8", ["n + 5"]),
-            _program(
+            dimensions("n"),
+            takes("x", "U8"),
+            gives("y", "U8", ["n + 5"]),
+            program(
                 'commands { fill { to { buffer: "y" } byte: 7 } }',
                 'commands { copy { from { buffer: "x" }',
                 'to { buffer: "y" offset: "3" size: "n" } } }',
             ),
         ),
-        _entry(
+        entry(
             "scalars",
-            _output("y", "F64", [5]),
-            _program(_dispatch("scalars", [1], _write("y"), *_SCALARS)),
+            gives("y", "F64", [5]),
+            program(dispatch("scalars", [1], write("y"), *_SCALARS)),
         ),
-        _entry(
+        entry(
             "coordinates",
-            _output("y", "U32", [2, 3, 5, 3]),
-            _program(_dispatch("coordinates", [5, 3, 2], _write("y"))),
+            gives("y", "U32", [2, 3, 5, 3]),
+            program(dispatch("coordinates", [5, 3, 2], write("y"))),
         ),
-        _entry(
+        entry(
             "churn",
-            _input("steps", "U64", []),
-            _output("y", "U64", []),
-            _program(_dispatch("churn", [1], _read("steps"), _write("y"))),
+            takes("steps", "U64", []),
+            gives("y", "U64", []),
+            program(dispatch("churn", [1], _read("steps"), write("y"))),
         ),
         # Its input lies outside the buffer when n is over 4.
-        _entry(
+        entry(
             "overreach",
-            _dimensions("n"),
-            _input("x", "U8"),
-            _output("y", "U8", [1]),
-            _program(
+            dimensions("n"),
+            takes("x", "U8"),
+            gives("y", "U8", [1]),
+            program(
                 'commands { label: "peek" copy { to { buffer: "y" }',
                 'from { buffer: "x" offset: "select(n > 4, n, 0)" size: "1" } } }',
             ),
@@ -182,11 +182,11 @@ GENERAL = "\n".join(
 CPU_ONLY = "\n".join(
     [
         'name: "cpu_only" kernels { name: "report" code { data { file: "kernels.c" } } }',
-        _entry(
+        entry(
             "report",
-            _input("code", "I32", []),
-            _output("y", "I32", []),
-            _program(_dispatch("report", [1], _read("code"), _write("y")), targets=["cpu"]),
+            takes("code", "I32", []),
+            gives("y", "I32", []),
+            program(dispatch("report", [1], _read("code"), write("y")), targets=["cpu"]),
         ),
     ]
 )
@@ -240,12 +240,12 @@ class Gemm:
         if self.addend:
             fields.append(matrix("addend", self.out, "mn", "out" if self.in_place else None))
         copy = 'commands { copy { from { buffer: "addend" } to { buffer: "out" } } }'
-        return _entry(
+        return entry(
             name,
-            _dimensions(self.out + "k", most=512),
-            *(_input(role, type_name, axes) for role, axes in self.inputs.items()),
-            _output("out", type_name, self.out),
-            _program(copy * self.in_place, f"commands {{ gemm {{ {' '.join(fields)} }} }}"),
+            dimensions(self.out + "k", most=512),
+            *(takes(role, type_name, axes) for role, axes in self.inputs.items()),
+            gives("out", type_name, self.out),
+            program(copy * self.in_place, f"commands {{ gemm {{ {' '.join(fields)} }} }}"),
         )
 
 
@@ -271,10 +271,10 @@ GEMM = 'name: "gemm"\n' + "\n".join(
 
 def _library_module(kind: str, shapes: dict[str, list[object]], *fields: str) -> str:
     parameters = [
-        (_output if role == "out" else _input)(role, "F16", shape) for role, shape in shapes.items()
+        (gives if role == "out" else takes)(role, "F16", shape) for role, shape in shapes.items()
     ]
-    program = _program(f"commands {{ {kind} {{ {' '.join(fields)} }} }}")
-    return f'name: "library" {_entry("forward", _dimensions("n", most=64), *parameters, program)}'
+    body = program(f"commands {{ {kind} {{ {' '.join(fields)} }} }}")
+    return f'name: "library" {entry("forward", dimensions("n", most=64), *parameters, body)}'
 
 
 def _channels_last(role: str, count: object, side: int, channels: int) -> str:

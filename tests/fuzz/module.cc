@@ -6,6 +6,7 @@
 
 #include "server/module/module.h"
 
+#include "server/module/text_format.h"
 #include "tests/fuzz/seeds.h"
 #include "tests/support/manifests.h"
 
@@ -23,7 +24,7 @@ Opened Open(Form form, const std::string& rest) {
   if (form == kFile) return Module::Open(FileHolding(rest).get(), Module::Checksum::kTrust);
   if (form == kBinaryManifest) return OpenBytes(Seal(rest, StandardData()));
   v1::Manifest manifest;
-  if (!google::protobuf::TextFormat::ParseFromString(rest, &manifest)) return OpenBytes("");
+  if (!ParseText(rest, "text", manifest).ok()) return OpenBytes("");
   return WriteModule(manifest, StandardFiles(), FileHolding("").get());
 }
 
@@ -74,6 +75,24 @@ void CheckPlan(const Module& module, const hal::Plan& plan) {
   }
 }
 
+void PlanStages(const Module& module, const EntryPoint& entry_point, const CallLayout& layout,
+                const v1::Program& program) {
+  const Script script = Script::Of(entry_point, program);
+  StageAt at = {&script, 0, layout.dimensions};
+  at.values.resize(script.names.size(), 2);
+  for (; at.stage < script.stages.size(); ++at.stage) {
+    const absl::StatusOr<StagePlan> planned = PlanStage(module, entry_point, layout, at);
+    if (!planned.ok()) continue;
+    CheckPlan(module, planned->plan);
+    for (const hal::View& fetch : planned->step.fetches) {
+      EXPECT_EQ(fetch.range.space, hal::Range::Space::kBinding);
+      EXPECT_EQ(fetch.range.size, SizeOf(fetch.type));
+      EXPECT_LE(fetch.range.offset + fetch.range.size,
+                planned->plan.bindings.at(fetch.range.index).size);
+    }
+  }
+}
+
 void PlanEverything(const Module& module) {
   for (const std::string& target : module.targets()) {
     ListNeeds(module, {.target = target, .capabilities = {.convolution = true, .attention = true}})
@@ -88,8 +107,8 @@ void PlanEverything(const Module& module) {
       for (const Shape& dimensions : shapes) {
         const absl::StatusOr<CallLayout> layout = entry_point.LayoutAt(dimensions);
         if (!layout.ok()) continue;
-        const absl::StatusOr<hal::Plan> plan = MakePlan(module, entry_point, *layout, target);
-        if (plan.ok()) CheckPlan(module, *plan);
+        const v1::Program* program = ChooseProgram(entry_point, *layout, target).value_or(nullptr);
+        if (program != nullptr) PlanStages(module, entry_point, *layout, *program);
       }
     }
   }
@@ -112,7 +131,8 @@ std::vector<std::string> Seeds() {
   };
   return {seed(kFile, BuildBytes(EveryCommand())),
           seed(kBinaryManifest, Build(EveryCommand()).value()->manifest().SerializeAsString()),
-          seed(kTextManifest, EveryCommand())};
+          seed(kBinaryManifest, Build(EveryHostStep()).value()->manifest().SerializeAsString()),
+          seed(kTextManifest, EveryCommand()), seed(kTextManifest, EveryHostStep())};
 }
 
 }  // namespace

@@ -91,7 +91,28 @@ inline std::string WithProgram(const std::string& program) {
          program + "}}";
 }
 
-// Every kind of command, once.
+// Every kind of command that needs the host, once, and scratch of every lifetime.
+inline std::string EveryHostStep() {
+  return WithProgram(R"text(
+    scratch { name: "flag" size: "4" }
+    scratch { name: "brief" size: "8" }
+    scratch { name: "carried" size: "8" }
+    scratch { name: "sized" size: "4 * count" }
+    commands { fill { to { buffer: "brief" } } }
+    commands { copy { from { buffer: "brief" size: "4" } to { buffer: "flag" } } }
+    commands { read { name: "count" from { buffer: "x" type: I32 } } }
+    commands { read { name: "unused" from { buffer: "x" type: U8 offset: "4" } } }
+    commands { require { holds: "count > 0" message: "the count is not positive" } }
+    commands { fill { to { buffer: "sized" } } }
+    commands { while { condition { buffer: "flag" type: BOOL } cap: "n + 1"
+      scratch { name: "own" size: "16" }
+      body { fill { to { buffer: "own" } } }
+      body { fill { to { buffer: "carried" } } } } }
+    commands { if { condition { buffer: "flag" type: I16 offset: "2" }
+      then { fill { to { buffer: "y" } } } } })text");
+}
+
+// Every kind of command for a device, once.
 inline std::string EveryCommand() {
   return WithProgram(R"text(
     scratch { name: "s" size: "n * 32" }

@@ -11,6 +11,7 @@
 #include "nlohmann/json.hpp"
 #include "server/module/code.h"
 #include "server/module/container.h"
+#include "server/module/operands.h"
 
 namespace shunter::module {
 namespace {
@@ -29,8 +30,8 @@ std::string FormatOf(const v1::Code& code) {
 // By operation.
 std::map<std::string, int> CountCommands(const v1::Program& program) {
   std::map<std::string, int> counts;
-  for (const v1::Command& command : program.commands()) {
-    ++counts[v1::Command::descriptor()->FindFieldByNumber(command.operation_case())->name()];
+  for (const auto& [command, number] : ListCommands(program)) {
+    ++counts[v1::Command::descriptor()->FindFieldByNumber(command->operation_case())->name()];
   }
   return counts;
 }

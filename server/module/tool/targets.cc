@@ -18,8 +18,8 @@ std::set<std::string> BuffersInUse(const v1::Manifest& manifest) {
   std::set<std::string> names;
   for (const v1::EntryPoint& entry_point : manifest.entry_points()) {
     for (const v1::Program& program : entry_point.programs()) {
-      for (const v1::Command& command : program.commands()) {
-        for (const Operand& operand : OperandsOf(command)) names.insert(operand.buffer());
+      for (const auto& [command, number] : ListCommands(program)) {
+        for (const Operand& operand : OperandsOf(*command)) names.insert(operand.buffer());
       }
     }
   }

@@ -46,14 +46,16 @@ absl::Status TextManifest::At(std::span<const Step> way, const absl::Status& sta
   std::string line;
   for (const Step& step : way) {
     const google::protobuf::FieldDescriptor* field = type->FindFieldByNumber(step.field_number);
-    const int count = message->GetReflection()->FieldSize(*message, field);
+    const google::protobuf::Reflection& reflection = *message->GetReflection();
+    const int count = field->is_repeated() ? reflection.FieldSize(*message, field) : 0;
     // Elements written as one list, "field: [{...}, {...}]", have a single location between them.
     if (locations->GetLocation(field, count - 1).line >= 0) {
       line = absl::StrCat(":", locations->GetLocation(field, step.index).line + 1);
     }
     locations = locations->GetTreeForNested(field, step.index);
     if (locations == nullptr) break;
-    message = &message->GetReflection()->GetRepeatedMessage(*message, field, step.index);
+    message = field->is_repeated() ? &reflection.GetRepeatedMessage(*message, field, step.index)
+                                   : &reflection.GetMessage(*message, field);
     type = field->message_type();
   }
   return WithContext(status, Show(path_) + line);

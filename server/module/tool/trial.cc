@@ -30,7 +30,22 @@ std::set<Shape> CornersOf(const v1::EntryPoint& entry_point) {
 absl::Status PlanAt(const Module& module, const EntryPoint& entry_point, const Shape& dimensions,
                     const std::string& target) {
   ASSIGN_OR_RETURN(const CallLayout layout, entry_point.LayoutAt(dimensions));
-  return MakePlan(module, entry_point, layout, target).status();
+  ASSIGN_OR_RETURN(const v1::Program* program, ChooseProgram(entry_point, layout, target));
+  if (program == nullptr) return absl::OkStatus();
+  const Script script = Script::Of(entry_point, *program);
+  StageAt at = {&script, 0, dimensions};
+  at.values.resize(script.names.size());
+  for (; at.stage < script.stages.size(); ++at.stage) {
+    // A later stage may need a variable, or refuse every call that takes its branch.
+    const Script::Stage& stage = script.stages[at.stage];
+    const auto refuses = [](const ListedCommand& listed) { return listed.command->has_require(); };
+    if (at.stage > 0 &&
+        (!stage.variables.empty() || std::ranges::any_of(stage.commands, refuses))) {
+      continue;
+    }
+    RETURN_IF_ERROR(PlanStage(module, entry_point, layout, at).status());
+  }
+  return absl::OkStatus();
 }
 
 }  // namespace
@@ -44,7 +59,9 @@ absl::StatusOr<std::vector<std::string>> TryPlanning(const Module& module) {
     bool restricted = false;
     for (const v1::Program& program : entry_point.manifest().programs()) {
       targets.insert(program.targets().begin(), program.targets().end());
-      restricted |= !program.requirements().empty() && corners.size() > 1;
+      const bool limits = !program.requirements().empty() ||
+                          std::ranges::any_of(program.commands(), &v1::Command::has_require);
+      restricted |= limits && corners.size() > 1;
     }
     for (const std::string& target : targets) {
       std::vector<absl::Status> failures;

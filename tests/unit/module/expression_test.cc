@@ -52,7 +52,7 @@ TEST(Expression, SyntaxErrorsSayWhatWasExpected) {
       {"a // 2", "at \"/ 2\""},
       {"1.5", "at \".5\""},
       {"0x10", "not a decimal integer"},
-      {"c", "\"c\" is not a dimension; the entry point has a, b"},
+      {"c", "\"c\" is not a dimension or a variable; here there are a, b"},
       {"pow(a, 2)", "\"pow\" is not a function"},
       {"min(a)", "takes 2 arguments"},
       {"max(a, b, 1)", "takes 2 arguments"},

@@ -12,9 +12,9 @@ struct Fault {
   std::string error;
 };
 
-void ExpectRefused(const std::vector<Fault>& faults) {
+void ExpectRefused(const std::vector<Fault>& faults, const std::string& good = EveryCommand()) {
   for (const auto& [before, after, error] : faults) {
-    std::string text = EveryCommand();
+    std::string text = good;
     const size_t at = text.find(before);
     ASSERT_NE(at, std::string::npos) << before;
     EXPECT_TRUE(
@@ -106,6 +106,34 @@ TEST(Verifier, CommandsNameWhatExistsAndWriteWhatTheyMay) {
       {"padding: [1, 1]", "padding: 1", "padding has 1 values for 2 spatial axes"},
       {"padding: [1, 1]", "stride: [0, 1]", "stride is 0"},
   });
+}
+
+TEST(Verifier, HostStepsTakeOneIntegerAndKeepToTheirScopes) {
+  const std::string inner = "body { read { name: 'v' from { buffer: 'x' type: I8 } } } body {";
+  ExpectRefused(
+      {
+          {"type: I32", "type: F32", "fits in an i64, not f32"},
+          {"type: I32", "type: U64", "not u64"},
+          {"type: BOOL", "type: BOOL shape: '1'", "has no shape"},
+          {"buffer: \"x\" type: I32", "buffer: 'w' type: I32", "\"w\" is a weight"},
+          {"name: \"unused\"", "name: 'n'", "variable \"n\": the name is used twice"},
+          {"cap: \"n + 1\"", "", "cap is missing"},
+          {"size: \"4\" } to", "size: 'count' } to", "\"count\" is not a dimension or a variable"},
+          {"to { buffer: \"brief\"", "to { buffer: 'sized'", "the size of its scratch"},
+          {"to { buffer: \"y\"", "to { buffer: 'own'", "then: command 0: to: no input"},
+          {"size: \"16\"", "size: 'v'", "scratch \"own\": size"},
+          {"cap: \"n + 1\"", "cap: 'v' " + inner + " fill { to { buffer: 'y' } } }", "cap: "},
+      },
+      EveryHostStep());
+}
+
+TEST(Verifier, NestingIsLimited) {
+  std::string command = "fill { to { buffer: 'y' } }";
+  for (int depth = 1; depth <= 17; ++depth) {
+    command = "if { condition { buffer: 'x' type: I8 } else {" + command + "} }";
+    const absl::Status status = Build(WithProgram("commands {" + command + "}")).status();
+    EXPECT_TRUE(depth <= 16 ? status.ok() : bool{Refused(status, "limit of 16")}) << status;
+  }
 }
 
 TEST(Verifier, CountsAreLimitedAndTheFaultIsLocated) {

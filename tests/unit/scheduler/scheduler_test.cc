@@ -207,5 +207,50 @@ TEST(Scheduler, LongChainOfFailuresUsesNoDeepStack) {
   EXPECT_TRUE(Fails(rig.results.at(kLength), StatusCode::kAborted, "root"));
 }
 
+// Submission 1 is in steps and signals kFirst, and 2 and 3 come after it. Its first step is issued.
+struct InSteps : Script {
+  InSteps() : Script(fake::kChaining) {
+    scheduler.Submit({.id = 1, .queue = 1, .kind = WorkKind::kCompute, .signals = {{kFirst, 1}}});
+    scheduler.PreparedInSteps(1);
+    Add({.id = 2, .queue = 1});
+    Add({.id = 3, .queue = 2, .waits = {{kFirst, 1}}});
+  }
+
+  bool Pause() {
+    const hal::Ticket ticket = tickets.extract(1).mapped();
+    device.End(ticket);
+    std::vector<hal::Completion> completions;
+    device.Poll(completions);
+    return scheduler.Pause(ticket);
+  }
+};
+
+TEST(Scheduler, WorkInStepsHoldsUpItsDependantsButNoLane) {
+  InSteps rig;
+  ASSERT_TRUE(rig.Pause());
+  rig.Step();
+  EXPECT_FALSE(rig.scheduler.device_busy());
+  rig.scheduler.Resume(1);
+  rig.Step();
+  EXPECT_THAT(rig.issued, ElementsAre(1, 1));
+  rig.End(1);
+  EXPECT_OK(rig.results.at(1));
+  EXPECT_THAT(rig.issued, testing::UnorderedElementsAre(1, 1, 2, 3));
+}
+
+TEST(Scheduler, WorkInStepsCanBeCancelledInAStepOrBetweenTwo) {
+  for (int moment = 0; moment < 3; ++moment) {
+    InSteps rig;
+    if (moment == 0) rig.scheduler.Cancel(1, absl::CancelledError("no"));
+    EXPECT_THAT(rig.results, IsEmpty());
+    EXPECT_EQ(rig.Pause(), moment > 0);
+    if (moment == 2) rig.scheduler.Resume(1);
+    rig.Cancel(1);
+    EXPECT_TRUE(Fails(rig.results.at(1), StatusCode::kCancelled, "no"));
+    EXPECT_TRUE(Fails(rig.results.at(3), StatusCode::kCancelled, "no"));
+    EXPECT_THAT(rig.issued, ElementsAre(1, 2));
+  }
+}
+
 }  // namespace
 }  // namespace shunter::scheduler

@@ -1,0 +1,59 @@
+#pragma once
+
+#include <cstdint>
+#include <functional>
+#include <map>
+#include <memory>
+#include <utility>
+#include <vector>
+
+#include "backends/hal/device.h"
+#include "base/file.h"
+#include "server/worker/background.h"
+
+namespace shunter::worker {
+
+// Memory that a call has to itself between its stages. Blocks are lent again, the last returned
+// first, so that like calls get like addresses and replay the same graphs. For the scheduler thread
+// only.
+class Loans {
+ public:
+  static constexpr uint64_t kMaxIdleBytes = uint64_t{256} << 20;
+  static constexpr size_t kMaxIdleBlocks = 4096;
+
+  struct Block {
+    // Empty unless it is host memory.
+    Mapping pages;
+    std::unique_ptr<hal::Memory> memory;
+  };
+
+  struct Need {
+    uint64_t size = 0;
+    bool on_host = false;
+    auto operator<=>(const Need&) const = default;
+  };
+
+  // It has arbitrary contents, and goes back when it is let go, which must be before this is.
+  using Loan = std::shared_ptr<const Block>;
+  using Lent = std::function<void(absl::StatusOr<Loan>)>;
+
+  Loans(hal::Device& device, Background& background) : device_(device), background_(background) {}
+
+  // A block of at least that size, or null if none is idle.
+  Loan Take(Need need);
+  // Allocates one, and calls `lent` later.
+  void Make(Need need, Lent lent);
+
+ private:
+  Loan Lend(Need need, std::shared_ptr<Block> block);
+  void Return(Need need, std::shared_ptr<Block> block);
+  void DropIdle();
+
+  hal::Device& device_;
+  Background& background_;
+  std::map<Need, std::vector<std::shared_ptr<Block>>> idle_;
+  uint64_t idle_bytes_ = 0;
+  size_t idle_blocks_ = 0;
+};
+
+}  // namespace shunter::worker

@@ -1,0 +1,5 @@
+#version 450
+layout(local_size_x = 1) in;
+layout(binding = 0) buffer Counter { int counter; };
+
+void main() { --counter; }
