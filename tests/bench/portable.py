@@ -58,13 +58,18 @@ def in_shunter(client, device, path, inputs, like):
     return lambda: queue.call(model, tensors, [output]).wait(), lambda _: output.numpy()
 
 
-def in_iree(source, sizes, target, inputs):
-    """The kernels come from the same code and flags. The host program is IREE's default one."""
+def in_iree(source, sizes, target, inputs, directory):
+    """The kernels come from the same code and flags. The host program is IREE's default one, with
+    its weights in a card's own memory, and its allocations cached."""
     (chosen,) = targets.choose([target], None)
-    code = lowering.Lowering(onnx_source.read(source, sizes, None, None, None)).input_for(chosen)
-    flags = ["--compile-from=input", "--iree-input-demote-f64-to-f32=false", *chosen.attempts[0]]
-    program = subprocess.check_output([find_tool("iree-compile"), "-", *flags], input=code)
-    config = iree.runtime.Config("local-task" if target == "cpu" else "vulkan")
+    lowered = lowering.Lowering(onnx_source.read(source, sizes, None, None, None))
+    memory = "unified" if target == "cpu" else "discrete"
+    flags = [*chosen.attempts[0], f"--iree-stream-resource-memory-model={memory}"]
+    code = lowered.kernels_for(chosen, flags, directory)
+    command = [find_tool("iree-compile"), "-", "--compile-from=executable-targets", *flags]
+    program = subprocess.check_output(command, input=code)
+    driver = iree.runtime.get_driver("local-task" if target == "cpu" else "vulkan")
+    config = iree.runtime.Config(device=driver.create_default_device(["caching"]))
     context = iree.runtime.SystemContext(config=config)
     module = iree.runtime.VmModule.copy_buffer(context.instance, program)
     context.add_vm_module(module)
@@ -99,7 +104,7 @@ def measure_model(client, devices, directory, name, source, inputs, sizes):
             expected,
             1e-3,
             in_shunter(client, device, path, inputs.values(), expected),
-            in_iree(source, sizes, target, inputs.values()),
+            in_iree(source, sizes, target, inputs.values(), directory),
             *[in_onnx_runtime] * (target == "cpu"),
         )
         ratio = compare(f"{name} on {device}, against IREE's runtime", ours, theirs, "1.05", "ms")

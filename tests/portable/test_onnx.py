@@ -131,6 +131,12 @@ def test_64_bit_types_are_not_narrowed(everywhere, path):
     everywhere(from_onnx(model, path)).check([x, i], x * x, i + i, tolerance=1e-15)
 
 
+def test_a_float_becomes_any_byte(everywhere, path):
+    model = parse("(float[256] x) => (uint8[256] y) { y = Cast<to = 2>(x) }")
+    x = np.arange(256, dtype=np.float32)
+    everywhere(from_onnx(model, path)).check([x], x.astype(np.uint8))
+
+
 def test_a_depthwise_convolution(everywhere, path):
     model = parse(
         "(float[2, 4, 5] x, float[4, 1, 4] w) => (float[2, 4, 2] y) { y = Conv<group = 4>(x, w) }"

@@ -6,7 +6,7 @@ import dataclasses
 import math
 from collections.abc import Iterable
 
-from ..errors import CompileError
+from .refusal import FinalRefusalError
 
 # The module format's limit.
 MAX_TEXT = 4096
@@ -49,6 +49,10 @@ class Number:
         """None unless it is the same in every call."""
         return self.low if self.low == self.high else None
 
+    def mentions(self, text: str) -> bool:
+        """Whether that is part of a name in it."""
+        return any(text in atom.text for product, _ in self.terms for atom in product)
+
     def __str__(self) -> str:
         text = ""
         for product, factor in self.terms:
@@ -57,9 +61,10 @@ class Number:
                 parts.append(str(abs(factor)))
             text += (" - " if factor < 0 else " + ") + " * ".join(parts)
         if len(text) > MAX_TEXT:
-            raise CompileError(
-                f"a size takes over {MAX_TEXT} characters to work out from the dimensions; "
-                "narrow their ranges, or fix some of them"
+            raise FinalRefusalError(
+                "",
+                f"a size takes over {MAX_TEXT} characters to work out; narrow the dimensions' "
+                "ranges, or fix some of them (--constant fixes an ONNX input's value)",
             )
         return text[3:] if text[1:2] == "+" else f"-{text[3:]}" if text else "0"
 
@@ -79,8 +84,11 @@ class Number:
         return self + other * -1
 
     def __mul__(self, other: Number | int) -> Number:
-        theirs = number(other).terms
-        return Number((tuple(sorted(a + b)), x * y) for a, x in self.terms for b, y in theirs)
+        sides = [self, number(other)]
+        if all(side.value is None for side in sides):
+            sides = list(map(_bracket_comparisons, sides))
+        ours, theirs = (side.terms for side in sides)
+        return Number((tuple(sorted(a + b)), x * y) for a, x in ours for b, y in theirs)
 
     def __floordiv__(self, other: Number | int) -> Number:
         return _divide(self, number(other))
@@ -167,6 +175,14 @@ def select(flag: Number, a: Number, b: Number) -> Number:
             if (ceiling := (chosen + slack).value) is not None:
                 high[side] = min(high[side], ceiling)
     return _atom(f"select({flag}, {a}, {b})", min(low), max(high), "select", flag, a, b)
+
+
+def _bracket_comparisons(value: Number) -> Number:
+    """Nothing cancels in a product of such sums, and multiplied out it would double with each."""
+    compares = any(atom.kind in (">=", "==") for product, _ in value.terms for atom in product)
+    if len(value.terms) < 2 or not compares:
+        return value
+    return _atom(f"({value})", value.low, value.high, "()", value)
 
 
 def _given(value: Number, flag: Number, side: int) -> Number:

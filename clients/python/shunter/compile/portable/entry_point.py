@@ -11,7 +11,7 @@ from . import arithmetic, folding, interpreter
 from .arithmetic import Number, number, product_of
 from .lowering import Lowering
 from .programs import ALIGNMENT, Writer
-from .recording import Buffer, Dispatch, Range, View
+from .recording import Buffer, Dispatch, Range, Recording, View
 from .refusal import DependsOnDataError, FinalRefusalError, RefusalError
 from .source import Source, Tensor
 from .targets import Target
@@ -74,7 +74,8 @@ def _add_programs(
     shapes: list[list[Number]] = []
     # From the last, which needs no condition.
     for way in reversed(ways):
-        outputs = list(map(_output, source.outputs, way.results))
+        _apply_guards(source, way)
+        outputs = [_output(*pair, way) for pair in zip(source.outputs, way.results, strict=True)]
         program = Writer(added, lowered.kernels).write(setup, way, [each.range for each in outputs])
         holds = functools.reduce(arithmetic.minimum, way.conditions, number(1))
         programs.insert(
@@ -90,15 +91,40 @@ def _add_programs(
     return list(map(_view, source.outputs, shapes))
 
 
+def _apply_guards(source: Source, way: Recording) -> None:
+    """Takes their tensors out of the results."""
+    rest = iter(way.results[len(source.outputs) :])
+    del way.results[len(source.outputs) :]
+    for guard in source.guards:
+        for holds in guard.check([_elements(next(rest), way) for _ in range(guard.tensors)]):
+            way.require(holds, guard.message)
+
+
+def _elements(tensor: View, way: Recording) -> list[Number]:
+    width, count = tensor.element_bytes, product_of(tensor.shape).low
+    return [way.read(tensor.range.part(at * width, width), 8 * width, "") for at in range(count)]
+
+
 def _view(tensor: Tensor, shape: list[Number]) -> View:
     element = TYPE_SIZES[tensor.type]
     return View(Range.whole(Buffer(product_of(shape) * element, tensor.name)), shape, element)
 
 
-def _output(tensor: Tensor, result: View) -> View:
+def _output(tensor: Tensor, result: View, way: Recording) -> View:
     if result.element_bytes != TYPE_SIZES[tensor.type]:
         raise RefusalError("", f"IREE has changed the type of {tensor.name!r} from {tensor.type}")
-    return _view(tensor, result.shape)
+    shape = list(result.shape)
+    for axis, size in enumerate(result.shape):
+        if not way.depends_on_data(size):
+            continue
+        # A caller provides the output, so only the model's own word for its size will do.
+        declared = tensor.shape[axis] if len(tensor.shape) == len(shape) else ""
+        if isinstance(declared, str):
+            raise DependsOnDataError("")
+        shape[axis] = number(declared)
+        message = f"axis {axis} of {tensor.name!r} is not the {declared} that the model declares"
+        way.require(arithmetic.equal(size, declared), message)
+    return _view(tensor, shape)
 
 
 def _parameter(tensor: Tensor, view: View) -> Message:

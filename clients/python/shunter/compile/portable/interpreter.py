@@ -38,7 +38,11 @@ def record(
     `written` tells, for each kernel, which of its bindings it may write.
     """
     top = [view.operation for view in module.body.operations]
-    program = _Program({mlir.symbol(op): op for op in top if op.name == "util.func"}, written)
+    functions = {mlir.symbol(op): op for op in top if op.name == "util.func"}
+    stem = "element_"
+    while any(size.mentions(stem) for view in inputs for size in view.shape):
+        stem += "_"
+    program = _Program(functions, written, stem)
     start = _Run(program, [])
     for op in top:
         if op.name == "util.global" and "initial_value" in op.attributes:
@@ -65,6 +69,7 @@ def record(
 class _Program:
     functions: dict[str, Any]
     written: Mapping[str, Sequence[bool]]
+    stem: str
     variables: dict[str, Any] = dataclasses.field(default_factory=dict)
     # Its initializers have run.
     started: bool = False
@@ -79,7 +84,7 @@ class _Run:
         self._steps = itertools.count()
         self.choices = choices
         self.last_branch = ""
-        self.recording = Recording()
+        self.recording = Recording(program.stem)
 
     def call(self, function: Any, arguments: list[Any]) -> list[Any]:
         if not function.regions[0].blocks:
@@ -108,6 +113,8 @@ class _Run:
         conditions = self.recording.conditions
         if flag.value is not None:
             return bool(flag.value)
+        if self.recording.depends_on_data(flag):
+            raise DependsOnDataError(mlir.place(op.location))
         if flag in conditions or negate(flag) in conditions:
             return flag in conditions
         self.last_branch = mlir.place(op.location)
@@ -123,8 +130,7 @@ class _Run:
         if holds.value == 0 and not self.recording.conditions:
             raise _refusal(op, f"no call could succeed: {message}")
         if holds.value != 1:
-            where = mlir.place(op.location)
-            self.recording.requirements.setdefault(holds, f"{where}: {message}".lstrip(": "))
+            self.recording.require(holds, f"{mlir.place(op.location)}: {message}".lstrip(": "))
 
     def _execute(self, op: Any, operands: list[Any]) -> Sequence[Any]:
         if op.name in _WITHOUT_EFFECT:
@@ -145,6 +151,8 @@ class _Run:
                 scalars.evaluate(op, operands, lambda x: self._require(op, x, "a size is negative"))
             ]
         except scalars.NotArithmeticError:
+            if any(isinstance(x, Number) and self.recording.depends_on_data(x) for x in operands):
+                raise DependsOnDataError(mlir.place(op.location)) from None
             raise _refusal(op, f"it needs {op.name} on the host") from None
 
     def _on_host(self, op: Any, operands: list[Any]) -> Sequence[Any] | None:
@@ -206,9 +214,8 @@ class _Run:
             case "hal.buffer.allocation.discard" | "hal.buffer.allocation.is_terminal", _:
                 return [number(1)]
             case "hal.buffer.load", [source, offset]:
-                return [
-                    _load(op, source.part(offset, max(scalars.width_of(op.result.type) // 8, 1)))
-                ]
+                width = max(scalars.width_of(op.result.type) // 8, 1)
+                return [self._load(op, source.part(offset, width))]
             case "hal.buffer.store", [value, target, offset]:
                 width = max(scalars.width_of(op.operands[0].type) // 8, 1)
                 stored = recording.repeat(scalars.bits_of(value), width, target.part(offset, width))
@@ -228,6 +235,15 @@ class _Run:
                 return []
         return None
 
+    def _load(self, op: Any, source: Range) -> Any:
+        kind, place = op.result.type, mlir.place(op.location)
+        if source.buffer.content is None and not self._program.started:
+            raise DependsOnDataError(place)
+        bits = self.recording.read(source, scalars.width_of(kind), place)
+        if bits.value is None and isinstance(kind, ir.FloatType):
+            raise DependsOnDataError(place)
+        return scalars.from_bits(bits, kind)
+
     def _commands(self, op: Any, operands: list[Any]) -> list[Command]:
         """Of an operation on a command buffer or a queue, given the operands that both have."""
         match op.name.rpartition(".")[2].removesuffix("_buffer"), operands:
@@ -244,14 +260,6 @@ class _Run:
                 bindings = list(zip(ranges, self._program.written[export], strict=True))
                 return [Dispatch(export, [x, y, z], bindings, constants)]
         raise _refusal(op, f"it needs {op.name}")
-
-
-def _load(op: Any, source: Range) -> Any:
-    content, offset = source.buffer.content, source.offset.value
-    if content is None or offset is None:
-        raise DependsOnDataError(mlir.place(op.location))
-    bits = int.from_bytes(content[offset : offset + source.size.low], "little")
-    return scalars.from_bits(number(bits), op.result.type)
 
 
 def _groups(op: Any, operands: list[Any]) -> list[list[Any]]:

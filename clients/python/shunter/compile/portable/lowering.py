@@ -17,6 +17,7 @@ from . import (
     host_values,
     mlir,
     races,
+    spirv_repairs,
     toolchain,
     undefined_results,
 )
@@ -65,11 +66,15 @@ class Lowering:
         channels_last.convert(module)
         return mlir.to_bytes(module)
 
-    def input_for(self, target: Target) -> bytes:
+    def kernels_for(self, target: Target, flags: Sequence[str], folder: Path) -> bytes:
+        """The model at the end of IREE's `executable-targets` phase."""
         if target.name != "vulkan":
-            return self._common
+            return _compile(self._common, "input", "executable-targets", flags, folder)
         module = mlir.parse(self._common)
         races.prevent(module)
+        code = _compile(mlir.to_bytes(module), "input", "executable-targets", flags, folder)
+        module = mlir.parse(code)
+        spirv_repairs.repair(module)
         return mlir.to_bytes(module)
 
     def lower(self, target: Target, flags: Sequence[str]) -> Lowered:
@@ -84,9 +89,7 @@ class Lowering:
         with tempfile.TemporaryDirectory(prefix="shunter-compile-") as name:
             folder = Path(name)
             # The later phase has kernels only as bytes.
-            declared = _compile(
-                self.input_for(target), "input", "executable-targets", flags, folder
-            )
+            declared = self.kernels_for(target, flags, folder)
             program = _compile(declared, "executable-targets", "hal", flags, folder)
             files = {path.name: path.read_bytes() for path in sorted(folder.iterdir())}
         exports = {n: dataclasses.asdict(e) for n, e in _exports(mlir.parse(declared)).items()}

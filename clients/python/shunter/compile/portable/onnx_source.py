@@ -12,8 +12,8 @@ from iree.compiler.extras import onnx_importer
 from onnx import TensorProto, helper, numpy_helper
 
 from ..errors import CompileError, unsupported
-from . import mlir, onnx_rewrites
-from .source import Source, Tensor, choose_ranges, fix, name_tensors
+from . import mlir, onnx_declared_shapes, onnx_rewrites
+from .source import Guard, Source, Tensor, choose_ranges, fix, name_tensors
 
 ADVICE = (
     "ONNX Runtime runs the model as it is: load the .onnx file itself, or `shunter pack` it "
@@ -56,9 +56,13 @@ def read(
         value.type.CopyFrom(
             helper.make_tensor_type_proto(value.type.tensor_type.elem_type, inputs[-1].shape)
         )
-    outputs = [Tensor(value.name, _type_of(value, operations)) for value in graph.output]
+    outputs = [
+        Tensor(value.name, _type_of(value, operations), fix(_shape_of(value), ranges))
+        for value in graph.output
+    ]
     inputs, outputs = name_tensors(inputs, outputs, input_names, output_names)
-    return Source(_import(model, operations), "onnx", inputs, outputs, ranges, operations, ADVICE)
+    code, guards = _import(model, operations)
+    return Source(code, "onnx", inputs, outputs, ranges, operations, ADVICE, guards)
 
 
 def _load(given: Any) -> Any:
@@ -119,13 +123,15 @@ def _type_of(value: Any, operations: Sequence[str]) -> str:
     raise unsupported(", ".join(operations[:12]), f"{value.name!r} has the type {name}. {ADVICE}")
 
 
-def _import(model: Any, operations: Sequence[str]) -> bytes:
+def _import(model: Any, operations: Sequence[str]) -> tuple[bytes, list[Guard]]:
     try:
         opsets = [each.version for each in model.opset_import if each.domain in ("", "ai.onnx")]
         if opsets and opsets[0] < _LEAST_OPSET:
             model = onnx.version_converter.convert_version(model, _LEAST_OPSET)
         model.graph.name = "main"
         model = onnx_rewrites.apply(model)
+        guards = onnx_declared_shapes.guard(model.graph)
+        model = onnx.shape_inference.infer_shapes(model, data_prop=True)
         about = onnx_importer.ModelInfo(model)
         module = about.create_module(ir.Context())
         onnx_importer.NodeImporter.define_function(about.main_graph, module.operation).import_all()
@@ -135,4 +141,4 @@ def _import(model: Any, operations: Sequence[str]) -> bytes:
     except Exception as error:  # The importer raises whatever it runs into.
         why = f"IREE cannot import it: {_first_line(error)}. {ADVICE}"
         raise unsupported(", ".join(operations[:12]), why) from error
-    return mlir.to_bytes(module)
+    return mlir.to_bytes(module), guards

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 
 from ..manifest import Contents, Message
 from .arithmetic import Number, at_least, number
-from .recording import Buffer, Command, Copy, Dispatch, Range, Recording, accesses
+from .recording import Buffer, Command, Copy, Dispatch, Range, Read, Recording, Require, accesses
 from .targets import Kernel
 
 # What IREE's kernels assume of every buffer, and what it rounds allocations up to.
@@ -53,22 +53,29 @@ class Writer:
             else:
                 commands.append(Copy(result.range.part(0, size), output))
 
-        requirements = dict(way.requirements)
+        checked = Recording(way.stem, requirements=dict(way.requirements))
         for command in commands:
             if isinstance(command, Dispatch):
                 fits = at_least(number(_MAX_GRID_DEPTH), command.grid[2])
-                requirements.setdefault(fits, f"the inputs are too large for {command.export}")
+                checked.require(fits, f"the inputs are too large for {command.export}")
+            checked.commands.append(command)
         return {
-            "commands": first + [self._command(command) for command in commands],
+            "commands": first + [self._command(command) for command in checked.commands],
             "scratch": self._scratch,
             "requirements": [
-                {"holds": str(holds), "message": _printable(f"{message} (it needs {holds})")}
-                for holds, message in requirements.items()
-                if holds.value != 1
+                _requirement(holds, f"{message} (it needs {holds})")
+                for holds, message in checked.requirements.items()
+                if not way.depends_on_data(holds)
             ],
         }
 
     def _command(self, command: Command) -> Message:
+        if isinstance(command, Require):
+            message = f"{command.message}, given the values of its inputs"
+            return {"require": _requirement(command.holds, message)}
+        if isinstance(command, Read):
+            element = self._range(command.source) | {"size": None, "type": command.type}
+            return {"read": {"name": command.variable, "from": element}}
         if isinstance(command, Copy):
             return {
                 "copy": {"from": self._range(command.source), "to": self._range(command.target)}
@@ -111,6 +118,10 @@ class Writer:
         self._names[buffer] = name = f"scratch#{len(self._scratch)}"
         self._scratch.append({"name": name, "size": str(buffer.size)})
         return name
+
+
+def _requirement(holds: Number, message: str) -> Message:
+    return {"holds": str(holds), "message": _printable(message)}
 
 
 def _text(value: Number) -> str | None:

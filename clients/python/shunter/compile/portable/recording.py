@@ -3,10 +3,13 @@
 import dataclasses
 from collections.abc import Iterator
 
-from .arithmetic import Number, maximum, minimum, number
+from .arithmetic import Number, dimension, maximum, minimum, number
+from .refusal import DependsOnDataError
 
 # The module format's limit on any size.
 _MAX_BYTES = 2**48
+# And on a program's variables.
+_MAX_READS = 256
 # How much of a constant pattern is stored.
 _PATTERN_BYTES = 16384
 
@@ -63,7 +66,20 @@ class Fill:
     byte: int
 
 
-Command = Dispatch | Copy | Fill
+@dataclasses.dataclass(frozen=True)
+class Read:
+    variable: str
+    source: Range
+    type: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Require:
+    holds: Number
+    message: str
+
+
+Command = Dispatch | Copy | Fill | Read | Require
 
 
 @dataclasses.dataclass(frozen=True)
@@ -79,18 +95,47 @@ class View:
 class Recording:
     """One way through the host program."""
 
+    # The name of each variable that it reads starts with this, and no dimension's has it.
+    stem: str
     commands: list[Command] = dataclasses.field(default_factory=list)
     # What holds at the sizes that take this way.
     conditions: list[Number] = dataclasses.field(default_factory=list)
     # What must hold for the result to be right, and what to say if it does not.
     requirements: dict[Number, str] = dataclasses.field(default_factory=dict)
     results: list[View] = dataclasses.field(default_factory=list)
+    reads: int = 0
+
+    def read(self, source: Range, bits: int, place: str) -> Number:
+        """The signed integer, or the flag, that is there when the commands so far have run."""
+        content, offset = source.buffer.content, source.offset.value
+        if content is not None and offset is not None:
+            element = content[offset : offset + source.size.low]
+            return number(int.from_bytes(element, "little", signed=True))
+        if content is not None or self.reads == _MAX_READS:
+            raise DependsOnDataError(place)
+        name = f"{self.stem}{self.reads}"
+        self.reads += 1
+        self.commands.append(Read(name, source, "bool" if bits == 1 else f"i{bits}"))
+        half = 1 << (bits - 1)
+        return dimension(name, 0, 1) if bits == 1 else dimension(name, -half, half - 1)
+
+    def depends_on_data(self, value: Number) -> bool:
+        return value.mentions(self.stem)
+
+    def require(self, holds: Number, message: str) -> None:
+        if holds.value == 1 or holds in self.requirements:
+            return
+        self.requirements[holds] = message
+        if self.depends_on_data(holds):
+            self.commands.append(Require(holds, message))
 
 
 def accesses(command: Command) -> list[tuple[Range, bool]]:
     """Each range, and whether the command may write it."""
     if isinstance(command, Dispatch):
         return command.bindings
+    if isinstance(command, Read | Require):
+        return [(command.source, False)] if isinstance(command, Read) else []
     return [(command.target, True)] + (
         [(command.source, False)] if isinstance(command, Copy) else []
     )

@@ -2,10 +2,11 @@
 
 import dataclasses
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from ..dimensions import Ranges, check_ranges
 from ..errors import CompileError
+from .arithmetic import Number
 
 # The range of a dimension that the user says nothing of.
 DEFAULT_RANGE = (1, 2**31 - 1)
@@ -18,13 +19,25 @@ class Tensor:
     name: str
     # "f32", "bool" and so on.
     type: str
-    # Sizes and names of dimensions. An output has none: the compiler works its shape out.
+    # Sizes and names of dimensions. The compiler works out an output's shape, and uses this only
+    # for a size that depends on a tensor's values.
     shape: tuple[int | str, ...] = ()
 
 
 @dataclasses.dataclass(frozen=True)
+class Guard:
+    """A check of small tensors of integers, which each call must pass."""
+
+    tensors: int
+    # From their elements to flags that must all be 1.
+    check: Callable[[Sequence[list[Number]]], Iterable[Number]]
+    message: str
+
+
+@dataclasses.dataclass(frozen=True)
 class Source:
-    # Bytecode, whose function `main` takes the inputs and returns the outputs.
+    # Bytecode, whose function `main` takes the inputs. It returns the outputs, and then the guards'
+    # tensors.
     mlir: bytes
     # As --iree-input-type names it.
     dialect: str
@@ -37,6 +50,7 @@ class Source:
     advice: str = (
         "ONNX Runtime may run it: export the model to ONNX and load that file (see docs/onnx.md)"
     )
+    guards: Sequence[Guard] = ()
 
 
 def choose_ranges(names: Sequence[str], given: Mapping[str, tuple[int, int]] | None) -> Ranges:

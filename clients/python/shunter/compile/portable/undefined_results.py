@@ -13,11 +13,24 @@ _ORDERED_LESS, _ORDERED_EQUAL = 4, 1
 
 def define(module: Any) -> None:
     for op in list(mlir.within(module)):
-        if op.name in _REPAIRS and op.parent.name == "linalg.generic":
-            with op.context, op.location, ir.InsertionPoint.after(op):
-                special, value = _REPAIRS[op.name](op)
-                chosen = make("arith.select", value.type, special, value, op.result)
+        if op.parent.name != "linalg.generic":
+            continue
+        with op.context, op.location:
+            if op.name in _REPAIRS:
+                with ir.InsertionPoint.after(op):
+                    special, value = _REPAIRS[op.name](op)
+                    chosen = make("arith.select", value.type, special, value, op.result)
                 op.result.replace_all_uses_except(chosen, chosen.owner.operation)
+            elif op.name == "arith.fptosi" and 1 < op.result.type.width < 32:
+                _convert_widely(op)
+
+
+def _convert_widely(op: Any) -> None:
+    """ONNX's unsigned types come this way too. A GPU may clamp 200 to a signed byte's 127."""
+    with ir.InsertionPoint(op):
+        wide = make(op.name, ir.IntegerType.get_signless(32), op.operands[0])
+        op.result.replace_all_uses_with(make("arith.trunci", op.result.type, wide))
+    op.erase()
 
 
 def _shift(op: Any) -> tuple[Any, Any]:
