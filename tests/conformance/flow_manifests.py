@@ -68,7 +68,7 @@ def _show(type_name):
 
 
 class RandomProgram:
-    """Each part is a command's text, and a function that does the same to a dictionary of arrays."""
+    """Each part is commands, and a function that does the same to a dictionary of arrays."""
 
     def __init__(self, seed):
         self._random, self._numbers, self._counters = random.Random(seed), itertools.count(), []

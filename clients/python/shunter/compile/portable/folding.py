@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from .recording import Buffer, Command, Copy, Dispatch, Range, accesses
+from .recording import Buffer, Command, Copy, Dispatch, Fill, Range, accesses
 from .targets import Kernel
 
 _ALIGNMENT = 256
@@ -64,7 +64,7 @@ def fold(commands: Sequence[Command], kernels: Mapping[str, Kernel]) -> None:
             library = library or _open(code["data"].content)
             buffers = [bytes_of(part) for part, _ in command.bindings]
             _dispatch(library[code["symbol"]], command, buffers)
-        else:
+        elif isinstance(command, Copy | Fill):
             value = bytes_of(command.source) if isinstance(command, Copy) else command.byte
             bytes_of(command.target)[:] = value
     for buffer in {part.buffer for each in commands for part, written in accesses(each) if written}:

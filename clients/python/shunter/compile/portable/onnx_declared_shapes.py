@@ -1,8 +1,8 @@
 """Keeps IREE from taking on trust a declared shape that an input's values could contradict.
 
-Given the shape of a `Reshape`'s result, it never looks at the sizes that the caller passes. So where
-a rule is known, those operands become further outputs, which each call checks against the declared
-shape. Elsewhere the declaration is taken away, and IREE has to work the shape out.
+Given the shape of a `Reshape`'s result, it never looks at the sizes that the caller passes. So
+where a rule is known, those operands become further outputs, which each call checks against the
+declared shape. Elsewhere the declaration is taken away, and IREE has to work the shape out.
 """
 
 import functools

@@ -17,8 +17,8 @@ class Use:
     after: list[int]
 
 
-# Takes the elements of the operands that SHAPING lists, of which an absent one has none. Gives flags
-# that are all 1 if the result then has the shape `after`.
+# Takes the elements of the operands that SHAPING lists, of which an absent one has none. Gives
+# flags that are all 1 if the result then has the shape `after`.
 Rule = Callable[..., Iterable[Number]]
 
 _REDUCTIONS = "L1 L2 LogSum LogSumExp Max Mean Min Prod Sum SumSquare"
