@@ -123,6 +123,10 @@ void ReadProperties(const Api& api, bool imports, Card& card) {
   if (v12.shaderSignedZeroInfNanPreserveFloat16) card.exact_float_widths.push_back(16);
   if (v12.shaderSignedZeroInfNanPreserveFloat32) card.exact_float_widths.push_back(32);
   if (v12.shaderSignedZeroInfNanPreserveFloat64) card.exact_float_widths.push_back(64);
+  constexpr auto kTogether = VK_SHADER_FLOAT_CONTROLS_INDEPENDENCE_NONE;
+  card.rounds_f16_exactly = v12.shaderRoundingModeRTEFloat16 && v12.shaderDenormPreserveFloat16 &&
+                            v12.roundingModeIndependence != kTogether &&
+                            v12.denormBehaviorIndependence != kTogether;
   if (v13.requiredSubgroupSizeStages & VK_SHADER_STAGE_COMPUTE_BIT) {
     card.subgroup_sizes = {v13.minSubgroupSize, v13.maxSubgroupSize};
   }
@@ -136,8 +140,8 @@ void ReadProperties(const Api& api, bool imports, Card& card) {
 
 bool RunsMatrixGemm(const Instance& instance, const Card& card) {
   const auto [least, most] = card.subgroup_sizes;
-  return card.Has(kFloat16) && card.Has(kVulkanMemoryModel) && least <= kMatrixGemmSubgroup &&
-         most >= kMatrixGemmSubgroup &&
+  return card.Has(kFloat16) && card.rounds_f16_exactly && card.Has(kVulkanMemoryModel) &&
+         least <= kMatrixGemmSubgroup && most >= kMatrixGemmSubgroup &&
          card.properties.limits.maxComputeSharedMemorySize >= kMatrixGemmSharedBytes &&
          MultipliesF16Matrices(instance, card.handle);
 }

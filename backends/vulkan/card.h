@@ -83,6 +83,8 @@ struct Card {
   bool cuts_loops_short = false;
   // The widths of float in which it can be told to honour NaNs, infinities and the sign of zero.
   std::vector<uint32_t> exact_float_widths;
+  // It can be told to round f16 to nearest even and keep its subnormals, whatever it does with f32.
+  bool rounds_f16_exactly = false;
   // Zeros unless a kernel can ask for any power of two from the first to the second.
   std::array<uint32_t, 2> subgroup_sizes = {};
   uint64_t most_allocation_bytes = 0;

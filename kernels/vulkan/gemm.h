@@ -48,7 +48,7 @@ inline constexpr uint32_t kMatrixGemmUnit = 8;
 inline constexpr uint32_t kMatrixGemmTile = 128;
 inline constexpr uint32_t kMatrixGemmThreads = 128;
 inline constexpr uint32_t kMatrixGemmSubgroup = 32;
-inline constexpr uint32_t kMatrixGemmSharedBytes = 20 << 10;
+inline constexpr uint32_t kMatrixGemmSharedBytes = 36 << 10;
 
 // For each operand: whether its units run along k, or else along m or n.
 struct MatrixGemmLayout {

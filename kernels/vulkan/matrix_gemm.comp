@@ -11,11 +11,17 @@
 #version 450
 #extension GL_EXT_control_flow_attributes : require
 #extension GL_EXT_shader_explicit_arithmetic_types_float16 : require
+#extension GL_EXT_spirv_intrinsics : require
 #extension GL_GOOGLE_include_directive : require
 #extension GL_KHR_memory_scope_semantics : require
 #extension GL_KHR_shader_subgroup_basic : require
 #extension GL_NV_cooperative_matrix : require
 #pragma use_vulkan_memory_model
+
+// RoundingModeRTE and DenormPreserve, for 16 bits. The hardware's conversion is then exact, and
+// quicker than element.glsl's.
+spirv_execution_mode(capabilities = [4467], 4462, 16);
+spirv_execution_mode(capabilities = [4464], 4459, 16);
 
 #include "element.glsl"
 #include "activation.glsl"
@@ -26,11 +32,15 @@ const uint kDepth = 32;
 const uint kThreads = 128;
 // The units of each operand that a thread fetches for one block of terms.
 const uint kShare = kTile * kDepth / 8 / kThreads;
-// In shared memory, rows are an odd number of units apart, which spreads them over the banks.
-const uint kLinePitch = kDepth / 8 + 1;
+// Shared memory holds two blocks. Its rows are an odd number of units apart, which spreads them over
+// the banks.
+const uint kLinePitch = 2 * kDepth / 8 + 1;
 const uint kTermPitch = kTile / 8 + 1;
 const uint kOperandUnits = kTile * kLinePitch;
 const uint kSumPitch = 64 / 4 + 1;
+// Tiles are numbered down each column of a band of this many rows, so that those which run together
+// read the same operands.
+const uint kBand = 16;
 
 // Khronos's form tells a right operand from a left by its type. This marks it.
 layout(constant_id = 0) const uint kRightColumns = 16;
@@ -77,11 +87,45 @@ void Fetch(uint terms) {
   }
 }
 
-void Stage() {
+// As Fetch, with zeros in place of the terms that it leaves for the next.
+void FetchFew(uint terms) {
+  Fetch(terms);
+  UNROLLED(i, kShare) {
+    if (PlaceOf(A_BY_TERMS, i).y >= terms) a_units[i] = uvec4(0);
+    if (PlaceOf(B_BY_TERMS, i).y >= terms) b_units[i] = uvec4(0);
+  }
+}
+
+// `slot` is the block's first term in shared memory.
+void Stage(uint slot) {
   UNROLLED(i, kShare) {
     const uvec2 a_place = PlaceOf(A_BY_TERMS, i), b_place = PlaceOf(B_BY_TERMS, i);
-    staged[StagedAt(A_BY_TERMS, a_place.x, a_place.y)] = a_units[i];
-    staged[kOperandUnits + StagedAt(B_BY_TERMS, b_place.x, b_place.y)] = b_units[i];
+    staged[StagedAt(A_BY_TERMS, a_place.x, slot + a_place.y)] = a_units[i];
+    staged[kOperandUnits + StagedAt(B_BY_TERMS, b_place.x, slot + b_place.y)] = b_units[i];
+  }
+}
+
+// The subgroup's corner of the tile, its operands for each half of a block, and its sums.
+uint own_top, own_left;
+Left rows[2][4];
+Right columns[2][4];
+Sums sums[4][4];
+
+void Load(uint part, uint term) {
+  UNROLLED(i, 4) {
+    coopMatLoadNV(rows[part][i], staged, StagedAt(A_BY_TERMS, own_top + 16 * i, term),
+                  A_BY_TERMS ? kLinePitch : kTermPitch, !A_BY_TERMS);
+    coopMatLoadNV(columns[part][i], staged,
+                  kOperandUnits + StagedAt(B_BY_TERMS, own_left + 16 * i, term),
+                  B_BY_TERMS ? kLinePitch : kTermPitch, B_BY_TERMS);
+  }
+}
+
+// Back and forth, so that each product shares an operand with the last.
+void Multiply(uint part) {
+  UNROLLED(i, 4) UNROLLED(turn, 4) {
+    const uint j = i % 2 == 1 ? 3 - turn : turn;
+    sums[i][j] = coopMatMulAddNV(rows[part][i], columns[part][j], sums[i][j]);
   }
 }
 
@@ -108,7 +152,7 @@ void Finish(uint at, uint matrix, uint row, uint column) {
     UNROLLED(i, 4) pairs[i] = vec2(Activate(activation, pairs[i].x), Activate(activation, pairs[i].y));
   }
   uvec4 unit;
-  UNROLLED(i, 4) unit[i] = Narrow(pairs[i].x) | Narrow(pairs[i].y) << 16;
+  UNROLLED(i, 4) unit[i] = packFloat2x16(f16vec2(pairs[i]));
   result[Start(2) + (matrix * out_strides[0] + row * out_strides[1] + column) / 8] = unit;
 }
 
@@ -117,8 +161,11 @@ void main() {
   const uint across = (n + kTile - 1) / kTile, down = (m + kTile - 1) / kTile;
   const uint matrix = tile / (across * down);
   if (matrix >= batch) return;
-  const uint top = tile / across % down * kTile, left = tile % across * kTile;
-  const uint own_top = gl_SubgroupID / 2 * 64, own_left = gl_SubgroupID % 2 * 64;
+  const uint place = tile % (across * down), band = place / (kBand * across) * kBand;
+  const uint height = min(down - band, kBand), in_band = place - band * across;
+  const uint top = (band + in_band % height) * kTile, left = in_band / height * kTile;
+  own_top = gl_SubgroupID / 2 * 64;
+  own_left = gl_SubgroupID % 2 * 64;
 
   a_step = a_strides[2] / 8;
   b_step = b_strides[1] / 8;
@@ -127,37 +174,26 @@ void main() {
     a_at[i] = Start(0) + (matrix * a_strides[0] + (top + in_a.x) * a_strides[1] + in_a.y * a_strides[2]) / 8;
     b_at[i] = Start(1) + (matrix * b_strides[0] + (left + in_b.x) * b_strides[2] + in_b.y * b_strides[1]) / 8;
   }
-  // The short block comes first, which keeps every test out of the loop.
-  const uint first_terms = (k - 1) % kDepth + 1;
-  Fetch(first_terms);
-  UNROLLED(i, kShare) {
-    if (PlaceOf(A_BY_TERMS, i).y >= first_terms) a_units[i] = uvec4(0);
-    if (PlaceOf(B_BY_TERMS, i).y >= first_terms) b_units[i] = uvec4(0);
-  }
-  Stage();
-  Fetch(kDepth);
+  // The short blocks come first, which keeps every test out of the loop.
+  const uint odd_terms = (k - 1) % (2 * kDepth) + 1, second_terms = min(odd_terms, kDepth);
+  FetchFew(odd_terms - second_terms);
+  Stage(0);
+  FetchFew(second_terms);
   barrier();
 
-  Sums sums[4][4];
   UNROLLED(i, 4) UNROLLED(j, 4) sums[i][j] = Sums(0.0);
-  for (uint done = 0; done < k; done += kDepth) {
-    Left rows[2][4];
-    Right columns[2][4];
-    UNROLLED(part, 2) UNROLLED(i, 4) {
-      coopMatLoadNV(rows[part][i], staged, StagedAt(A_BY_TERMS, own_top + 16 * i, 16 * part),
-                    A_BY_TERMS ? kLinePitch : kTermPitch, !A_BY_TERMS);
-      coopMatLoadNV(columns[part][i], staged,
-                    kOperandUnits + StagedAt(B_BY_TERMS, own_left + 16 * i, 16 * part),
-                    B_BY_TERMS ? kLinePitch : kTermPitch, B_BY_TERMS);
-    }
-    // Each barrier has products in flight behind it.
-    UNROLLED(i, 4) UNROLLED(j, 4) sums[i][j] = coopMatMulAddNV(rows[0][i], columns[0][j], sums[i][j]);
-    barrier();
-    Stage();
+  Load(0, 0);
+  for (uint done = 0; done < k; done += 2 * kDepth) UNROLLED(block, 2) {
+    const uint slot = block * kDepth, other = kDepth - slot;
+    Load(1, slot + 16);
+    Multiply(0);
+    Stage(other);
     Fetch(kDepth);
-    UNROLLED(i, 4) UNROLLED(j, 4) sums[i][j] = coopMatMulAddNV(rows[1][i], columns[1][j], sums[i][j]);
     barrier();
+    Load(0, other);
+    Multiply(1);
   }
+  barrier();
 
   // Only memory gives a matrix's elements a known order. Each subgroup takes 16 rows at a time.
   const uint own = gl_SubgroupID * 16 * kSumPitch, lane = gl_SubgroupInvocationID;

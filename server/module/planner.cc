@@ -421,7 +421,8 @@ absl::StatusOr<const v1::Program*> ChooseProgram(const EntryPoint& entry_point,
   };
   for (const v1::Program& program : entry_point.manifest().programs()) {
     if (!ListsTarget(program, target)) continue;
-    if (std::ranges::all_of(layout.outputs, [](const auto& output) { return output.size == 0; })) {
+    if (std::ranges::all_of(layout.outputs, [](const auto& output) { return output.size == 0; }) &&
+        std::ranges::none_of(entry_point.manifest().programs(), HasHostSteps)) {
       return nullptr;
     }
     if (program.when().empty()) return &program;

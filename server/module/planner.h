@@ -31,7 +31,8 @@ struct Needs {
 // device lacks. INVALID_ARGUMENT if the device would be given bad SPIR-V.
 absl::StatusOr<Needs> ListNeeds(const Module& module, const hal::DeviceInfo& device);
 
-// The program that a call runs. Null if every output is empty, so that nothing need run.
+// The program that a call runs. Null if nothing need run: every output is empty, and no value
+// could fail the call.
 absl::StatusOr<const v1::Program*> ChooseProgram(const EntryPoint& entry_point,
                                                  const CallLayout& layout, std::string_view target);
 

@@ -18,6 +18,36 @@ struct ByNonWord {
   }
 };
 
+using Words = absl::flat_hash_set<std::string>;
+
+void AddWords(const std::string& text, Words& words) {
+  for (const auto word : absl::StrSplit(text, ByNonWord(), absl::SkipEmpty())) words.emplace(word);
+}
+
+// From every string but those that are known to be no expression.
+void AddWords(const google::protobuf::Message& message, Words& words) {
+  using Field = google::protobuf::FieldDescriptor;
+  const google::protobuf::Reflection& reflection = *message.GetReflection();
+  std::vector<const Field*> fields;
+  reflection.ListFields(message, &fields);
+  for (const Field* field : fields) {
+    const std::string& name = field->name();
+    if (name == "label" || name == "buffer" || name == "kernel" || name == "message") continue;
+    const bool repeated = field->is_repeated();
+    for (int i = 0; i < (repeated ? reflection.FieldSize(message, field) : 1); ++i) {
+      if (field->type() == Field::TYPE_STRING) {
+        AddWords(repeated ? reflection.GetRepeatedString(message, field, i)
+                          : reflection.GetString(message, field),
+                 words);
+      } else if (field->type() == Field::TYPE_MESSAGE) {
+        AddWords(repeated ? reflection.GetRepeatedMessage(message, field, i)
+                          : reflection.GetMessage(message, field),
+                 words);
+      }
+    }
+  }
+}
+
 class Cutter {
  public:
   explicit Cutter(Script& script) : script_(script), dimensions_(script.names.size()) {}
@@ -151,21 +181,18 @@ class Cutter {
     return place;
   }
 
-  // Any word of a command may be a variable. One too many only costs a plan for each of its values.
+  // Any word in a command's text may be a variable. One too many only costs a plan for each value.
   void FindVariables(Script::Stage& stage) const {
     if (script_.names.size() == dimensions_) return;
-    absl::flat_hash_set<std::string> words;
-    const auto scan = [&](const std::string& text) {
-      for (const auto word : absl::StrSplit(text, ByNonWord(), absl::SkipEmpty())) {
-        words.emplace(word);
-      }
-    };
-    for (const ListedCommand& listed : stage.commands) scan(listed.command->ShortDebugString());
-    for (const Script::Read& read : stage.reads) scan(read.command.command->read().from().offset());
-    for (const Script::Scratch& scratch : stage.scratch) scan(scratch.declared->size());
+    Words words;
+    for (const ListedCommand& listed : stage.commands) AddWords(*listed.command, words);
+    for (const Script::Read& read : stage.reads) {
+      AddWords(read.command.command->read().from().offset(), words);
+    }
+    for (const Script::Scratch& scratch : stage.scratch) AddWords(scratch.declared->size(), words);
     if (stage.test) {
-      scan(ConditionOf(*stage.test->command).offset());
-      scan(stage.test->command->while_().cap());
+      AddWords(ConditionOf(*stage.test->command).offset(), words);
+      AddWords(stage.test->command->while_().cap(), words);
     }
     for (uint32_t place = dimensions_; place < script_.names.size(); ++place) {
       if (words.contains(script_.names[place])) stage.variables.push_back(place);
@@ -197,6 +224,12 @@ Script Script::Of(const EntryPoint& entry_point, const v1::Program& program) {
 bool HasHostSteps(const v1::Program& program) {
   return std::ranges::any_of(program.commands(), [](const v1::Command& command) {
     return command.has_read() || command.has_if_() || command.has_while_();
+  });
+}
+
+bool HasLoop(const v1::Program& program) {
+  return std::ranges::any_of(ListCommands(program), [](const ListedCommand& listed) {
+    return listed.command->has_while_();
   });
 }
 

@@ -58,6 +58,8 @@ struct Script {
 // Whether it has a `read`, an `if` or a `while`.
 bool HasHostSteps(const v1::Program& program);
 
+bool HasLoop(const v1::Program& program);
+
 // The element that an `if` or a `while` tests.
 const v1::View& ConditionOf(const v1::Command& command);
 

@@ -11,7 +11,7 @@ bool SignalSameTimeline(const Submission& first, const Submission& second) {
                                     &Point::timeline) != first.signals.end();
 }
 
-// Nothing is chained behind such work, nor is it chained behind any.
+// Nothing is chained behind such work.
 bool RunsAlone(const Submission& submission) {
   return submission.kind == WorkKind::kModel || submission.kind == WorkKind::kSteps;
 }
@@ -44,9 +44,9 @@ void Scheduler::Prepared(SubmissionId id, absl::Status status,
   }
 }
 
-void Scheduler::PreparedInSteps(SubmissionId id) {
+void Scheduler::PreparedInSteps(SubmissionId id, std::shared_ptr<const Membership> membership) {
   if (Entry* entry = FindWaiting(id)) entry->submission.kind = WorkKind::kSteps;
-  Prepared(id, absl::OkStatus());
+  Prepared(id, absl::OkStatus(), std::move(membership));
 }
 
 bool Scheduler::Pause(hal::Ticket ticket) {
@@ -67,6 +67,7 @@ void Scheduler::Resume(SubmissionId id) {
 void Scheduler::Conclude(SubmissionId id, absl::Status result) {
   Entry& entry = entries_.at(id);
   Unrank(entry);
+  batcher_.Ended(*entry.membership->policy);
   entry.state = Entry::State::kEnded;
   entry.result = std::move(result);
   finishing_.insert(entry.submission.queue);
@@ -156,7 +157,7 @@ void Scheduler::Examine(Entry& head, Time now) {
   const Queue& queue = queues_.at(submission.queue);
   // Such work is issued only when its queue has nothing else started.
   const bool held_up = !queue.started.empty() && RunsAlone(queue.started.front()->submission);
-  const bool chains = chains_work_ && !head.membership && !held_up && !RunsAlone(submission);
+  const bool chains = chains_work_ && !head.membership && !held_up;
   bool ready = head.prepared && (chains || queue.started.empty());
   bool chained = !queue.started.empty();
   const bool watching = std::exchange(head.watching, true);
@@ -229,7 +230,7 @@ bool Scheduler::IssueFirstReady() {
       const std::optional<uint32_t> lane = lanes_.Choose(
           kind, previous ? std::optional(previous->ticket->lane) : std::nullopt, producers);
       if (lane) {
-        if (head->membership) {
+        if (head->membership && head->state == Entry::State::kWaiting) {
           IssueWithFollowers(*head, *lane);
         } else {
           Issue(*head, *lane, std::move(producers));
@@ -310,7 +311,9 @@ void Scheduler::Withdraw(Entry& entry) {
 void Scheduler::Unrank(Entry& entry) {
   if (!entry.rank) return;
   ReadyFor(entry).erase(*entry.rank);
-  if (entry.membership) batcher_.Remove(*entry.rank, *entry.membership);
+  if (entry.membership && entry.state == Entry::State::kWaiting) {
+    batcher_.Remove(*entry.rank, *entry.membership);
+  }
   entry.rank.reset();
 }
 

@@ -72,8 +72,9 @@ class Scheduler {
   void Prepared(SubmissionId id, absl::Status status,
                 std::shared_ptr<const Membership> membership = nullptr);
 
-  // As Prepared, for work that Issue gives to the device a step at a time, with no waits.
-  void PreparedInSteps(SubmissionId id);
+  // As Prepared, for work that Issue gives to the device a step at a time, with no waits. It is
+  // one of its policy's instances from its first step to its last, and has no key.
+  void PreparedInSteps(SubmissionId id, std::shared_ptr<const Membership> membership);
 
   // In place of Complete, for a step that has ended well and is not the last. Returns false if the
   // submission has been cancelled. Otherwise the owner goes on to call Resume or Conclude.

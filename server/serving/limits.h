@@ -1,6 +1,7 @@
 // The model repository's limits. docs/limits.md lists them for users.
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 
@@ -27,5 +28,7 @@ inline constexpr size_t kMaxNesting = 8;
 // Of one sample.
 inline constexpr uint64_t kMaxWarmupBytes = uint64_t{1} << 30;
 inline constexpr uint32_t kMaxWarmupCount = 10'000;
+// Of one call.
+inline constexpr std::chrono::seconds kMaxWarmupTime(600);
 
 }  // namespace shunter::serving

@@ -38,7 +38,8 @@ using Outputs = std::vector<v1::Tensor>;
 // Called exactly once, perhaps before Infer returns. It may run on a worker's reading thread, so it
 // must not block.
 using Answered = std::function<void(absl::StatusOr<Outputs>)>;
-// Withdraws a request that has not reached its device. Harmless at any time; may be null.
+// Withdraws a request that has not reached its device, or is in a loop. Harmless at any time; may
+// be null.
 using Cancel = std::function<void()>;
 
 // What a model's callers see of it.
@@ -68,6 +69,9 @@ class Model : public std::enable_shared_from_this<Model> {
 
   // Whether it can run on this device, and use tensors that are there already.
   virtual bool Binds(const std::string& /*device*/) const { return false; }
+
+  // Whether one request's values can make it take far longer than the last.
+  virtual bool MayLoop() const { return true; }
 
   // Checks everything about the request: names, types, shapes and sizes. Counts it, too.
   Cancel Infer(Request request, Answered answered);

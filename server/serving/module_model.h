@@ -1,8 +1,10 @@
 #pragma once
 
+#include <algorithm>
 #include <memory>
 
 #include "server/control/session.h"
+#include "server/module/script.h"
 #include "server/serving/model.h"
 
 namespace shunter::serving {
@@ -16,9 +18,11 @@ class ModuleModel final : public Model {
       : Model(std::move(profile)),
         services_(services),
         module_(std::move(module)),
-        entry_point_(entry_point) {}
+        entry_point_(entry_point),
+        loops_(std::ranges::any_of(entry_point.manifest().programs(), module::HasLoop)) {}
 
   bool Binds(const std::string& device) const override;
+  bool MayLoop() const override { return loops_; }
 
  private:
   Cancel Run(Request request, Ran ran) override;
@@ -26,6 +30,7 @@ class ModuleModel final : public Model {
   const control::Services services_;
   const std::shared_ptr<control::StoredModule> module_;
   const module::EntryPoint& entry_point_;
+  const bool loops_;
 };
 
 }  // namespace shunter::serving

@@ -78,8 +78,17 @@ absl::Status RunSample(Model& model, const inference::ModelWarmup& sample,
   for (size_t round = 0; round < devices.size() * std::max(sample.count(), 1U); ++round) {
     request.device = devices[round % devices.size()];
     const auto outcome = std::make_shared<std::promise<absl::Status>>();
-    model.Infer(request, [outcome](const auto& outputs) { outcome->set_value(outputs.status()); });
-    RETURN_IF_ERROR(outcome->get_future().get());
+    std::future<absl::Status> status = outcome->get_future();
+    const Cancel cancel = model.Infer(
+        request, [outcome](const auto& outputs) { outcome->set_value(outputs.status()); });
+    if (status.wait_for(kMaxWarmupTime) == std::future_status::timeout) {
+      if (cancel) cancel();
+      // The request's data must outlast it.
+      status.wait();
+      return absl::DeadlineExceededError(
+          absl::StrCat("a call took over ", kMaxWarmupTime.count(), " s"));
+    }
+    RETURN_IF_ERROR(status.get());
   }
   return absl::OkStatus();
 }

@@ -28,7 +28,10 @@ Batching Batching::From(const internal::Policy& given, const hal::Capabilities& 
   // There each instance is a copy of the model.
   const uint32_t instances =
       model_lanes ? std::clamp(given.instances(), 1U, capabilities.model_lanes) : given.instances();
-  if (instances == 0 && max_rows == 1) return {};
+  if (instances == 0 && max_rows == 1) {
+    return {std::make_shared<scheduler::Membership>(
+        std::make_shared<scheduler::Policy>(kInstancesInSteps))};
+  }
   std::set<uint32_t> sizes(given.preferred_rows().begin(), given.preferred_rows().end());
   sizes.insert(max_rows);
   const uint32_t enough_rows = *sizes.begin();
@@ -40,7 +43,11 @@ Batching Batching::From(const internal::Policy& given, const hal::Capabilities& 
                                     .max_rows = max_rows,
                                     .enough_rows = enough_rows,
                                     .delay = std::chrono::microseconds(given.delay_microseconds())};
-  return {std::make_shared<scheduler::Policy>(policy), {sizes.begin(), sizes.end()}, model_lanes};
+  const auto shared = std::make_shared<scheduler::Policy>(policy);
+  return {std::make_shared<scheduler::Membership>(shared),
+          shared,
+          {sizes.begin(), sizes.end()},
+          model_lanes};
 }
 
 std::shared_ptr<const scheduler::Membership> Batching::Join(const module::EntryPoint& entry_point,

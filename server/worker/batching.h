@@ -21,6 +21,12 @@ struct Batching {
   std::shared_ptr<const scheduler::Membership> Join(const module::EntryPoint& entry_point,
                                                     const ValidCall& call) const;
 
+  // Of a module with no policy, the most calls with host steps that are under way at once. Each
+  // holds memory of its own.
+  static constexpr uint32_t kInstancesInSteps = 8;
+
+  // For all of the module's calls with host steps, which are never batched.
+  std::shared_ptr<const scheduler::Membership> in_steps;
   // Null if the calls are neither limited nor batched.
   std::shared_ptr<const scheduler::Policy> policy;
   // The rows that a batch is padded to, rising: the powers of two, the preferred sizes and the

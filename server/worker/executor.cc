@@ -69,6 +69,7 @@ void Executor::Handle(internal::Request request, Time now, Listener* listener) {
     case internal::Request::kUnloadModule:
       programs_.Unload(request.unload_module());
       buckets_.Unload(request.unload_module());
+      loans_.DropIdle();
       break;
     case internal::Request::kCreateBuffer:
       CreateBuffer(request.id(), request.create_buffer());
@@ -182,7 +183,7 @@ Work& Executor::Enqueue(scheduler::Submission submission, std::shared_ptr<Work> 
 
 void Executor::Prepare(uint64_t id, Work& work) {
   if (work.script != nullptr) {
-    scheduler_.PreparedInSteps(id);
+    scheduler_.PreparedInSteps(id, work.membership);
   } else if (work.ready) {
     scheduler_.Prepared(id, absl::OkStatus(), work.membership);
   } else if (!work.submission.has_call()) {
@@ -269,8 +270,9 @@ absl::Status Executor::PrepareProgram(uint64_t id, const std::shared_ptr<LoadedM
                      module::ChooseProgram(entry_point, work.call.layout, device_.info().target));
     if (const auto script = module->scripts.find(chosen); script != module->scripts.end()) {
       work.script = &script->second;
+      work.membership = module->batching.in_steps;
       work.ready = true;
-      scheduler_.PreparedInSteps(id);
+      scheduler_.PreparedInSteps(id, work.membership);
       return absl::OkStatus();
     }
   }

@@ -43,11 +43,11 @@ class Loans {
   Loan Take(Need need);
   // Allocates one, and calls `lent` later.
   void Make(Need need, Lent lent);
+  void DropIdle();
 
  private:
   Loan Lend(Need need, std::shared_ptr<Block> block);
   void Return(Need need, std::shared_ptr<Block> block);
-  void DropIdle();
 
   hal::Device& device_;
   Background& background_;

@@ -68,8 +68,10 @@ Eventual<LoadedModule>& ProgramCache::Load(const internal::LoadModule& request,
 
 void ProgramCache::Unload(uint64_t key) {
   modules_.erase(key);
-  for (auto place = recent_.begin(); place != recent_.end();) {
-    place = std::get<0>(place->key) == key ? Drop(place) : std::next(place);
+  for (Recent* recent : {&recent_, &stages_}) {
+    for (auto place = recent->begin(); place != recent->end();) {
+      place = std::get<0>(place->key) == key ? Drop(place) : std::next(place);
+    }
   }
 }
 
@@ -81,7 +83,7 @@ Eventual<LoadedModule>* ProgramCache::FindModule(uint64_t key) {
 std::shared_ptr<Eventual<Program>> ProgramCache::FindProgram(
     const std::shared_ptr<LoadedModule>& module, const module::EntryPoint& entry_point,
     const module::CallLayout& layout, Interest& interest, Background::Kind kind) {
-  const Key key(module->key, &entry_point, layout.dimensions);
+  const Key key(module->key, &entry_point, nullptr, layout.dimensions);
   if (auto known = Find(key, interest)) return known;
   return Make(
       key, module, interest, kind,
@@ -100,7 +102,7 @@ std::shared_ptr<Eventual<Program>> ProgramCache::FindStage(
   const module::Script::Stage& stage = at.script->stages[at.stage];
   Shape values = layout.dimensions;
   for (const uint32_t variable : stage.variables) values.push_back(at.values[variable]);
-  const Key key(module->key, &stage, std::move(values));
+  const Key key(module->key, &entry_point, &stage, std::move(values));
   if (auto known = Find(key, interest)) return known;
   return Make(key, module, interest, Background::Kind::kPrograms,
               [&device = device_, &entry_point, layout, at](Program& program) -> absl::Status {
@@ -121,7 +123,8 @@ std::shared_ptr<Eventual<Program>> ProgramCache::Find(const Key& key, Interest& 
     const Cached& cached = *found->second;
     interest = cached.interest.lock();
     if (cached.program->pending() ? interest != nullptr : !cached.program->failed()) {
-      recent_.splice(recent_.begin(), recent_, found->second);
+      Recent& recent = RecentFor(key);
+      recent.splice(recent.begin(), recent, found->second);
       return cached.program;
     }
     Drop(found->second);
@@ -136,12 +139,14 @@ std::shared_ptr<Eventual<Program>> ProgramCache::Make(const Key& key,
   auto eventual = std::make_shared<Eventual<Program>>();
   interest = std::make_shared<bool>();
   if (modules_.contains(module->key)) {
-    if (recent_.size() >= kMaxPrograms) {
-      Drop(std::prev(recent_.end()));
-      ++evictions_;
+    Recent& recent = RecentFor(key);
+    if (recent.size() >= kMaxPrograms) {
+      Drop(std::prev(recent.end()));
+      // No Work holds a stage.
+      if (&recent == &recent_) ++evictions_;
     }
-    recent_.push_front({key, eventual, interest});
-    programs_[key] = recent_.begin();
+    recent.push_front({key, eventual, interest});
+    programs_[key] = recent.begin();
   }
   background_.Run(
       kind,
@@ -159,7 +164,7 @@ std::shared_ptr<Eventual<Program>> ProgramCache::Make(const Key& key,
 
 ProgramCache::Recent::iterator ProgramCache::Drop(Recent::iterator place) {
   programs_.erase(place->key);
-  return recent_.erase(place);
+  return RecentFor(place->key).erase(place);
 }
 
 }  // namespace shunter::worker

@@ -43,6 +43,7 @@ struct Program {
 // while a submission holds it. For the scheduler thread only.
 class ProgramCache {
  public:
+  // And as many stages again, which are kept apart since a loop can make one in every pass.
   static constexpr size_t kMaxPrograms = 512;
 
   // A program that has yet to be started on is made only if somebody still holds one of these.
@@ -69,8 +70,8 @@ class ProgramCache {
   uint64_t evictions() const { return evictions_; }
 
  private:
-  // The module, the entry point or the stage, and the values that its plan depends on.
-  using Key = std::tuple<uint64_t, const void*, Shape>;
+  // The module, the entry point, the stage if it is one, and the values that its plan depends on.
+  using Key = std::tuple<uint64_t, const module::EntryPoint*, const module::Script::Stage*, Shape>;
   using Prepare = std::function<absl::Status(Program&)>;
   struct Cached {
     Key key;
@@ -85,6 +86,7 @@ class ProgramCache {
                                           const std::shared_ptr<LoadedModule>& module,
                                           Interest& interest, Background::Kind kind,
                                           Prepare prepare);
+  Recent& RecentFor(const Key& key) { return std::get<2>(key) == nullptr ? recent_ : stages_; }
   Recent::iterator Drop(Recent::iterator place);
 
   hal::Device& device_;
@@ -92,6 +94,7 @@ class ProgramCache {
   absl::flat_hash_map<uint64_t, std::shared_ptr<Eventual<LoadedModule>>> modules_;
   // The most recent first.
   Recent recent_;
+  Recent stages_;
   absl::flat_hash_map<Key, Recent::iterator> programs_;
   uint64_t evictions_ = 0;
 };

@@ -32,7 +32,7 @@ struct Work {
   std::shared_ptr<LoadedModule> loaded;
   const module::EntryPoint* entry_point = nullptr;
   ValidCall call;
-  // Null unless the module has a policy.
+  // Null unless the module has a policy, or the call has host steps.
   std::shared_ptr<const scheduler::Membership> membership;
   // If the call has host steps, in which case it has no program of its own.
   const module::Script* script = nullptr;

@@ -59,17 +59,17 @@ def in_shunter(client, device, path, inputs, like):
 
 
 def in_iree(source, sizes, target, inputs, directory):
-    """The kernels come from the same code and flags. The host program is IREE's default one, with
-    its weights in a card's own memory, and its allocations cached."""
+    """The kernels come from the same code and flags. The host program is IREE's default one."""
     (chosen,) = targets.choose([target], None)
     lowered = lowering.Lowering(onnx_source.read(source, sizes, None, None, None))
-    memory = "unified" if target == "cpu" else "discrete"
-    flags = [*chosen.attempts[0], f"--iree-stream-resource-memory-model={memory}"]
+    flags = chosen.attempts[0]
     code = lowered.kernels_for(chosen, flags, directory)
     command = [find_tool("iree-compile"), "-", "--compile-from=executable-targets", *flags]
     program = subprocess.check_output(command, input=code)
     driver = iree.runtime.get_driver("local-task" if target == "cpu" else "vulkan")
-    config = iree.runtime.Config(device=driver.create_default_device(["caching"]))
+    # Its Vulkan driver fails behind the cache of allocations.
+    device = driver.create_default_device(["caching"] if target == "cpu" else None)
+    config = iree.runtime.Config(device=device)
     context = iree.runtime.SystemContext(config=config)
     module = iree.runtime.VmModule.copy_buffer(context.instance, program)
     context.add_vm_module(module)

@@ -57,13 +57,13 @@ def _repeat(name, cap):
 
 
 def _show(type_name):
-    """Fills `y` with zeros but for its first bytes, of which there are value % 251."""
+    """Fills `y` with zeros but for its first bytes, whose count depends on the whole value."""
     return _with_value(
         f"show_{type_name}",
         type_name,
         _read("v", "value", type_name),
         'commands { fill { to { buffer: "y" } } }',
-        _copy("x", "y", "(v % 251 + v / 65536 % 7) % 251"),
+        _copy("x", "y", "(\\tv % 251 +\\nv / 65536 % 7) % 251"),
     )
 
 

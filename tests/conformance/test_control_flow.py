@@ -41,7 +41,9 @@ def test_a_loop_may_reach_its_cap_but_not_pass_it(call, flow):
         call(model, {"x": x, "value": np.int32(7)}, {"y": x})
     for passes in (0, 1, 6):
         expect(call, model, {"x": x, "value": np.int32(passes)}, {"y": x + passes})
-    expect(call, model, {"x": X[:0], "value": np.int32(7)}, {"y": X[:0]})
+    expect(call, model, {"x": X[:0], "value": np.int32(0)}, {"y": X[:0]})
+    with fails("ABORTED", "cap of 0 passes"):
+        call(model, {"x": X[:0], "value": np.int32(1)}, {"y": X[:0]})
 
 
 def test_values_are_checked_before_they_are_used(call, flow):
@@ -87,8 +89,7 @@ def start_endless(client, device, model):
     """Returns once the loop is under way."""
     x, y = client.upload(device, X), client.zeros(device, X.shape, X.dtype)
     started = client.queue(device).call(model, [x, client.upload(device, np.int32(-1))], [y])
-    while not y.numpy().any():
-        assert not started.done
+    eventually(lambda: y.numpy().any(), PATIENCE)
     return started
 
 

@@ -3,11 +3,12 @@
 import numpy as np
 import pytest
 import shunter
+from tritonclient.utils import InferenceServerException
 
 from tests.serving.configs import ensemble, link, x_to_y
 from tests.support import onnx_models
 from tests.support.daemon import eventually
-from tests.support.kserve import call, infer, why_unavailable
+from tests.support.kserve import api_of, call, infer, tensors, why_unavailable
 from tests.support.modules import pack
 
 X = np.zeros(1, np.float32)
@@ -84,3 +85,17 @@ def test_a_misdeclared_output_costs_a_local_client_one_wasted_run(server, deploy
             assert model(np.array([0, 5, 0])).tolist() == [[1]]
     eventually(lambda: server.metrics()['shunter_pending_requests{device="cpu:0"}'] == 0)
     assert server.metrics()[refused] == before + 1
+
+
+def test_a_loop_ends_at_its_requests_deadline_however_quick_the_last(grpc, deploy, tmp_path):
+    manifest = f"""name: "spin" entry_points {{ name: "forward"
+      inputs {{ name: "x" type: BOOL shape: "1" }} outputs {{ name: "y" type: U8 shape: "1" }}
+      programs {{ targets: "cpu" commands {{ fill {{ to {{ buffer: "y" }} byte: 7 }} }}
+        commands {{ while {{ condition {{ buffer: "x" type: BOOL }} cap: "{2**62}" }} }} }} }}"""
+    model = deploy(pack(tmp_path, manifest), "instance_group { count: 1 }")
+    for _ in range(30):
+        assert call(grpc, model, np.array([False])) == 7
+    with pytest.raises(InferenceServerException, match="DEADLINE_EXCEEDED"):
+        grpc.infer(model, tensors(api_of(grpc), {"x": np.array([True])}), client_timeout=0.2)
+    # This needs the one instance.
+    assert call(grpc, model, np.array([False])) == 7

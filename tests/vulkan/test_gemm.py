@@ -92,6 +92,7 @@ def test_padded_operands_at_any_element_across_several_tiles(client, tmp_path, t
         (True, False, 257, 64),
         (False, True, 136, 104),
         (False, False, 264, 37),
+        (False, False, 8, 5),
     ],
 )
 def test_f16_in_units_of_eight(client, tmp_path, a_by_terms, b_by_terms, m, k):
@@ -112,6 +113,20 @@ def test_every_f16_is_read_exactly_and_rounded_to_nearest_even(client, tmp_path)
     with np.errstate(over="ignore", invalid="ignore"):
         expected = (a.astype(np.float32) * 1.5).astype(np.float16)
     np.testing.assert_array_equal(outer(client, tmp_path, "F16", a, 1.5), expected)
+
+
+@pytest.mark.parametrize(("step", "n"), [(1, 8), (29, 136)])
+def test_f16_in_units_of_eight_is_rounded_to_nearest_even(client, tmp_path, step, n):
+    """The second has two columns of tiles, in one whole band of rows and a short one."""
+    a = np.arange(0, 1 << 16, step, dtype=np.uint16).view(np.float16)
+    a, b = a[: len(a) // 8 * 8], np.resize(np.float16([1.5, -3, 0.3, 7]), n)
+    shapes = {"a": [len(a), 1], "b": [1, n], "out": [len(a), n]}
+    views = [view(role, "F16", shape) for role, shape in shapes.items()]
+    sizes = {role: math.prod(shape) for role, shape in shapes.items()}
+    with np.errstate(over="ignore", invalid="ignore"):
+        expected = np.outer(a.astype(np.float32), b).astype(np.float16)
+    out = load(client, tmp_path, "F16", sizes, *views, unit=8)(a, b)
+    np.testing.assert_array_equal(out.reshape(expected.shape), expected)
 
 
 def test_bf16_is_rounded_to_nearest_even(client, tmp_path):

@@ -81,7 +81,7 @@ absl::Status InferCall::Decode(std::span<const std::string_view> raw) {
     RETURN_IF_ERROR(About("output", request_.outputs(index).name(), DecodeOutput(index)));
   }
   // A client that has given up may be using its region for something else.
-  cheap_ = model_->profile().statistics.cheap() && deliveries_.empty();
+  cheap_ = model_->profile().statistics.cheap() && !model_->MayLoop() && deliveries_.empty();
   return PlaceSharedTensors();
 }
 

@@ -211,7 +211,7 @@ TEST(Scheduler, LongChainOfFailuresUsesNoDeepStack) {
 struct InSteps : Script {
   InSteps() : Script(fake::kChaining) {
     scheduler.Submit({.id = 1, .queue = 1, .kind = WorkKind::kCompute, .signals = {{kFirst, 1}}});
-    scheduler.PreparedInSteps(1);
+    scheduler.PreparedInSteps(1, membership);
     Add({.id = 2, .queue = 1});
     Add({.id = 3, .queue = 2, .waits = {{kFirst, 1}}});
   }
@@ -223,6 +223,9 @@ struct InSteps : Script {
     device.Poll(completions);
     return scheduler.Pause(ticket);
   }
+
+  const std::shared_ptr<Membership> membership =
+      std::make_shared<Membership>(std::make_shared<Policy>());
 };
 
 TEST(Scheduler, WorkInStepsHoldsUpItsDependantsButNoLane) {
@@ -236,6 +239,18 @@ TEST(Scheduler, WorkInStepsHoldsUpItsDependantsButNoLane) {
   rig.End(1);
   EXPECT_OK(rig.results.at(1));
   EXPECT_THAT(rig.issued, testing::UnorderedElementsAre(1, 1, 2, 3));
+}
+
+TEST(Scheduler, WorkInStepsIsAnInstanceUntilItEnds) {
+  InSteps rig;
+  rig.scheduler.Submit({.id = 4, .queue = 4, .kind = WorkKind::kCompute});
+  rig.scheduler.PreparedInSteps(4, rig.membership);
+  ASSERT_TRUE(rig.Pause());
+  rig.Step();
+  EXPECT_THAT(rig.issued, ElementsAre(1));
+  rig.scheduler.Conclude(1, absl::OkStatus());
+  rig.Step();
+  EXPECT_THAT(rig.issued, testing::Contains(4));
 }
 
 TEST(Scheduler, WorkInStepsCanBeCancelledInAStepOrBetweenTwo) {

@@ -134,4 +134,4 @@ def _make_guard(graph: Any, node: Any, values: dict[str, Any]) -> Guard | None:
         rest = iter(elements)
         return rule(*(next(rest) if count else [] for count in counts))
 
-    return Guard(len(operands), check, f"{node.name}: its result is not the {after} of the model")
+    return Guard(len(operands), check, f"{node.name}: it cannot give the declared shape {after}")

@@ -14,6 +14,8 @@ def add(op: Any) -> None:
     """`op` is directly in the host program, and the insertion point is before it."""
     if op.name in ("tensor.extract_slice", "tensor.insert_slice"):
         _check_slice(op)
+    elif op.name == "tensor.pad":
+        _check_padding(op)
     elif not varies(op):
         return
     elif op.name.startswith("linalg.") and (maps := linalg.get_indexing_maps(op)) is not None:
@@ -32,9 +34,6 @@ def add(op: Any) -> None:
         for axis in set(range(first.type.rank)) - {op.attributes["dim"].value}:
             for other in others:
                 _require_equal(size(first, axis), size(other, axis))
-    elif op.name == "tensor.pad":
-        for amount in list(op.operands)[1:]:
-            mlir.require(mlir.compare("sge", amount, mlir.index(0)), "its padding is negative")
     elif op.name in ("iree_linalg_ext.scatter", "iree_linalg_ext.gather"):
         _check_indexing(op)
 
@@ -78,6 +77,24 @@ def _check_slice(op: Any) -> None:
             mlir.require(
                 make("arith.ori", flag, empty, holds), "its slice is not within the tensor"
             )
+
+
+def _check_padding(op: Any) -> None:
+    """The amounts may come from a tensor, whatever the types say of the sizes."""
+    source, *given = op.operands
+    if not given:
+        return
+    for amount in given:
+        mlir.require(mlir.compare("sge", amount, mlir.index(0)), "its padding is negative")
+    rest, unknown, index = iter(given), ir.ShapedType.get_dynamic_size(), ir.IndexType.get()
+    lows, highs = (
+        [next(rest) if x == unknown else mlir.index(x) for x in op.attributes[f"static_{name}"]]
+        for name in ("low", "high")
+    )
+    for axis, (fixed, low, high) in enumerate(zip(op.result.type.shape, lows, highs, strict=True)):
+        if fixed >= 0:
+            added = make("arith.addi", index, low, high)
+            _require_equal(make("arith.addi", index, size(source, axis), added), mlir.index(fixed))
 
 
 def _check_indexing(op: Any) -> None:
