@@ -32,7 +32,7 @@ struct Flags {
   bool allow_cuda_shared_memory = false;
   int lease_seconds = 60;
   bool insecure = false;
-  std::vector<std::string> devices = {"cpu", "cuda"};
+  std::vector<std::string> devices = {"cpu", "cuda", "vulkan"};
   bool plain_replay = false;
   std::string log_format = "text";
   std::string log_level = "info";

@@ -58,11 +58,18 @@ class Daemon:
     pid: int
 
     def __init__(
-        self, directory: Path, args: Sequence[str] = (), env: Mapping[str, str] | None = None
+        self,
+        directory: Path,
+        args: Sequence[str] = (),
+        env: Mapping[str, str] | None = None,
+        devices: str | None = "cpu,cuda",
     ) -> None:
+        """`devices` serves if `args` name none, and None leaves them to the daemon."""
         directory.mkdir(parents=True, exist_ok=True)
         self.state_dir = directory / "state"
         self.args = list(args)
+        if "--devices" not in args and devices is not None:
+            self.args += ["--devices", devices]
         self.env = dict(env or {})
         self._log = directory / "shunterd.log"
         self._output = directory / "shunterd.out"

@@ -21,7 +21,9 @@ COPY = """name: "copy" entry_points { name: "forward"
     commands { copy { from { buffer: "x" } to { buffer: "y" } } } } }"""
 
 
-def test_vulkan_is_not_looked_for_unless_asked(shared_daemon):
+def test_vulkan_is_looked_for_unless_the_list_leaves_it_out(shared_daemon, tmp_path):
+    with Daemon(tmp_path, devices=None) as daemon, shunter.connect(daemon.address) as client:
+        assert "vulkan:0" in [each.name for each in client.devices()]
     with shunter.connect(shared_daemon.address) as client:
         assert "vulkan" not in [each.target for each in client.devices()]
         assert "vulkan" not in client.missing_devices()

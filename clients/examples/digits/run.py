@@ -60,11 +60,14 @@ def train(directory: Path) -> HeldOut:
     return HeldOut(pixels, unseen_labels, network.predict(scaler.transform(unseen)))
 
 
-def pack(directory: Path, cpu_only: bool) -> Path:
-    for name in ("digits.txtpb", "kernels.c", "kernels.cu"):
+def pack(directory: Path, targets: set[str]) -> Path:
+    for name in ("digits.txtpb", "kernels.c", "kernels.cu", "standardize.comp", "pick_best.comp"):
         shutil.copy(Path(__file__).with_name(name), directory)
     command = ["shunter", "pack", "digits.txtpb", "-o", "digits.shunt"]
-    subprocess.run(command + ["--target", "cpu"] * cpu_only, cwd=directory, check=True)
+    # Left to itself, pack builds each target whose compiler it finds, and nvcc is slow.
+    if "cuda" not in targets and shutil.which("glslc"):
+        command += ["--target", ",".join(sorted(targets))]
+    subprocess.run(command, cwd=directory, check=True)
     return directory / "digits.shunt"
 
 
@@ -119,7 +122,7 @@ def own_daemon(directory: Path) -> Iterator[str]:
 def run(daemon: shunter.Daemon, directory: Path) -> None:
     devices = daemon.devices()
     held_out = train(directory)
-    model = daemon.load(pack(directory, cpu_only=all(d.target == "cpu" for d in devices)))
+    model = daemon.load(pack(directory, {device.target for device in devices}))
     for target, reason in daemon.missing_devices().items():
         print(f"no {target} device: {reason}")
 
