@@ -252,6 +252,15 @@ def test_mistakes_come_with_their_line(project, before, after, line, cause):
     assert error.startswith(f"shunter pack: {project.manifest}:{line}:") and cause in error
 
 
+def test_mistakes_within_a_loop_come_with_their_own_line(project):
+    loop = 'commands { while { condition { buffer: "x" type: I8 } cap: "1"\nbody {'
+    project.edit("commands {", loop + " } } } commands {")
+    error = project.refusal("--target", "cpu")
+    assert f"{project.manifest}:16:" in error and "no operation" in error
+    project.edit("body {", "body {" + "if { then {" * 100_000)
+    assert "too deep" in project.refusal("--target", "cpu")
+
+
 def test_compiler_errors_and_missing_functions_are_shown(project):
     (project.folder / "scale.c").write_text(C_SOURCE.replace("return 0", "return zero"))
     assert "scale.c:9:" in project.refusal()
