@@ -86,6 +86,9 @@ def _attempt(case, client, device, folder, constants):
     try:
         check(case, run)
     except (AssertionError, shunter.Error) as error:
+        # A module sees the values of its pads only in a call.
+        if "Pad: its padding is negative" in str(error):
+            return Verdict(REFUSED, str(error))
         return Verdict(
             ROUNDED if _is_near(case, run) else WRONG, " ".join(str(error).split())[:400]
         )

@@ -122,8 +122,6 @@ def _pad(use: Use, pads: list[Number], axes: list[Number]) -> Iterator[Number]:
     for at, axis in enumerate(axes or map(number, range(half))):
         for place in range(rank):
             sizes[place] += _names(axis, place, rank) * (pads[at] + pads[half + at])
-    # IREE gets a negative one wrong.
-    yield from (at_least(pad, 0) for pad in pads if 0 not in use.after)
     yield equal(sum(_chosen(axes, rank), number(0)), len(axes))
     yield from _equals(sizes, use.after)
 
