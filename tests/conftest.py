@@ -14,7 +14,7 @@ from tests.support.samples import pack_sample
 
 @pytest.fixture(scope="session")
 def shared_daemon(tmp_path_factory: pytest.TempPathFactory) -> Iterator[Daemon]:
-    """One daemon with the CPU and any CUDA cards, for tests that neither stop it nor count what it holds."""
+    """One with CPU and CUDA devices, for tests that neither stop it nor count what it holds."""
     with Daemon(tmp_path_factory.mktemp("daemon")) as daemon:
         yield daemon
 

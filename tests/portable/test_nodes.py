@@ -14,7 +14,7 @@ REPAIRED = """argmax_keepdims_random bitshift_right_int8_shift_ge_width matmulin
     dynamicquantizelinear_zero_input hammingwindow_alpha_beta l2normalization_axis_0
     logsoftmax_axis_0_expanded lrn_float16_large_values mod_float_edge_cases_fmod_0_float32
     qlinearmatmul_2D_int8_float16 sce_mean_weight shape_start_1_end_2
-    spacetodepth_crd_mode_example dynamicquantizelinear center_crop_pad_crop_and_pad_expanded"""
+    spacetodepth_crd_mode_example dynamicquantizelinear center_crop_pad_crop_and_pad"""
 BEYOND_REPAIR = """det_2d gridsample_nearest lstm_with_peepholes qlinearmatmul_3D_uint8_float32
     constant_pad_negative_pads scatter_elements_mean_integer"""
 

@@ -18,7 +18,7 @@ CASES = {
     "Unsqueeze": ("1, 3", 2, "1, 1, 3, 1", "y = Unsqueeze(x, v)"),
     "ReduceSum": ("3, 2, 2", 1, "3, 1, 2", "y = ReduceSum(x, v)"),
     "Pad": ("2", 2, "4", "y = Pad(x, v)"),
-    "Pad, indirectly": ("2", 2, "4", "w = Max(v, v) y = Pad(x, w)"),
+    "Pad, indirectly": ("2", 2, "4", "w = Abs(v) y = Pad(x, w)"),
     "Tile": ("1, 2", 2, "3, 4", "y = Tile(x, v)"),
     "Slice": ("4", 2, "2", "a, b = Split<num_outputs = 2>(v) y = Slice(x, a, b)"),
     # Only the output's declaration says what shape the sum has.
@@ -44,7 +44,7 @@ def test_values_give_the_right_answer_or_an_error(client, everywhere, path, name
     x = np.random.default_rng(0).normal(size=session.get_inputs()[0].shape).astype(np.float32)
     answered, workers = 0, [device.worker_pid for device in client.devices()]
     for values in map(np.array, itertools.product(range(-2, 4), repeat=count)):
-        if "Pad" in name and (values < 0).any():
+        if name == "Pad" and (values < 0).any():
             module.refuses([x, values], "given the values of its inputs")
             continue
         try:

@@ -11,7 +11,7 @@ from . import arithmetic, folding, interpreter
 from .arithmetic import Number, number, product_of
 from .lowering import Lowering
 from .programs import ALIGNMENT, Writer
-from .recording import Buffer, Command, Dispatch, Range, Recording, View
+from .recording import Buffer, Dispatch, Range, Recording, View
 from .refusal import DependsOnDataError, FinalRefusalError, RefusalError
 from .source import Source, Tensor
 from .targets import Target
@@ -95,15 +95,9 @@ def _apply_guards(source: Source, way: Recording) -> None:
     """Takes their tensors out of the results."""
     rest = iter(way.results[len(source.outputs) :])
     del way.results[len(source.outputs) :]
-    first, last = list[Command](), way.commands
     for guard in source.guards:
-        tensors, way.commands = [next(rest) for _ in range(guard.tensors)], []
-        for holds in guard.check([_elements(tensor, way) for tensor in tensors]):
+        for holds in guard.check([_elements(next(rest), way) for _ in range(guard.tensors)]):
             way.require(holds, guard.message)
-        # What the caller gives is checked before anything uses it.
-        given = all(t.range.buffer.name or t.range.buffer.content is not None for t in tensors)
-        (first if given else last).extend(way.commands)
-    way.commands = first + last
 
 
 def _elements(tensor: View, way: Recording) -> list[Number]:

@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 
 from ..manifest import Contents, Message
+from . import checks_first
 from .arithmetic import Number, at_least, number
 from .recording import Buffer, Command, Copy, Dispatch, Range, Read, Recording, Require, accesses
 from .targets import Kernel
@@ -60,7 +61,7 @@ class Writer:
                 checked.require(fits, f"the inputs are too large for {command.export}")
             checked.commands.append(command)
         return {
-            "commands": first + [self._command(command) for command in checked.commands],
+            "commands": first + [self._command(command) for command in checks_first.order(checked)],
             "scratch": self._scratch,
             "requirements": [
                 _requirement(holds, f"{message} (it needs {holds})")
