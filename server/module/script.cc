@@ -18,14 +18,14 @@ struct ByNonWord {
   }
 };
 
-using Words = absl::flat_hash_set<std::string>;
+using WordSet = absl::flat_hash_set<std::string>;
 
-void AddWords(const std::string& text, Words& words) {
+void AddWords(const std::string& text, WordSet& words) {
   for (const auto word : absl::StrSplit(text, ByNonWord(), absl::SkipEmpty())) words.emplace(word);
 }
 
 // From every string but those that are known to be no expression.
-void AddWords(const google::protobuf::Message& message, Words& words) {
+void AddWords(const google::protobuf::Message& message, WordSet& words) {
   using Field = google::protobuf::FieldDescriptor;
   const google::protobuf::Reflection& reflection = *message.GetReflection();
   std::vector<const Field*> fields;
@@ -184,7 +184,7 @@ class Cutter {
   // Any word in a command's text may be a variable. One too many only costs a plan for each value.
   void FindVariables(Script::Stage& stage) const {
     if (script_.names.size() == dimensions_) return;
-    Words words;
+    WordSet words;
     for (const ListedCommand& listed : stage.commands) AddWords(*listed.command, words);
     for (const Script::Read& read : stage.reads) {
       AddWords(read.command.command->read().from().offset(), words);

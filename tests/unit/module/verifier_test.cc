@@ -130,7 +130,7 @@ TEST(Verifier, HostStepsTakeOneIntegerAndKeepToTheirScopes) {
 TEST(Verifier, NestingIsLimited) {
   std::string command = "fill { to { buffer: 'y' } }";
   for (int depth = 1; depth <= 17; ++depth) {
-    command = "if { condition { buffer: 'x' type: I8 } else {" + command + "} }";
+    command.insert(0, "if { condition { buffer: 'x' type: I8 } else {").append("} }");
     const absl::Status status = Build(WithProgram("commands {" + command + "}")).status();
     EXPECT_TRUE(depth <= 16 ? status.ok() : bool{Refused(status, "limit of 16")}) << status;
   }
