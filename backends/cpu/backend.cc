@@ -47,7 +47,8 @@ class Device final : public hal::Device {
              .capabilities = {.compute_lanes = CountComputeLanes(threads),
                               .onnx = true,
                               .shares_host_memory = true,
-                              .wakes = true}};
+                              .wakes = true,
+                              .chains_tiles = !options_.plain_replay}};
     for (uint32_t index = 0; index <= info_.capabilities.compute_lanes; ++index) {
       lanes_.emplace_back(index, Lane::Shared{options_, node_, allocator_, pool_});
     }

@@ -1,53 +1,15 @@
 #include "backends/cpu/executable.h"
 
-#include "absl/container/inlined_vector.h"
+#include <algorithm>
+
 #include "absl/strings/str_cat.h"
-#include "absl/strings/str_join.h"
 #include "backends/cpu/allocator.h"
 #include "backends/cpu/bulk.h"
-#include "backends/cpu/kernel_loader.h"
+#include "backends/cpu/dispatch.h"
+#include "backends/cpu/tile_chain.h"
 #include "base/status.h"
-#include "kernels/abi.h"
 
 namespace shunter::cpu {
-namespace {
-
-shunter_argument ToAbi(const hal::Argument& argument, TiledGemm::Locate locate) {
-  shunter_argument result = {};
-  if (const auto* buffer = std::get_if<hal::BufferArgument>(&argument)) {
-    result.buffer = {locate(buffer->range), buffer->range.size};
-  } else if (const auto* i32 = std::get_if<int32_t>(&argument)) {
-    result.i32 = *i32;
-  } else if (const auto* i64 = std::get_if<int64_t>(&argument)) {
-    result.i64 = *i64;
-  } else if (const auto* f32 = std::get_if<float>(&argument)) {
-    result.f32 = *f32;
-  } else if (const auto* f64 = std::get_if<double>(&argument)) {
-    result.f64 = *f64;
-  }
-  return result;
-}
-
-// Workgroups are numbered with the first axis changing fastest.
-absl::Status RunWorkgroups(const LoadedKernel& kernel, shunter_call call, uint64_t begin,
-                           uint64_t end) {
-  call.workgroup[0] = begin % call.grid[0];
-  call.workgroup[1] = begin / call.grid[0] % call.grid[1];
-  call.workgroup[2] = begin / call.grid[0] / call.grid[1];
-  for (; begin < end; ++begin) {
-    if (const int32_t code = kernel.function(&call); code != 0) {
-      return absl::AbortedError(absl::StrCat("kernel ", Quote(kernel.name), " returned error ",
-                                             code, " in workgroup [",
-                                             absl::StrJoin(call.workgroup, ","), "]"));
-    }
-    for (int axis = 0; axis < 3 && ++call.workgroup[axis] == call.grid[axis]; ++axis) {
-      call.workgroup[axis] = 0;
-    }
-  }
-  return absl::OkStatus();
-}
-
-}  // namespace
 
 absl::StatusOr<std::unique_ptr<Executable>> Executable::Create(hal::Plan plan,
                                                                hal::Resources resources,
@@ -72,7 +34,14 @@ Executable::Executable(hal::Plan plan, hal::Resources resources, ThreadPool& poo
     : plan_(std::move(plan)),
       resources_(std::move(resources)),
       pool_(pool),
-      steps_(plan_.commands.size()) {}
+      steps_(plan_.commands.size()),
+      tiles_offset_((plan_.scratch_size + hal::kAlignment - 1) / hal::kAlignment * hal::kAlignment),
+      scratch_size_(plan_.scratch_size) {
+  for (const hal::TileChain& chain : plan_.chains) {
+    scratch_size_ =
+        std::max(scratch_size_, tiles_offset_ + CountThreads(chain) * chain.tile_scratch_size);
+  }
+}
 
 absl::Status Executable::Run(std::span<const hal::Span> bindings, std::byte* scratch) {
   const auto locate = [&](const hal::Range& range) -> std::byte* {
@@ -82,17 +51,27 @@ absl::Status Executable::Run(std::span<const hal::Span> bindings, std::byte* scr
         return AddressOf(bindings[range.index]) + range.offset;
       case hal::Range::Space::kWeight:
         return AddressOf({resources_.weights[range.index], range.offset, range.size});
-      default:
+      case hal::Range::Space::kScratch:
         return scratch + range.offset;
+      default:
+        // A chain places these.
+        return nullptr;
     }
   };
   const Time start = Clock::now();
+  auto chain = plan_.chains.begin();
   for (size_t i = 0; i < steps_.size(); ++i) {
-    const hal::Command& command = plan_.commands[i];
-    if (const absl::Status status = RunCommand(command, steps_[i], locate); !status.ok()) {
+    absl::Status status;
+    if (chain != plan_.chains.end() && chain->begin == i) {
+      status = RunChain(*chain, locate, scratch);
+      i = chain++->end - 1;
+    } else if (status = RunCommand(plan_.commands[i], steps_[i], locate); !status.ok()) {
+      status = WithContext(status, plan_.commands[i].label);
+    }
+    if (!status.ok()) {
       // A run that ends early can show that the plan is slow, but not that it is quick.
       pace_.Record(Clock::now() - start + kQuick);
-      return WithContext(status, plan_.label + ": " + command.label);
+      return WithContext(status, plan_.label);
     }
   }
   pace_.Record(Clock::now() - start);
@@ -102,7 +81,9 @@ absl::Status Executable::Run(std::span<const hal::Span> bindings, std::byte* scr
 absl::Status Executable::RunCommand(const hal::Command& command, Step& step,
                                     TiledGemm::Locate locate) {
   if (const auto* dispatch = std::get_if<hal::Dispatch>(&command.operation)) {
-    return RunDispatch(*dispatch, step, locate);
+    const BoundDispatch bound(*dispatch, resources_, locate);
+    return Spread(step, CountWorkgroups(*dispatch),
+                  [&](uint64_t begin, uint64_t end) { return bound.Run(begin, end); });
   }
   if (const auto* copy = std::get_if<hal::Copy>(&command.operation)) {
     CopyBytes(pool_, locate(copy->from), locate(copy->to), copy->to.size);
@@ -116,20 +97,19 @@ absl::Status Executable::RunCommand(const hal::Command& command, Step& step,
                 [&](uint64_t begin, uint64_t end) { return step.gemm->Run(begin, end, locate); });
 }
 
-absl::Status Executable::RunDispatch(const hal::Dispatch& dispatch, Step& step,
-                                     TiledGemm::Locate locate) {
-  absl::InlinedVector<shunter_argument, 16> arguments;
-  for (const hal::Argument& argument : dispatch.arguments)
-    arguments.push_back(ToAbi(argument, locate));
-  const auto& grid = dispatch.grid;
-  const shunter_call call = {.abi_version = SHUNTER_ABI_VERSION,
-                             .argument_count = static_cast<uint32_t>(arguments.size()),
-                             .arguments = arguments.data(),
-                             .grid = {grid[0], grid[1], grid[2]}};
-  const auto& kernel = static_cast<const LoadedKernel&>(*resources_.kernels[dispatch.kernel]);
-  return Spread(step, uint64_t{grid[0]} * grid[1] * grid[2], [&](uint64_t begin, uint64_t end) {
-    return RunWorkgroups(kernel, call, begin, end);
+absl::Status Executable::RunChain(const hal::TileChain& chain, TiledGemm::Locate locate,
+                                  std::byte* scratch) {
+  const uint64_t threads = CountThreads(chain);
+  ChainRun run(std::span(plan_.commands).subspan(chain.begin, chain.end - chain.begin), resources_,
+               locate, threads);
+  return Spread(steps_[chain.begin], threads, [&](uint64_t thread, uint64_t /*end*/) {
+    return run.Work(scratch + tiles_offset_ + thread * chain.tile_scratch_size);
   });
+}
+
+uint64_t Executable::CountThreads(const hal::TileChain& chain) const {
+  const auto& first = std::get<hal::Dispatch>(plan_.commands[chain.begin].operation);
+  return std::min<uint64_t>(pool_.width(), CountWorkgroups(first));
 }
 
 absl::Status Executable::Spread(Step& step, uint64_t count, ThreadPool::Body body) {

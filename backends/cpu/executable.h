@@ -15,7 +15,7 @@
 
 namespace shunter::cpu {
 
-// A plan whose commands run one after another, each spread over the pool. Thread-safe.
+// A plan whose commands and chains run one after another, each spread over the pool. Thread-safe.
 class Executable final : public hal::Executable {
  public:
   static absl::StatusOr<std::unique_ptr<Executable>> Create(hal::Plan plan,
@@ -26,10 +26,13 @@ class Executable final : public hal::Executable {
 
   const hal::Plan& plan() const { return plan_; }
 
+  // The plan's, and room for each thread's tiles.
+  uint64_t scratch_size() const { return scratch_size_; }
+
   // Whether the next run should take less than kQuick.
   bool quick() const { return pace_.quick(); }
 
-  // `scratch` holds the plan's scratch_size. Stops at the first command that fails.
+  // `scratch` holds scratch_size(). Stops at the first command that fails.
   absl::Status Run(std::span<const hal::Span> bindings, std::byte* scratch);
 
  private:
@@ -40,7 +43,8 @@ class Executable final : public hal::Executable {
   };
 
   absl::Status RunCommand(const hal::Command& command, Step& step, TiledGemm::Locate locate);
-  absl::Status RunDispatch(const hal::Dispatch& dispatch, Step& step, TiledGemm::Locate locate);
+  absl::Status RunChain(const hal::TileChain& chain, TiledGemm::Locate locate, std::byte* scratch);
+  uint64_t CountThreads(const hal::TileChain& chain) const;
   absl::Status Spread(Step& step, uint64_t count, ThreadPool::Body body);
 
   const hal::Plan plan_;
@@ -48,6 +52,9 @@ class Executable final : public hal::Executable {
   ThreadPool& pool_;
   // One per command.
   std::vector<Step> steps_;
+  // Where the threads' tiles start in the scratch.
+  const uint64_t tiles_offset_;
+  uint64_t scratch_size_;
   Pace pace_;
 };
 

@@ -61,7 +61,7 @@ bool Lane::IsQuick(std::span<const hal::Operation> operations) const {
   for (const hal::Operation& operation : operations) {
     if (const auto* run = std::get_if<hal::Run>(&operation)) {
       const auto& executable = static_cast<const Executable&>(*run->executable);
-      if (!executable.quick() || executable.plan().scratch_size > scratch_size()) return false;
+      if (!executable.quick() || executable.scratch_size() > scratch_size()) return false;
       ++runs;
     } else if (const auto* transfer = std::get_if<hal::Transfer>(&operation)) {
       bytes += transfer->to.size;
@@ -129,10 +129,10 @@ absl::Status Lane::Execute(std::span<const hal::Operation> operations) {
 
 absl::Status Lane::Execute(const hal::Run& run) {
   auto& executable = static_cast<Executable&>(*run.executable);
-  if (const hal::Plan& plan = executable.plan(); plan.scratch_size > scratch_size()) {
+  if (executable.scratch_size() > scratch_size()) {
     scratch_.reset();
-    auto larger = shared_.allocator.Allocate(plan.scratch_size);
-    if (!larger.ok()) return WithContext(larger.status(), plan.label + ": scratch");
+    auto larger = shared_.allocator.Allocate(executable.scratch_size());
+    if (!larger.ok()) return WithContext(larger.status(), executable.plan().label + ": scratch");
     scratch_ = *std::move(larger);
   }
   return executable.Run(run.bindings, scratch_ == nullptr ? nullptr : scratch_->data());

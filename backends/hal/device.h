@@ -46,6 +46,8 @@ struct Capabilities {
   bool gemm_f64 = true;
   // Its limits are tighter than the module format's, so CheckLimits is worth calling.
   bool has_limits = false;
+  // It runs a plan's TileChains.
+  bool chains_tiles = false;
 };
 
 struct DeviceInfo {

@@ -17,7 +17,7 @@
 namespace shunter::hal {
 
 struct Range {
-  enum class Space { kBinding, kWeight, kScratch };
+  enum class Space { kBinding, kWeight, kScratch, kTile };
 
   Space space = Space::kScratch;
   // Which binding (inputs, then outputs) or which weight. Scratch is one block, so 0.
@@ -37,6 +37,8 @@ struct View {
 struct BufferArgument {
   Range range;
   bool written = false;
+  // Unless it is 0, workgroup i touches only the ith piece of this size.
+  uint64_t tile = 0;
 };
 
 using Argument = std::variant<BufferArgument, int32_t, int64_t, float, double, std::nullptr_t>;
@@ -105,6 +107,19 @@ struct Command {
   std::vector<uint32_t> after;
 };
 
+// Consecutive dispatches with one grid, in which a workgroup needs only those of its own number to
+// have run. Only a device that chains tiles gets any.
+//
+// Ranges in Space::kTile belong to these. Of such a range only the running workgroup's piece
+// exists, in `tile_scratch_size` bytes of that workgroup's own. The piece starts at the range's
+// offset, and may be moved to anywhere in the same block of kAlignment bytes.
+struct TileChain {
+  // Places among the commands, from `begin` up to `end`.
+  uint32_t begin = 0;
+  uint32_t end = 0;
+  uint64_t tile_scratch_size = 0;
+};
+
 struct Plan {
   struct Binding {
     uint64_t size = 0;
@@ -119,6 +134,8 @@ struct Plan {
   std::vector<Binding> bindings;
   uint64_t scratch_size = 0;
   std::vector<Command> commands;
+  // In order.
+  std::vector<TileChain> chains;
 };
 
 }  // namespace shunter::hal

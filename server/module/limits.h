@@ -19,6 +19,8 @@ inline constexpr int kMaxWeights = 32768;
 inline constexpr int kMaxKernels = 16384;
 inline constexpr int kMaxCodesPerKernel = 32;
 inline constexpr int kMaxEntryPoints = 256;
+inline constexpr int kMaxFunctions = 1024;
+inline constexpr int kMaxImports = 256;
 inline constexpr int kMaxDimensions = 32;
 // Inputs and outputs are counted separately.
 inline constexpr int kMaxParameters = 256;
@@ -30,8 +32,13 @@ inline constexpr int kMaxArguments = 256;
 // Per program.
 inline constexpr int kMaxVariables = 256;
 inline constexpr uint32_t kMaxKeptBuffers = 1024;
-// Of `if` and `while` within each other.
+inline constexpr size_t kMaxHooks = 256;
+// Of `if`, `while` and splices, as they are written within each other.
 inline constexpr int kMaxNesting = 16;
+// Of the functions and splices that are under way at once.
+inline constexpr int kMaxCallDepth = 32;
+// A longer tile chain is cut in two.
+inline constexpr size_t kMaxChainBuffers = 256;
 
 inline constexpr int64_t kMaxGridAxis = INT32_MAX;
 inline constexpr int64_t kMaxWorkgroups = int64_t{1} << 48;

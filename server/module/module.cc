@@ -54,10 +54,15 @@ absl::Status Module::IndexManifest() {
     weights_.emplace(weight.name(), weights_.size());
   for (const v1::Kernel& kernel : manifest_.kernels())
     kernels_.emplace(kernel.name(), kernels_.size());
+  for (const v1::EntryPoint& declared : manifest_.functions()) {
+    ASSIGN_OR_RETURN(EntryPoint function, EntryPoint::Create(manifest_.name(), declared));
+    functions_.emplace(declared.name(), callable_.size());
+    callable_.push_back(std::move(function));
+  }
   std::set<std::string> targets;
   for (const v1::EntryPoint& declared : manifest_.entry_points()) {
     ASSIGN_OR_RETURN(EntryPoint entry_point, EntryPoint::Create(manifest_.name(), declared));
-    entry_points_.push_back(std::move(entry_point));
+    callable_.push_back(std::move(entry_point));
     if (declared.has_onnx()) targets.insert("cpu");
     for (const v1::Program& program : declared.programs()) {
       targets.insert(program.targets().begin(), program.targets().end());
@@ -67,24 +72,24 @@ absl::Status Module::IndexManifest() {
   return absl::OkStatus();
 }
 
-bool Module::has_onnx() const { return std::ranges::any_of(entry_points_, &EntryPoint::onnx); }
+bool Module::has_onnx() const { return std::ranges::any_of(entry_points(), &EntryPoint::onnx); }
 
 bool Module::RunsOn(std::string_view target, bool runs_onnx) const {
   return std::ranges::count(targets_, target) > 0 ||
-         (runs_onnx && std::ranges::all_of(entry_points_, &EntryPoint::onnx));
+         (runs_onnx && std::ranges::all_of(entry_points(), &EntryPoint::onnx));
 }
 
 absl::StatusOr<const EntryPoint*> Module::FindEntryPoint(std::string_view name) const {
-  if (name.empty() && entry_points_.size() == 1) return &entry_points_.front();
+  if (name.empty() && entry_points().size() == 1) return &entry_points().front();
   const std::string_view wanted = name.empty() ? "forward" : name;
-  for (const EntryPoint& entry_point : entry_points_) {
+  for (const EntryPoint& entry_point : entry_points()) {
     if (entry_point.manifest().name() == wanted) return &entry_point;
   }
   return absl::NotFoundError(absl::StrCat(
       "module ", Quote(manifest_.name()),
       name.empty() ? " needs the name of an entry point" : " has no entry point " + Quote(name),
       "; it has ",
-      absl::StrJoin(entry_points_, ", ", [](std::string* out, const EntryPoint& known) {
+      absl::StrJoin(entry_points(), ", ", [](std::string* out, const EntryPoint& known) {
         *out += known.manifest().name();
       })));
 }

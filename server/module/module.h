@@ -45,7 +45,14 @@ class Module {
   absl::StatusOr<const EntryPoint*> FindEntryPoint(std::string_view name) const;
 
   // In the manifest's order.
-  const std::vector<EntryPoint>& entry_points() const { return entry_points_; }
+  std::span<const EntryPoint> entry_points() const {
+    return functions_and_entry_points().subspan(manifest_.functions_size());
+  }
+  std::span<const EntryPoint> functions_and_entry_points() const { return callable_; }
+  // One that a Call of this module names.
+  const EntryPoint& FunctionNamed(std::string_view name) const {
+    return callable_[functions_.at(name)];
+  }
 
   // The mapped bytes of one of this manifest's Data messages.
   std::span<const std::byte> BytesOf(const v1::Data& data) const;
@@ -70,7 +77,8 @@ class Module {
   std::string id_;
   v1::Manifest manifest_;
   std::vector<std::string> targets_;
-  std::vector<EntryPoint> entry_points_;
+  std::vector<EntryPoint> callable_;
+  Index functions_;
   Index weights_;
   Index kernels_;
 };

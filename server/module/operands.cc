@@ -7,13 +7,14 @@
 namespace shunter::module {
 namespace {
 
-void AppendCommands(const google::protobuf::RepeatedPtrField<v1::Command>& block,
-                    std::vector<ListedCommand>& listed) {
-  for (const v1::Command& command : block) {
-    listed.push_back({&command, static_cast<int>(listed.size())});
-    AppendCommands(command.if_().then(), listed);
-    AppendCommands(command.if_().else_(), listed);
-    AppendCommands(command.while_().body(), listed);
+void AppendCommand(const v1::Command& command, std::vector<ListedCommand>& listed) {
+  listed.push_back({&command, static_cast<int>(listed.size())});
+  for (const auto* block :
+       {&command.if_().then(), &command.if_().else_(), &command.while_().body()}) {
+    for (const v1::Command& inner : *block) AppendCommand(inner, listed);
+  }
+  for (const v1::Splice& splice : command.call().splices()) {
+    for (const v1::Command& inner : splice.commands()) AppendCommand(inner, listed);
   }
 }
 
@@ -26,6 +27,12 @@ std::vector<Operand> OperandsOf(const v1::Command& command) {
   };
   const auto write = [&](const v1::View& view) {
     operands.push_back({.role = "out", .view = &view, .written = true});
+  };
+  const auto list = [&](const char* noun, const auto& views, bool written) {
+    for (int i = 0; i < views.size(); ++i) {
+      operands.push_back(
+          {.role = absl::StrCat(noun, " ", i), .view = &views[i], .written = written});
+    }
   };
   switch (command.operation_case()) {
     case v1::Command::kDispatch:
@@ -74,6 +81,14 @@ std::vector<Operand> OperandsOf(const v1::Command& command) {
     case v1::Command::kWhile:
       read("condition", command.while_().condition());
       break;
+    case v1::Command::kCall:
+      list("input", command.call().inputs(), false);
+      list("output", command.call().outputs(), true);
+      break;
+    case v1::Command::kHook:
+      list("read", command.hook().read(), false);
+      list("write", command.hook().write(), true);
+      break;
     case v1::Command::kRequire:
     case v1::Command::OPERATION_NOT_SET:
       break;
@@ -85,14 +100,33 @@ std::string ListedCommand::Label() const {
   if (!command->label().empty()) return command->label();
   const auto* field = v1::Command::descriptor()->FindFieldByNumber(command->operation_case());
   if (field == nullptr) return absl::StrCat("command ", number);
-  return absl::StrCat("command ", number, " (",
-                      command->has_dispatch() ? command->dispatch().kernel() : field->name(), ")");
+  const std::string& what = command->has_dispatch() ? command->dispatch().kernel()
+                            : command->has_call()   ? command->call().function()
+                                                    : field->name();
+  return absl::StrCat("command ", number, " (", what, ")");
 }
 
 std::vector<ListedCommand> ListCommands(const v1::Program& program) {
   std::vector<ListedCommand> listed;
-  AppendCommands(program.commands(), listed);
+  for (const v1::Command& command : program.commands()) AppendCommand(command, listed);
   return listed;
+}
+
+std::vector<ListedCommand> ListCommands(const v1::Command& command) {
+  std::vector<ListedCommand> listed;
+  AppendCommand(command, listed);
+  return listed;
+}
+
+std::vector<ListedCommand> ListOuterCommands(
+    const google::protobuf::RepeatedPtrField<v1::Command>& block) {
+  std::vector<ListedCommand> outer;
+  int number = 0;
+  for (const v1::Command& command : block) {
+    outer.push_back({&command, number});
+    number += static_cast<int>(ListCommands(command).size());
+  }
+  return outer;
 }
 
 bool ListsTarget(const v1::Program& program, std::string_view target) {

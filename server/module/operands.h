@@ -32,6 +32,12 @@ struct ListedCommand {
 
 // At any depth, numbered in the order in which they are written.
 std::vector<ListedCommand> ListCommands(const v1::Program& program);
+// The command itself, and those within it.
+std::vector<ListedCommand> ListCommands(const v1::Command& command);
+
+// Leaves out the commands within others, and their numbers.
+std::vector<ListedCommand> ListOuterCommands(
+    const google::protobuf::RepeatedPtrField<v1::Command>& block);
 
 bool ListsTarget(const v1::Program& program, std::string_view target);
 

@@ -1,10 +1,7 @@
-// Turns a module into what one device needs.
+// Turns an entry point at one shape into what a device runs.
 #pragma once
 
-#include <cstddef>
 #include <cstdint>
-#include <optional>
-#include <span>
 #include <string_view>
 #include <vector>
 
@@ -15,21 +12,15 @@
 
 namespace shunter::module {
 
-inline constexpr char kNoOnnxHere[] =
-    "an ONNX model runs on cpu devices, and on cuda devices only if SHUNTER_ONNXRUNTIME names the "
-    "library of onnxruntime-gpu 1.32 or later";
+// The device that a plan is for.
+struct Target {
+  static Target Of(const hal::DeviceInfo& device) {
+    return {device.target, device.capabilities.chains_tiles};
+  }
 
-// The kernels and weights that a target's programs name, at their places in the manifest, which are
-// the indices that plans use. The bytes point into the Module.
-struct Needs {
-  std::vector<std::optional<hal::KernelSource>> kernels;
-  std::vector<std::optional<std::span<const std::byte>>> weights;
-  std::vector<std::pair<const EntryPoint*, hal::ModelSource>> models;
+  std::string_view name;
+  bool chains_tiles = false;
 };
-
-// FAILED_PRECONDITION if the module has no program for the device, or uses a library call that the
-// device lacks. INVALID_ARGUMENT if the device would be given bad SPIR-V.
-absl::StatusOr<Needs> ListNeeds(const Module& module, const hal::DeviceInfo& device);
 
 // The program that a call runs. Null if nothing need run: every output is empty, and no value
 // could fail the call.
@@ -63,12 +54,13 @@ struct StagePlan {
   HostStep step;
 };
 
-// Evaluates the stage, checks every range, lays out scratch by lifetime and finds the dependencies.
+// Evaluates the stage and the functions that it calls, checks every range, lays out scratch by
+// lifetime and finds the dependencies.
 absl::StatusOr<StagePlan> PlanStage(const Module& module, const EntryPoint& entry_point,
-                                    const CallLayout& layout, const StageAt& at);
+                                    const CallLayout& layout, const StageAt& at, Target target);
 
 // Chooses the program and plans its one stage. FAILED_PRECONDITION if it has host steps.
 absl::StatusOr<hal::Plan> MakePlan(const Module& module, const EntryPoint& entry_point,
-                                   const CallLayout& layout, std::string_view target);
+                                   const CallLayout& layout, Target target);
 
 }  // namespace shunter::module

@@ -117,7 +117,11 @@ class Cutter {
         AddWhile(listed);
       } else {
         script_.stages.back().commands.push_back(listed);
-        for (const Operand& operand : OperandsOf(command)) Note(operand.buffer(), false);
+        const std::vector<ListedCommand> with_splices = ListCommands(command);
+        count_ += static_cast<int>(with_splices.size()) - 1;
+        for (const ListedCommand& each : with_splices) {
+          for (const Operand& operand : OperandsOf(*each.command)) Note(operand.buffer(), false);
+        }
       }
     }
   }
@@ -165,6 +169,8 @@ class Cutter {
     ++loops_;
     Declare(listed.command->while_().scratch());
     Add(listed.command->while_().body());
+    for (const v1::Scratch& scratch : listed.command->while_().scratch())
+      places_.erase(scratch.name());
     --loops_;
     const uint32_t last_test = Test(listed, body);
     script_.stages[last_test].repeats = true;
@@ -202,7 +208,7 @@ class Cutter {
   Script& script_;
   const uint32_t dimensions_;
   std::vector<Use> uses_;
-  // In `uses_`, of the latest declaration of each name.
+  // In `uses_`, of the scratch that is in scope.
   absl::flat_hash_map<std::string_view, size_t> places_;
   int loops_ = 0;
   int count_ = 0;
@@ -216,15 +222,17 @@ Script Script::Of(const EntryPoint& entry_point, const v1::Program& program) {
     Cutter(script).Cut();
     return script;
   }
-  Stage& stage = script.stages.emplace_back(Stage{ListCommands(program)});
+  Stage& stage = script.stages.emplace_back(Stage{ListOuterCommands(program.commands())});
   for (const v1::Scratch& scratch : program.scratch()) stage.scratch.push_back({&scratch});
   return script;
 }
 
+bool IsHostStep(const v1::Command& command) {
+  return command.has_read() || command.has_if_() || command.has_while_();
+}
+
 bool HasHostSteps(const v1::Program& program) {
-  return std::ranges::any_of(program.commands(), [](const v1::Command& command) {
-    return command.has_read() || command.has_if_() || command.has_while_();
-  });
+  return std::ranges::any_of(program.commands(), IsHostStep);
 }
 
 bool HasLoop(const v1::Program& program) {

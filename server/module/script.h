@@ -55,7 +55,8 @@ struct Script {
   uint32_t kept_buffers = 0;
 };
 
-// Whether it has a `read`, an `if` or a `while`.
+// Whether it is, or has, a `read`, an `if` or a `while`.
+bool IsHostStep(const v1::Command& command);
 bool HasHostSteps(const v1::Program& program);
 
 bool HasLoop(const v1::Program& program);

@@ -102,7 +102,7 @@ absl::Status CheckProgram(const Module& module, const v1::Program& program,
 
 absl::StatusOr<SpirvInterfaces> CheckSpirvKernels(const Module& module) {
   ASSIGN_OR_RETURN(Signatures signatures, ReadSignatures(module));
-  for (const EntryPoint& entry_point : module.entry_points()) {
+  for (const EntryPoint& entry_point : module.functions_and_entry_points()) {
     for (const v1::Program& program : entry_point.manifest().programs()) {
       if (!ListsTarget(program, "vulkan")) continue;
       RETURN_IF_ERROR(WithContext(CheckProgram(module, program, signatures), entry_point.label()));

@@ -16,6 +16,7 @@
 #include "server/module/container.h"
 #include "server/module/entry_point.h"
 #include "server/module/expression.h"
+#include "server/module/functions.h"
 #include "server/module/invalid.h"
 #include "server/module/library_call.h"
 #include "server/module/limits.h"
@@ -118,6 +119,10 @@ class Verifier {
     RETURN_IF_ERROR(Each(manifest.kernels(),
                          {"kernel", v1::Manifest::kKernelsFieldNumber, 0, kMaxKernels},
                          &Verifier::CheckKernel));
+    if (!manifest.imports().empty()) return Invalid("only a text manifest may have imports");
+    RETURN_IF_ERROR(Each(manifest.functions(),
+                         {"function", v1::Manifest::kFunctionsFieldNumber, 0, kMaxFunctions},
+                         &Verifier::CheckFunction));
     return Each(manifest.entry_points(),
                 {"entry point", v1::Manifest::kEntryPointsFieldNumber, 1, kMaxEntryPoints},
                 &Verifier::CheckEntryPoint);
@@ -153,6 +158,7 @@ class Verifier {
       if (const absl::Status status = (this->*check)(items[i]); !status.ok()) {
         std::string name;
         if constexpr (requires { items[i].name(); }) name = items[i].name();
+        if constexpr (std::is_same_v<Item, v1::Splice>) name = items[i].hook();
         if constexpr (requires { items[i].label(); }) name = items[i].label();
         return WithContext(
             status, absl::StrCat(list.noun, " ", name.empty() ? absl::StrCat(i) : Quote(name)));
@@ -207,6 +213,11 @@ class Verifier {
                    code.architecture());
   }
 
+  absl::Status CheckFunction(const v1::EntryPoint& function) {
+    RETURN_IF_ERROR(CheckEntryPoint(function));
+    return functions_.Add(function);
+  }
+
   absl::Status CheckEntryPoint(const v1::EntryPoint& entry_point) {
     using Fields = v1::EntryPoint;
     RETURN_IF_ERROR(CheckPublicName(entry_point.name()));
@@ -235,7 +246,7 @@ class Verifier {
     }
     Forget(entry_point.inputs());
     Forget(entry_point.outputs());
-    return absl::OkStatus();
+    return functions_.HooksOf(entry_point).status();
   }
 
   // Of a dimension or a variable.
@@ -323,7 +334,7 @@ class Verifier {
                           const RepeatedPtrField<v1::Scratch>& scratch = {},
                           int scratch_field = 0) {
     if (std::cmp_greater(blocks_.size(), kMaxNesting)) {
-      return Invalid("`if` and `while` are nested past the limit of ", kMaxNesting);
+      return Invalid("`if`, `while` and splices are nested past the limit of ", kMaxNesting);
     }
     RETURN_IF_ERROR(CheckCount("command", counts_.commands += commands.size(), 0, kMaxCommands));
     RETURN_IF_ERROR(
@@ -402,10 +413,50 @@ class Verifier {
     return absl::OkStatus();
   }
 
+  absl::Status CheckCall(const v1::Call& call) {
+    RETURN_IF_ERROR(functions_.CheckCall(call, *program_));
+    path_.push_back({v1::Command::kCallFieldNumber, -1});
+    RETURN_IF_ERROR(Each(call.splices(), {"splice", v1::Call::kSplicesFieldNumber, 0, kMaxHooks},
+                         &Verifier::CheckSplice));
+    path_.pop_back();
+    return absl::OkStatus();
+  }
+
+  absl::Status CheckSplice(const v1::Splice& splice) {
+    using Fields = v1::Splice;
+    const size_t outer_names = names_.size();
+    RETURN_IF_ERROR(CheckCount("dimension", splice.dimensions_size(), 0, kMaxDimensions));
+    for (const std::string& name : splice.dimensions()) {
+      RETURN_IF_ERROR(WithContext(DeclareName(name), "dimension " + Quote(name)));
+    }
+    RETURN_IF_ERROR(Each(splice.read(), {"read", Fields::kReadFieldNumber, 0, kMaxParameters},
+                         &Verifier::CheckInput));
+    RETURN_IF_ERROR(Each(splice.write(), {"write", Fields::kWriteFieldNumber, 0, kMaxParameters},
+                         &Verifier::CheckOutput));
+    RETURN_IF_ERROR(CheckSpliceAlone(splice));
+    RETURN_IF_ERROR(CheckBlock(splice.commands(), Fields::kCommandsFieldNumber, splice.scratch(),
+                               Fields::kScratchFieldNumber));
+    Forget(splice.read());
+    Forget(splice.write());
+    names_.resize(outer_names);
+    return absl::OkStatus();
+  }
+
+  absl::Status CheckHook(const v1::Hook& hook) const {
+    RETURN_IF_ERROR(CheckPublicName(hook.name()));
+    RETURN_IF_ERROR(CheckCount("read", hook.read_size(), 0, kMaxParameters));
+    return CheckCount("write", hook.write_size(), 0, kMaxParameters);
+  }
+
   absl::Status CheckCommand(const v1::Command& command) {
     RETURN_IF_ERROR(CheckText("label", command.label()));
     for (const Operand& operand : OperandsOf(command)) {
       RETURN_IF_ERROR(WithContext(CheckOperand(operand), operand.role));
+      // A hook may stay empty.
+      if (operand.written && !command.has_hook()) buffers_.at(operand.buffer()).written = true;
+      if ((command.has_call() || command.has_hook()) && !operand.view->strides().empty()) {
+        return Invalid(operand.role, " has strides, but must be dense");
+      }
     }
     switch (command.operation_case()) {
       case v1::Command::OPERATION_NOT_SET:
@@ -425,6 +476,10 @@ class Verifier {
         return CheckIf(command.if_());
       case v1::Command::kWhile:
         return CheckWhile(command.while_());
+      case v1::Command::kCall:
+        return CheckCall(command.call());
+      case v1::Command::kHook:
+        return CheckHook(command.hook());
       default:
         return VerifyLibraryCall(command);
     }
@@ -442,7 +497,6 @@ class Verifier {
       return Invalid(Quote(operand.buffer()), " is ", buffer.kind,
                      "; only outputs and scratch can be written");
     }
-    buffer.written |= operand.written;
     RETURN_IF_ERROR(CheckSizeIsKnown(buffer));
     if (operand.range != nullptr) {
       RETURN_IF_ERROR(CheckOptionalExpression("offset", operand.range->offset()));
@@ -485,6 +539,11 @@ class Verifier {
           (argument.has_null() && !argument.null())) {
         return Invalid(what, " has no value");
       }
+      if (argument.tile().empty()) continue;
+      if (!argument.has_read() && !argument.has_write()) {
+        return Invalid(what, " has a tile, which is only for `read` and `write`");
+      }
+      RETURN_IF_ERROR(CheckExpression(what + ": tile", argument.tile()));
     }
     return absl::OkStatus();
   }
@@ -492,7 +551,9 @@ class Verifier {
   std::vector<Step>& path_;
   const v1::Manifest* manifest_ = nullptr;
   absl::flat_hash_map<std::string_view, const v1::Kernel*> kernels_;
+  // With the functions.
   std::set<std::string_view> entry_points_;
+  Functions functions_;
   // The weights, and the buffers of the entry point and program being checked.
   absl::flat_hash_map<std::string_view, Buffer> buffers_;
 

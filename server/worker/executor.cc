@@ -3,6 +3,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "proto/ipc/status_message.h"
+#include "server/module/needs.h"
 #include "server/module/planner.h"
 #include "server/worker/validator.h"
 

@@ -33,6 +33,7 @@ class Outliner {
     for (const module::ListedCommand& listed : module::ListCommands(program)) {
       const module::v1::Command& command = *listed.command;
       AddScratch(command.while_().scratch());
+      for (const module::v1::Splice& splice : command.call().splices()) AddBuffersOf(splice);
       if (!command.has_dispatch()) continue;
       hal::Dispatch dispatch = OutlineDispatch(command.dispatch());
       if (std::ranges::count(dispatch.grid, 0) != 0) continue;
@@ -46,6 +47,13 @@ class Outliner {
     for (const module::v1::Scratch& scratch : declared) {
       buffers_[scratch.name()] = {.size = ConstantOf(scratch.size()).value_or(0)};
     }
+  }
+
+  // Two splices may use one name, so nothing is known of these.
+  void AddBuffersOf(const module::v1::Splice& splice) {
+    for (const v1::Parameter& tensor : splice.read()) buffers_[tensor.name()] = {};
+    for (const v1::Parameter& tensor : splice.write()) buffers_[tensor.name()] = {};
+    for (const module::v1::Scratch& scratch : splice.scratch()) buffers_[scratch.name()] = {};
   }
 
   // A negative value is left for the planner to refuse.
@@ -115,7 +123,7 @@ absl::Status CheckLimitsAtLoad(hal::Device& device, const module::Module& module
                                const hal::Resources& resources) {
   if (!device.info().capabilities.has_limits) return absl::OkStatus();
   const std::string& target = device.info().target;
-  for (const module::EntryPoint& entry_point : module.entry_points()) {
+  for (const module::EntryPoint& entry_point : module.functions_and_entry_points()) {
     if (entry_point.onnx()) continue;
     const std::optional<Shape> dimensions = FindOnlyShape(entry_point);
     if (dimensions &&
@@ -124,7 +132,8 @@ absl::Status CheckLimitsAtLoad(hal::Device& device, const module::Module& module
       // any.
       const auto layout = entry_point.LayoutAt(*dimensions);
       if (!layout.ok()) continue;
-      const auto plan = module::MakePlan(module, entry_point, *layout, target);
+      const auto plan =
+          module::MakePlan(module, entry_point, *layout, module::Target::Of(device.info()));
       if (plan.ok()) RETURN_IF_ERROR(device.CheckLimits(*plan, resources));
       continue;
     }

@@ -3,6 +3,7 @@
 #include <map>
 
 #include "base/status.h"
+#include "server/module/needs.h"
 #include "server/worker/load_limits.h"
 
 namespace shunter::worker {
@@ -89,8 +90,8 @@ std::shared_ptr<Eventual<Program>> ProgramCache::FindProgram(
       key, module, interest, kind,
       [&device = device_, &entry_point, layout](Program& program) -> absl::Status {
         const LoadedModule& loaded = *program.module;
-        ASSIGN_OR_RETURN(hal::Plan plan,
-                         module::MakePlan(*loaded.file, entry_point, layout, device.info().target));
+        ASSIGN_OR_RETURN(hal::Plan plan, module::MakePlan(*loaded.file, entry_point, layout,
+                                                          module::Target::Of(device.info())));
         ASSIGN_OR_RETURN(program.executable, device.Prepare(std::move(plan), loaded.resources));
         return absl::OkStatus();
       });
@@ -108,7 +109,8 @@ std::shared_ptr<Eventual<Program>> ProgramCache::FindStage(
               [&device = device_, &entry_point, layout, at](Program& program) -> absl::Status {
                 const LoadedModule& loaded = *program.module;
                 ASSIGN_OR_RETURN(module::StagePlan planned,
-                                 module::PlanStage(*loaded.file, entry_point, layout, at));
+                                 module::PlanStage(*loaded.file, entry_point, layout, at,
+                                                   module::Target::Of(device.info())));
                 program.step = std::move(planned.step);
                 if (planned.plan.commands.empty()) return absl::OkStatus();
                 ASSIGN_OR_RETURN(program.executable,

@@ -120,6 +120,14 @@ class Emulator:
     def _fill(self, call):
         self._range(call["to"]).zero_()
 
+    def _hook(self, call):
+        view = call["write"]
+        shape, elements = self._numbers(view["shape"]), self._range(view).view(DTYPES[view["type"]])
+        self.splice(call["name"], elements[: math.prod(shape)].view(shape))
+
+    def splice(self, name, tensor):
+        """A test may replace this, to change a hook's tensor in place."""
+
     def _gemm(self, call):
         a, b, bias = self._read(call, "a", "b", "bias")
         assert all(1 in self._numbers(call[role]["strides"][-2:]) for role in "ab")

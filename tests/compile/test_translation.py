@@ -6,7 +6,7 @@ from torch import nn
 
 from tests.compile.emulator import Emulator
 from tests.support.networks import Apply, Case, network
-from tests.support.small_models import SMALL_MODELS
+from tests.support.small_models import SMALL_MODELS, hooked_layers
 
 
 @pytest.fixture
@@ -48,6 +48,15 @@ def test_only_a_mask_that_is_causal_at_every_length_becomes_the_flag(emulate):
     padding, triangle, window, additive, flagged = (("bias" in c, c["causal"]) for c in calls)
     assert padding == window == additive == (True, False)
     assert triangle == flagged == (False, True)
+
+
+def test_a_hook_changes_its_own_result_and_nothing_else(emulate):
+    module, reached = emulate(SMALL_MODELS["empty_hooks"]), []
+    module.splice = lambda name, tensor: (reached.append(name), tensor.copy_(tensor.flip(1) * 2))
+    changed = hooked_layers(lambda tensor, _: tensor.flip(1) * 2)
+    changed.check(changed.model(), module)
+    assert set(reached) == {"input", "turned", "hidden"}
+    assert not module.commands("copy")
 
 
 def test_most_specific_program_is_chosen(emulate):

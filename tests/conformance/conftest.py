@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 import shunter
 
-from tests.conformance import flow_manifests, manifests
+from tests.conformance import flow_manifests, manifests, program_manifests
 from tests.conformance.calls import Call, invoke, submit
 from tests.support import vulkan
 from tests.support.daemon import Daemon
@@ -104,7 +104,7 @@ def call(request: pytest.FixtureRequest, client: shunter.Daemon, device: str) ->
 @pytest.fixture(scope="session")
 def module_files(tmp_path_factory: pytest.TempPathFactory) -> dict[str, Path]:
     texts = {"general": manifests.GENERAL, "gemm": manifests.GEMM, "cpu_only": manifests.CPU_ONLY}
-    texts["flow"] = flow_manifests.FLOW
+    texts |= {"flow": flow_manifests.FLOW, "programs": program_manifests.PROGRAMS}
     return {
         name: pack(tmp_path_factory.mktemp(name), text, manifests.FILES)
         for name, text in texts.items()
@@ -132,6 +132,11 @@ def gemm(client: shunter.Daemon, module_files: dict[str, Path]) -> shunter.Model
 @pytest.fixture
 def flow(client: shunter.Daemon, module_files: dict[str, Path]) -> shunter.Model:
     return _published(client, module_files["flow"], "conformance-flow")
+
+
+@pytest.fixture
+def programs(client: shunter.Daemon, module_files: dict[str, Path]) -> shunter.Model:
+    return _published(client, module_files["programs"], "conformance-programs")
 
 
 @pytest.fixture

@@ -331,4 +331,4 @@ def test_a_weight_of_another_type_than_its_view_is_refused(project):
     project.edit("    commands {", f"commands {{ gemm {{ {' '.join(views)} }} }} commands {{")
     project.pack()
     np.save(project.manifest.with_name("factor.npy"), np.float64([2.5]))
-    assert 'weight "factor" holds f64, but a library call reads it as f32' in project.refusal()
+    assert 'weight "factor" holds f64, but a command reads it as f32' in project.refusal()

@@ -58,6 +58,8 @@ void VisitRanges(const hal::Command& command, const auto& check) {
 void CheckPlan(const Module& module, const hal::Plan& plan) {
   const auto check = [&](const hal::Range& range, const auto& shape, const auto& strides,
                          uint64_t element) {
+    // CheckTiles sees to these.
+    if (range.space == hal::Range::Space::kTile) return;
     uint64_t size = plan.scratch_size;
     if (range.space == hal::Range::Space::kBinding) size = plan.bindings.at(range.index).size;
     if (range.space == hal::Range::Space::kWeight) {
@@ -75,15 +77,31 @@ void CheckPlan(const Module& module, const hal::Plan& plan) {
   }
 }
 
+void CheckTiles(const hal::Plan& plan) {
+  for (const hal::TileChain& chain : plan.chains) {
+    for (uint32_t index = chain.begin; index < chain.end; ++index) {
+      for (const auto& argument :
+           std::get<hal::Dispatch>(plan.commands.at(index).operation).arguments) {
+        const auto* buffer = std::get_if<hal::BufferArgument>(&argument);
+        if (buffer == nullptr || buffer->range.space != hal::Range::Space::kTile) continue;
+        const uint64_t latest_start = buffer->range.offset | (hal::kAlignment - 1);
+        EXPECT_LE(latest_start + std::min(buffer->tile, buffer->range.size),
+                  chain.tile_scratch_size);
+      }
+    }
+  }
+}
+
 void PlanStages(const Module& module, const EntryPoint& entry_point, const CallLayout& layout,
-                const v1::Program& program) {
+                const v1::Program& program, Target target) {
   const Script script = Script::Of(entry_point, program);
   StageAt at = {&script, 0, layout.dimensions};
   at.values.resize(script.names.size(), 2);
   for (; at.stage < script.stages.size(); ++at.stage) {
-    const absl::StatusOr<StagePlan> planned = PlanStage(module, entry_point, layout, at);
+    const absl::StatusOr<StagePlan> planned = PlanStage(module, entry_point, layout, at, target);
     if (!planned.ok()) continue;
     CheckPlan(module, planned->plan);
+    CheckTiles(planned->plan);
     for (const hal::View& fetch : planned->step.fetches) {
       EXPECT_EQ(fetch.range.space, hal::Range::Space::kBinding);
       EXPECT_EQ(fetch.range.size, SizeOf(fetch.type));
@@ -108,7 +126,10 @@ void PlanEverything(const Module& module) {
         const absl::StatusOr<CallLayout> layout = entry_point.LayoutAt(dimensions);
         if (!layout.ok()) continue;
         const v1::Program* program = ChooseProgram(entry_point, *layout, target).value_or(nullptr);
-        if (program != nullptr) PlanStages(module, entry_point, *layout, *program);
+        if (program == nullptr) continue;
+        for (const bool chains_tiles : {false, true}) {
+          PlanStages(module, entry_point, *layout, *program, {target, chains_tiles});
+        }
       }
     }
   }
@@ -132,7 +153,10 @@ std::vector<std::string> Seeds() {
   return {seed(kFile, BuildBytes(EveryCommand())),
           seed(kBinaryManifest, Build(EveryCommand()).value()->manifest().SerializeAsString()),
           seed(kBinaryManifest, Build(EveryHostStep()).value()->manifest().SerializeAsString()),
-          seed(kTextManifest, EveryCommand()), seed(kTextManifest, EveryHostStep())};
+          seed(kTextManifest, EveryCommand()),
+          seed(kTextManifest, EveryHostStep()),
+          seed(kTextManifest, EveryCall()),
+          seed(kBinaryManifest, Build(EveryCall()).value()->manifest().SerializeAsString())};
 }
 
 }  // namespace

@@ -6,12 +6,12 @@ import subprocess
 import numpy as np
 import pytest
 import torch
-from shunter.compile import from_triton
+from shunter.compile import Builder, from_torch, from_triton
 
 from tests.support import triton_kernels
 from tests.support.gpu import check_on_gpu, loaded, needs_gpu
 from tests.support.networks import Apply, Case, relative_error
-from tests.support.small_models import SMALL_MODELS
+from tests.support.small_models import SMALL_MODELS, hooked_layers
 
 pytestmark = needs_gpu
 
@@ -19,6 +19,20 @@ pytestmark = needs_gpu
 @pytest.mark.parametrize("name", SMALL_MODELS)
 def test_small_model_matches_pytorch(name, shared_daemon, tmp_path):
     check_on_gpu(SMALL_MODELS[name], shared_daemon, tmp_path)
+
+
+def test_one_compiled_model_fills_the_hooks_of_another(shared_daemon, tmp_path):
+    hooked, changed = SMALL_MODELS["empty_hooks"], hooked_layers(lambda x, _: x.flip(1) * 2)
+    model = hooked.compile(hooked.model(), tmp_path / "model.shunt")
+    sizes = {"rows": (1, 32), "columns": (1, 32)}
+    change = Apply(lambda x: x.flip(1) * 2)
+    path = from_torch(change, torch.randn(3, 5), tmp_path / "change.shunt", dimensions=sizes)
+    b = Builder(hooked.dimensions)
+    hooks = dict.fromkeys(["input", "turned", "hidden"], lambda x: b.call(path, x, out=x))
+    for name, value in b.call(model, b.input("x", "f32", ["batch", 16]), hooks=hooks).items():
+        b.output(name, value)
+    with loaded(shared_daemon, b.save(tmp_path / "whole.shunt")) as module:
+        changed.check(changed.model(), module, "cuda")
 
 
 def test_long_scan_matches_pytorch_on_every_call(shared_daemon, tmp_path):

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from shunter.compile import CompileError, from_torch
+from shunter.compile import CompileError, from_torch, hook
 from torch import nn
 
 TARGETS = ["cpu", "vulkan"]
@@ -66,3 +66,12 @@ def test_a_size_that_depends_on_data_is_refused(path):
 
     with pytest.raises(CompileError, match="nonzero"):
         from_torch(Positive(), torch.ones(3), path, targets=TARGETS)
+
+
+def test_a_hook_is_refused_by_name(path):
+    class Hooked(nn.Module):
+        def forward(self, x):
+            return hook(x + 1, "middle")
+
+    with pytest.raises(CompileError, match=r"shunter\.hook"):
+        from_torch(Hooked(), torch.ones(3), path, targets=TARGETS)

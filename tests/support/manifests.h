@@ -11,6 +11,7 @@
 #include "base/file.h"
 #include "google/protobuf/text_format.h"
 #include "server/module/container.h"
+#include "server/module/needs.h"
 #include "server/module/planner.h"
 #include "server/module/writer.h"
 #include "tests/support/status_matchers.h"
@@ -112,6 +113,40 @@ inline std::string EveryHostStep() {
       then { fill { to { buffer: "y" } } } } })text");
 }
 
+// A function with a hook, which the entry point fills, and a tile chain across the two.
+inline std::string EveryCall() {
+  const std::string whole = R"(type: F32 shape: ["n", "8"])";
+  return WithProgram(R"text(
+    scratch { name: "s" size: "n * 32" }
+    commands { call { function: "f"
+      inputs { buffer: "x" )text" +
+                     whole + R"text( }
+      outputs { buffer: "s" )text" +
+                     whole + R"text( }
+      splices { hook: "h" dimensions: "count"
+        write { name: "v" type: F32 shape: "count" }
+        commands { label: "own" dispatch { kernel: "k" grid: "count / 8"
+          arguments { write { buffer: "v" } tile: "32" }
+          arguments { i32: "count + n" } } } } } }
+    commands { copy { from { buffer: "s" } to { buffer: "y" } } })text") +
+         R"text(
+    functions {
+      name: "f"
+      dimensions { name: "rows" min: 1 max: 100 }
+      inputs { name: "a" type: F32 shape: ["rows", "8"] }
+      outputs { name: "b" type: F32 shape: ["rows", "8"] }
+      programs { targets: "cuda"
+        scratch { name: "s" size: "rows * 32" }
+        commands { dispatch { kernel: "k" grid: "rows"
+          arguments { read { buffer: "a" } tile: "32" }
+          arguments { write { buffer: "s" } tile: "32" } } }
+        commands { hook { name: "h" write { buffer: "s" type: F32 shape: "rows * 8" } } }
+        commands { dispatch { kernel: "k" grid: "rows"
+          arguments { read { buffer: "s" } tile: "32" }
+          arguments { read { buffer: "w" } }
+          arguments { write { buffer: "b" } tile: "32" } } } } })text";
+}
+
 // Every kind of command for a device, once.
 inline std::string EveryCommand() {
   return WithProgram(R"text(
@@ -140,7 +175,7 @@ inline std::string EveryCommand() {
 }
 
 inline absl::StatusOr<hal::Plan> PlanAt(const Module& module, const Shape& dimensions,
-                                        std::string_view target = "cuda") {
+                                        Target target = {"cuda"}) {
   const EntryPoint& entry_point = module.entry_points().front();
   ASSIGN_OR_RETURN(const CallLayout layout, entry_point.LayoutAt(dimensions));
   return MakePlan(module, entry_point, layout, target);

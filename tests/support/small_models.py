@@ -3,6 +3,7 @@
 import dataclasses
 
 import torch
+from shunter.compile import hook
 from torch import nn
 from torch.nn import functional
 
@@ -82,6 +83,19 @@ def _product_parts():
     return nn.Linear(16, 24), nn.Linear(24, 16), nn.Parameter(torch.randn(16, 5))
 
 
+def hooked_layers(change):
+    """With `change` in place of each hook. What a hook was given is used again, unchanged."""
+
+    def forward(first, second, x):
+        hidden = first(change(x, "input"))
+        turned = change(hidden.relu().T, "turned")
+        return second(change(hidden, "hidden")) + hidden[:, :16] + x, turned
+
+    return Case(
+        lambda: Apply(forward, *_product_parts()[:2]), _normal(16), BATCH, BATCHES, torch.float32
+    )
+
+
 _ENCODER = Case(
     lambda: nn.TransformerEncoderLayer(32, 2, 64, batch_first=True), _normal(32), TEXT, TEXTS
 )
@@ -139,5 +153,6 @@ SMALL_MODELS = {
     "specialized": dataclasses.replace(
         _ENCODER, options={"specialize": [{"batch": 1}, {"batch": 1, "sequence": 16}]}
     ),
+    "empty_hooks": hooked_layers(hook),
     "fixed_shapes": Case(lambda: nn.Linear(7, 3), _normal(1, 7), {}, [()], torch.float32),
 }

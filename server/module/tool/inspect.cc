@@ -11,6 +11,7 @@
 #include "nlohmann/json.hpp"
 #include "server/module/code.h"
 #include "server/module/container.h"
+#include "server/module/functions.h"
 #include "server/module/operands.h"
 
 namespace shunter::module {
@@ -47,7 +48,14 @@ uint64_t StoredWeightBytes(const v1::Manifest& manifest) {
   return total;
 }
 
-std::string Describe(const v1::EntryPoint& entry_point) {
+// The manifest has been verified, so nothing here fails.
+Functions FunctionsOf(const v1::Manifest& manifest) {
+  Functions functions;
+  for (const v1::EntryPoint& each : manifest.functions()) functions.Add(each).IgnoreError();
+  return functions;
+}
+
+std::string Describe(const v1::EntryPoint& entry_point, const Hooks& hooks) {
   std::string text = absl::StrCat("\nentry point ", entry_point.name(), "\n");
   const auto line = [&](const char* key, const std::string& value) {
     absl::StrAppendFormat(&text, "  %-10s %s\n", key, value);
@@ -64,6 +72,7 @@ std::string Describe(const v1::EntryPoint& entry_point) {
   }
   list("input", entry_point.inputs());
   list("output", entry_point.outputs());
+  for (const auto& [name, hook] : hooks) line("hook", hook->name() + ": " + DescribeTensors(*hook));
   if (entry_point.has_onnx()) line("program", "cpu: ONNX Runtime");
   for (const v1::Program& program : entry_point.programs()) {
     line("program",
@@ -92,7 +101,25 @@ Json ToJson(const Parameters& parameters) {
   return list;
 }
 
-Json ToJson(const v1::EntryPoint& entry_point) {
+Json ToJson(const google::protobuf::RepeatedPtrField<v1::View>& views) {
+  Json list = Json::array();
+  for (const v1::View& view : views) {
+    list.push_back(
+        {{"type", NameOf(static_cast<DataType>(view.type()))}, {"shape", ToJson(view.shape())}});
+  }
+  return list;
+}
+
+Json ToJson(const Hooks& hooks) {
+  Json list = Json::array();
+  for (const auto& [name, hook] : hooks) {
+    list.push_back(
+        {{"name", name}, {"read", ToJson(hook->read())}, {"write", ToJson(hook->write())}});
+  }
+  return list;
+}
+
+Json ToJson(const v1::EntryPoint& entry_point, const Hooks& hooks) {
   Json dimensions = Json::array();
   for (const auto& dimension : entry_point.dimensions()) {
     dimensions.push_back(
@@ -108,6 +135,7 @@ Json ToJson(const v1::EntryPoint& entry_point) {
           {"dimensions", dimensions},
           {"inputs", ToJson(entry_point.inputs())},
           {"outputs", ToJson(entry_point.outputs())},
+          {"hooks", ToJson(hooks)},
           {"programs", programs},
           {"onnx", entry_point.has_onnx()}};
 }
@@ -134,7 +162,11 @@ std::string DescribeAsText(const Module& module) {
        absl::StrCat(manifest.weights_size(), " (", FormatBytes(StoredWeightBytes(manifest)), ")"));
   line("kernels", absl::StrCat(manifest.kernels_size(),
                                forms.empty() ? "" : " (" + absl::StrJoin(forms, ", ") + ")"));
-  for (const v1::EntryPoint& entry_point : manifest.entry_points()) text += Describe(entry_point);
+  if (!manifest.functions().empty()) line("functions", absl::StrCat(manifest.functions_size()));
+  const Functions functions = FunctionsOf(manifest);
+  for (const v1::EntryPoint& entry_point : manifest.entry_points()) {
+    text += Describe(entry_point, *functions.HooksOf(entry_point));
+  }
   return text;
 }
 
@@ -156,8 +188,10 @@ std::string DescribeAsJson(const Module& module) {
     kernels.push_back({{"name", kernel.name()}, {"code", forms}});
   }
   Json entry_points = Json::array();
-  for (const v1::EntryPoint& entry_point : manifest.entry_points())
-    entry_points.push_back(ToJson(entry_point));
+  const Functions functions = FunctionsOf(manifest);
+  for (const v1::EntryPoint& entry_point : manifest.entry_points()) {
+    entry_points.push_back(ToJson(entry_point, *functions.HooksOf(entry_point)));
+  }
   const Json description = {{"name", manifest.name()},
                             {"id", module.id()},
                             {"format_version", kFormatVersion},

@@ -12,8 +12,10 @@
 #include "base/status.h"
 #include "server/module/code.h"
 #include "server/module/invalid.h"
+#include "server/module/limits.h"
 #include "server/module/spirv_kernels.h"
 #include "server/module/tool/compiler.h"
+#include "server/module/tool/imports.h"
 #include "server/module/tool/npy.h"
 #include "server/module/tool/output_file.h"
 #include "server/module/tool/pack_onnx.h"
@@ -53,8 +55,10 @@ class Packer {
 
   absl::Status Run() {
     RETURN_IF_ERROR(Expand());
+    RETURN_IF_ERROR(Import());
     std::vector<Step> fault;
     const absl::Status verified = VerifyManifest(manifest_, &fault);
+    LeaveOutImported(fault);
     // Expand has changed the places of a kernel's code.
     if (!fault.empty() && fault[0].field_number == v1::Manifest::kKernelsFieldNumber)
       fault.resize(1);
@@ -133,6 +137,60 @@ class Packer {
     return absl::OkStatus();
   }
 
+  absl::Status Import() {
+    const auto& imports = text_.message().imports();
+    if (imports.size() > kMaxImports) {
+      return text_.At(
+          {}, Invalid("the import count is ", imports.size(), "; the limit is ", kMaxImports));
+    }
+    manifest_.clear_imports();
+    for (int i = 0; i < imports.size(); ++i) {
+      const Step way[] = {{v1::Manifest::kImportsFieldNumber, i}};
+      RETURN_IF_ERROR(
+          text_.At(way, WithContext(Import(imports[i]), "import " + Quote(imports[i].name()))));
+    }
+    return absl::OkStatus();
+  }
+
+  absl::Status Import(const v1::Import& declared) {
+    if (declared.name().empty()) return Invalid("name is missing");
+    if (declared.name().find('.') != std::string::npos)
+      return Invalid("the name may not hold \".\"");
+    if (declared.file().empty()) return Invalid("file is missing");
+    if (imported_.contains(declared.name())) return Invalid("the name is used twice");
+    v1::Data data;
+    data.set_file(declared.file());
+    RETURN_IF_ERROR(CheckDeclaredData(data));
+    ASSIGN_OR_RETURN(const UniqueFd fd, OpenInput(PathOf(data)));
+    const auto module = Module::Open(fd.get(), Module::Checksum::kVerify);
+    RETURN_IF_ERROR(WithContext(module.status(), Quote(declared.file())));
+    imported_[declared.name()] = *module;
+    ASSIGN_OR_RETURN(v1::Manifest parts,
+                     ExtractCalled((*module)->manifest(), declared.name(), text_.message()));
+    for (v1::Weight& weight : *parts.mutable_weights()) {
+      imported_weights_.insert(weight.name());
+      Supply(*weight.mutable_data(), (*module)->BytesOf(weight.data()));
+    }
+    for (v1::Kernel& kernel : *parts.mutable_kernels()) {
+      imported_kernels_.insert(kernel.name());
+      for (v1::Code& code : *kernel.mutable_code()) {
+        Supply(*code.mutable_data(), (*module)->BytesOf(code.data()));
+      }
+    }
+    parts.MergeFrom(manifest_);
+    manifest_ = std::move(parts);
+    return absl::OkStatus();
+  }
+
+  // What is imported stands first in its list, and has no place in the text.
+  void LeaveOutImported(std::vector<Step>& way) const {
+    if (way.empty()) return;
+    const auto* field = v1::Manifest::descriptor()->FindFieldByNumber(way[0].field_number);
+    const google::protobuf::Reflection& fields = *v1::Manifest::GetReflection();
+    way[0].index -= fields.FieldSize(manifest_, field) - fields.FieldSize(text_.message(), field);
+    if (way[0].index < 0) way.clear();
+  }
+
   absl::Status CanBuild(const std::string& target) const {
     for (const v1::Kernel& kernel : manifest_.kernels()) {
       for (const v1::Code& code : kernel.code()) {
@@ -165,11 +223,13 @@ class Packer {
 
   absl::Status LoadFiles() {
     for (v1::Weight& weight : *manifest_.mutable_weights()) {
+      if (imported_weights_.contains(weight.name())) continue;
       const absl::Status status = WithContext(LoadWeight(weight), "weight " + Quote(weight.name()));
       RETURN_IF_ERROR(
           At(text_.message().weights(), v1::Manifest::kWeightsFieldNumber, weight, status));
     }
     for (v1::Kernel& kernel : *manifest_.mutable_kernels()) {
+      if (imported_kernels_.contains(kernel.name())) continue;
       for (v1::Code& code : *kernel.mutable_code()) {
         const absl::Status status = WithContext(LoadCode(code), "kernel " + Quote(kernel.name()));
         RETURN_IF_ERROR(
@@ -210,7 +270,7 @@ class Packer {
       const char* wanted = NameOf(static_cast<DataType>(view->type()));
       if (stored == weight_types_.end() || stored->second == wanted) return absl::OkStatus();
       return Invalid("weight ", Quote(stored->first), " holds ", stored->second,
-                     ", but a library call reads it as ", wanted);
+                     ", but a command reads it as ", wanted);
     }
     const google::protobuf::Reflection& fields = *message.GetReflection();
     std::vector<const google::protobuf::FieldDescriptor*> present;
@@ -262,14 +322,18 @@ class Packer {
     const fs::path path = PathOf(data);
     const auto [mapping, added] = mappings_.try_emplace(path);
     if (added) {
-      RETURN_IF_ERROR(RefuseToOverwrite(path));
-      // Without O_NONBLOCK, opening a named pipe would wait for a writer.
-      ASSIGN_OR_RETURN(const UniqueFd fd, OpenFile(path, O_RDONLY | O_NONBLOCK));
+      ASSIGN_OR_RETURN(const UniqueFd fd, OpenInput(path));
       const absl::StatusOr<uint64_t> size = FileSize(fd.get());
       if (!size.ok()) return WithContext(size.status(), Quote(path.native()));
       ASSIGN_OR_RETURN(mapping->second, Mapping::Shared(fd.get(), *size, Mapping::Access::kRead));
     }
     return mapping->second.bytes();
+  }
+
+  absl::StatusOr<UniqueFd> OpenInput(const fs::path& path) const {
+    RETURN_IF_ERROR(RefuseToOverwrite(path));
+    // Without O_NONBLOCK, opening a named pipe would wait for a writer.
+    return OpenFile(path, O_RDONLY | O_NONBLOCK);
   }
 
   absl::Status RefuseToOverwrite(const fs::path& input) const {
@@ -283,6 +347,9 @@ class Packer {
   std::ostream& notes_;
   v1::Manifest manifest_;
   std::map<fs::path, Mapping> mappings_;
+  std::map<std::string, std::shared_ptr<const Module>> imported_;
+  std::set<std::string> imported_weights_;
+  std::set<std::string> imported_kernels_;
   // By source and architecture.
   std::map<std::pair<fs::path, std::string>, std::vector<CompiledCode>> compiled_;
   std::set<fs::path> warned_;

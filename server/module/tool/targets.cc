@@ -16,22 +16,23 @@ void EraseIf(google::protobuf::RepeatedPtrField<Item>& items, Predicate unwanted
 
 std::set<std::string> BuffersInUse(const v1::Manifest& manifest) {
   std::set<std::string> names;
-  for (const v1::EntryPoint& entry_point : manifest.entry_points()) {
-    for (const v1::Program& program : entry_point.programs()) {
-      for (const auto& [command, number] : ListCommands(program)) {
-        for (const Operand& operand : OperandsOf(*command)) names.insert(operand.buffer());
+  for (const auto* list : {&manifest.functions(), &manifest.entry_points()}) {
+    for (const v1::EntryPoint& entry_point : *list) {
+      for (const v1::Program& program : entry_point.programs()) {
+        for (const auto& [command, number] : ListCommands(program)) {
+          for (const Operand& operand : OperandsOf(*command)) names.insert(operand.buffer());
+        }
       }
     }
   }
   return names;
 }
 
-}  // namespace
-
-std::vector<std::string> RemoveTarget(const std::string& target, v1::Manifest& manifest) {
-  const std::set<std::string> used_before = BuffersInUse(manifest);
+// Returns the names of those that it removes.
+std::vector<std::string> RemovePrograms(const std::string& target,
+                                        google::protobuf::RepeatedPtrField<v1::EntryPoint>& list) {
   std::vector<std::string> removed;
-  for (v1::EntryPoint& entry_point : *manifest.mutable_entry_points()) {
+  for (v1::EntryPoint& entry_point : list) {
     for (v1::Program& program : *entry_point.mutable_programs()) {
       EraseIf(*program.mutable_targets(),
               [&](const std::string& listed) { return listed == target; });
@@ -40,8 +41,16 @@ std::vector<std::string> RemoveTarget(const std::string& target, v1::Manifest& m
             [](const auto& program) { return program.targets().empty(); });
     if (entry_point.programs().empty()) removed.push_back(entry_point.name());
   }
-  EraseIf(*manifest.mutable_entry_points(),
-          [](const auto& entry) { return entry.programs().empty(); });
+  EraseIf(list, [](const auto& entry) { return entry.programs().empty(); });
+  return removed;
+}
+
+}  // namespace
+
+std::vector<std::string> RemoveTarget(const std::string& target, v1::Manifest& manifest) {
+  const std::set<std::string> used_before = BuffersInUse(manifest);
+  RemovePrograms(target, *manifest.mutable_functions());
+  std::vector<std::string> removed = RemovePrograms(target, *manifest.mutable_entry_points());
   for (v1::Kernel& kernel : *manifest.mutable_kernels()) {
     EraseIf(*kernel.mutable_code(), [&](const v1::Code& code) { return TargetOf(code) == target; });
   }

@@ -43,7 +43,7 @@ absl::Status PlanAt(const Module& module, const EntryPoint& entry_point, const S
         (!stage.variables.empty() || std::ranges::any_of(stage.commands, refuses))) {
       continue;
     }
-    RETURN_IF_ERROR(PlanStage(module, entry_point, layout, at).status());
+    RETURN_IF_ERROR(PlanStage(module, entry_point, layout, at, {target}).status());
   }
   return absl::OkStatus();
 }
@@ -60,6 +60,7 @@ absl::StatusOr<std::vector<std::string>> TryPlanning(const Module& module) {
     for (const v1::Program& program : entry_point.manifest().programs()) {
       targets.insert(program.targets().begin(), program.targets().end());
       const bool limits = !program.requirements().empty() ||
+                          std::ranges::any_of(program.commands(), &v1::Command::has_call) ||
                           std::ranges::any_of(program.commands(), &v1::Command::has_require);
       restricted |= limits && corners.size() > 1;
     }

@@ -79,7 +79,7 @@ TEST(FindEntryPoint, DefaultsToForwardAndListsTheRest) {
   EXPECT_EQ(module->FindEntryPoint("other").value()->Resolve({}).value().outputs[0].size, 8);
   EXPECT_TRUE(test::Fails(module->FindEntryPoint("third"), absl::StatusCode::kNotFound,
                           "it has forward, other"));
-  EXPECT_TRUE(test::Fails(PlanAt(*module, {1, 3}, "cuda"), absl::StatusCode::kFailedPrecondition,
+  EXPECT_TRUE(test::Fails(PlanAt(*module, {1, 3}, {"cuda"}), absl::StatusCode::kFailedPrecondition,
                           "m/forward has no program for cuda"));
 }
 

@@ -27,7 +27,7 @@ TEST(ModuleFile, VersionOneOpensForEver) {
   EXPECT_EQ(module->manifest().name(), "first");
   EXPECT_THAT(module->targets(), ElementsAre("cpu", "cuda"));
   EXPECT_EQ(TextOf(module->BytesOf(module->manifest().weights(0).data())), "abcdefgh");
-  ASSERT_OK_AND_ASSIGN(const hal::Plan plan, PlanAt(*module, {3}, "cpu"));
+  ASSERT_OK_AND_ASSIGN(const hal::Plan plan, PlanAt(*module, {3}, {"cpu"}));
   const auto& copy = std::get<hal::Copy>(plan.commands.at(0).operation);
   EXPECT_EQ(copy.from.space, hal::Range::Space::kWeight);
   EXPECT_EQ(copy.from.offset, 2);
@@ -139,7 +139,7 @@ TEST(ModuleFile, WeightsPastFourGibibytesAreMapped) {
 
   ASSERT_OK_AND_ASSIGN(const auto module, Module::Open(fd.get(), Module::Checksum::kTrust));
   ASSERT_OK_AND_ASSIGN(const Needs needs, ListNeeds(*module, {.target = "cpu"}));
-  ASSERT_OK_AND_ASSIGN(const hal::Plan plan, PlanAt(*module, {}, "cpu"));
+  ASSERT_OK_AND_ASSIGN(const hal::Plan plan, PlanAt(*module, {}, {"cpu"}));
   const hal::Range from = std::get<hal::Copy>(plan.commands.at(0).operation).from;
   EXPECT_EQ(TextOf(needs.weights.at(0)->subspan(from.offset, from.size)), "tail");
 }

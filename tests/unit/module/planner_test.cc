@@ -80,7 +80,7 @@ TEST(Planner, TakesTheFirstProgramThatApplies) {
       programs { targets: ["cpu", "cuda"] commands { label: "any" fill { to { buffer: "y" } } })")));
   EXPECT_EQ(PlanAt(*module, {2}).value().commands[0].label, "even");
   EXPECT_EQ(PlanAt(*module, {3}).value().commands[0].label, "any");
-  EXPECT_EQ(PlanAt(*module, {2}, "cpu").value().commands[0].label, "any");
+  EXPECT_EQ(PlanAt(*module, {2}, {"cpu"}).value().commands[0].label, "any");
 }
 
 TEST(Planner, RefusesACallThatBreaksARequirementOfItsProgram) {

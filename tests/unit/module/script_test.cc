@@ -15,7 +15,7 @@ class HostSteps : public testing::Test {
  protected:
   absl::StatusOr<StagePlan> Plan(uint32_t stage, int64_t count) const {
     ASSIGN_OR_RETURN(const CallLayout layout, entry_point_.LayoutAt(Shape{4}));
-    return PlanStage(*module_, entry_point_, layout, {&script_, stage, {4, count, 0}});
+    return PlanStage(*module_, entry_point_, layout, {&script_, stage, {4, count, 0}}, {"cpu"});
   }
 
   const std::shared_ptr<const Module> module_ = Build(EveryHostStep()).value();

@@ -9,23 +9,28 @@ from pathlib import Path
 from typing import Any
 
 from . import manifest, releases
+from .builder import Builder
 from .description import Input, Output, TritonKernel
 from .dimensions import check_ranges
 from .errors import CompileError
 from .portable import targets as portable_targets
 from .portable.api import from_jax, from_onnx, from_stablehlo
 from .progress import Progress
+from .values import Value
 
 __all__ = [
+    "Builder",
     "CompileError",
     "Input",
     "Output",
     "TritonKernel",
+    "Value",
     "from_jax",
     "from_onnx",
     "from_stablehlo",
     "from_torch",
     "from_triton",
+    "hook",
 ]
 
 
@@ -122,3 +127,14 @@ def from_triton(
 
     contents = triton_source.build(kernel, kernels.choose_capabilities(architectures), report)
     return manifest.write(contents, producer, destination, report)
+
+
+def hook(tensor: Any, name: str) -> Any:
+    """Marks a place in a PyTorch model where a caller of its module may change `tensor`.
+
+    Use the result in place of `tensor`. In PyTorch it is a copy. Only the target "cuda" has these.
+    """
+    manifest.check_name("hook", name)
+    from . import hook_operator
+
+    return hook_operator.hook(tensor, name)

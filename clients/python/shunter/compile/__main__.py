@@ -117,6 +117,8 @@ def _load_program(path: str) -> Any:
     releases.producer("torch")
     import torch
 
+    from . import hook_operator  # noqa: F401  A saved model may use it.
+
     try:
         return torch.export.load(path)
     except Exception as error:

@@ -133,6 +133,9 @@ class _Translator:
         elif isinstance(line, wrapper.KernelDefinitionLine):
             self._definitions[line.kernel_name] = line.kernel_body
         elif isinstance(line, ZeroLine | wrapper.KernelCallLine) or _is_library_call(line):
+            if isinstance(node, LibraryCall) and node.command == "hook":
+                self._places[node.get_name()].allocation.is_scratch = False
+                self._places[node.get_name()] = self._place(node.inputs[0])
             return False
         elif not isinstance(line, _IGNORED_LINES) and not _is_comment(line):
             raise self._refusal(line)
@@ -207,7 +210,10 @@ class _Translator:
     def _library_call(self, call: LibraryCall) -> None:
         operands = zip(call.operands.items(), call.inputs, strict=True)
         views = {name: self._view(node, operand.strides) for (name, operand), node in operands}
-        views["out"] = self._view(call, call.get_stride())
+        if call.command == "hook":
+            del views["write"]["strides"]
+        else:
+            views["out"] = self._view(call, call.get_stride())
         label = f"{call.command} {len(self._program['commands'])}"
         self._program["commands"].append({"label": label, call.command: views | call.settings})
 

@@ -14,9 +14,10 @@ from torch._inductor import ir
 from torch._inductor.lowering import register_lowering
 from torch._inductor.virtualized import V
 
+from .hook_operator import hook
 from .manifest import ALIGNMENT, Message
 
-_LIBRARY = torch.library.Library("shunter", "DEF")
+_LIBRARY = torch.library.Library("shunter", "FRAGMENT")
 _LIBRARY.define("gemm(Tensor a, Tensor b, Tensor? bias, Tensor? addend, str activation) -> Tensor")
 _LIBRARY.define(
     "convolution(Tensor input, Tensor filter, Tensor? bias, Tensor? addend, str activation, "
@@ -227,7 +228,16 @@ def _lower_attention(
     )
 
 
+def _lower_hook(tensor: Any, name: str) -> Any:
+    """Nothing else reads the copy, so the result can lie in the same memory."""
+    shape = tensor.get_size()
+    order = range(len(shape))
+    operands: dict[str, Operand | None] = {"write": _copied(tensor, dense_strides(shape, order))}
+    return ir.TensorBox.create(LibraryCall("hook", operands, shape, order, {"name": name}))
+
+
 for _operator, _shape, _lowering in (
+    (hook, lambda tensor, _: tensor.new_empty(tensor.shape), _lower_hook),
     (gemm, _fake_gemm, _lower_gemm),
     (convolution, _fake_convolution, _lower_convolution),
     (attention, _fake_attention, _lower_attention),

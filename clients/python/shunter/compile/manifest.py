@@ -7,6 +7,7 @@ field, None is an absent one, and a Data is bytes that go in the file's data sec
 import dataclasses
 import functools
 import hashlib
+import json
 import keyword
 import os
 import re
@@ -54,6 +55,7 @@ class Contents:
     entry_point: Message
     weights: dict[str, Message] = dataclasses.field(default_factory=dict)
     kernels: dict[str, Message] = dataclasses.field(default_factory=dict)
+    imports: list[Message] = dataclasses.field(default_factory=list)
 
     def add_weight(self, content: bytes) -> str:
         """Returns the weight's name. Equal bytes are stored once."""
@@ -90,22 +92,47 @@ def check_destination(path: Path) -> None:
 
 def write(contents: Contents, producer: str, path: Path, report: Progress) -> Path:
     """Writes the module, named after the file."""
+    pack(contents, producer, path)
+    report(f"wrote {str(path)!r}, {path.stat().st_size / 2**20:.1f} MiB")
+    return path
+
+
+def pack(contents: Contents, producer: str, path: Path) -> list[str]:
+    """As write, but silent. Returns the packer's warnings."""
     manifest = {
-        "name": re.sub(r"[^A-Za-z0-9_]", "_", path.stem)[:MAX_NAME_LENGTH],
+        "name": name_after(path),
         "producer": producer,
         "weights": list(contents.weights.values()),
         "kernels": list(contents.kernels.values()),
+        "imports": contents.imports,
         "entry_points": [contents.entry_point],
     }
     with tempfile.TemporaryDirectory(prefix="shunter-compile-") as name:
         text = Path(name) / "manifest.txtpb"
         text.write_text("\n".join(_lines(manifest, text.parent)) + "\n")
-        command = [_find_packer(), "pack", str(text), "-o", str(path.absolute())]
-        packed = subprocess.run(command, capture_output=True, text=True, errors="replace")
-    if packed.returncode != 0:
-        raise CompileError(f"cannot pack {str(path)!r}: {packed.stderr.strip()}")
-    report(f"wrote {str(path)!r}, {path.stat().st_size / 2**20:.1f} MiB")
-    return path
+        done = _run_packer(
+            f"cannot pack {str(path)!r}", "pack", str(text), "-o", str(path.absolute())
+        )
+    return re.findall("^warning: (.*)", done.stderr, re.MULTILINE)
+
+
+def name_after(path: Path) -> str:
+    return re.sub(r"[^A-Za-z0-9_]", "_", path.stem)[:MAX_NAME_LENGTH]
+
+
+def inspect(path: Path) -> Any:
+    """What `shunter inspect --json` says of a module."""
+    return json.loads(
+        _run_packer("cannot read a module", "inspect", "--json", str(path.absolute())).stdout
+    )
+
+
+def _run_packer(failure: str, *arguments: str) -> subprocess.CompletedProcess[str]:
+    command = [_find_packer(), *arguments]
+    done = subprocess.run(command, capture_output=True, text=True, errors="replace")
+    if done.returncode != 0:
+        raise CompileError(f"{failure}: {done.stderr.strip()}")
+    return done
 
 
 def _find_packer() -> str:
