@@ -54,17 +54,22 @@ std::string Quote(std::string_view text) {
 }
 
 std::string Printable(std::string_view message) {
-  constexpr size_t kLongest = 2000;
+  constexpr size_t kEnd = 1000;
+  constexpr std::string_view kGap = "...";
+  constexpr size_t kLongest = 2 * kEnd + kGap.size();
+  const auto shorten = [&](std::string_view text) {
+    if (text.size() <= kLongest) return std::string(text);
+    return std::string(text.substr(0, kEnd)).append(kGap).append(text.substr(text.size() - kEnd));
+  };
   std::string shown;
-  for (const char character : message) {
-    if (shown.size() >= kLongest) return shown + "...";
+  for (const char character : shorten(message)) {
     if (character >= ' ' && character <= '~') {
       shown.push_back(character);
     } else {
       absl::StrAppendFormat(&shown, "\\x%02x", static_cast<uint8_t>(character));
     }
   }
-  return shown;
+  return shorten(shown);
 }
 
 std::string FormatBytes(uint64_t bytes) {

@@ -38,7 +38,8 @@ absl::Status SystemError(std::string_view action, int error);
 // characters and bytes outside ASCII escaped, and cut at 200 bytes.
 std::string Quote(std::string_view text);
 
-// A whole message made safe in the same way, with no quotes, and cut at 2,000 bytes.
+// A whole message made safe in the same way, with no quotes. A long one keeps 1,000 bytes at each
+// end, since its cause comes last.
 std::string Printable(std::string_view message);
 
 // "512 B", "1.5 KiB", "2.1 GiB".

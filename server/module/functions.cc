@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <set>
 
+#include "absl/strings/ascii.h"
 #include "absl/strings/str_join.h"
 #include "base/data_type.h"
 #include "base/status.h"
@@ -46,7 +47,7 @@ std::string ListHooks(const Hooks& hooks) {
 }
 
 absl::Status CheckSameForm(const v1::Hook& first, const v1::Hook& other) {
-  if (Fits(other, first)) return absl::OkStatus();
+  if (&first == &other || Fits(other, first)) return absl::OkStatus();
   return Invalid("hook ", Quote(first.name()), " has ", DescribePlace(first), " in one place and ",
                  DescribePlace(other), " in another");
 }
@@ -73,16 +74,22 @@ absl::Status Functions::Add(const v1::EntryPoint& function) {
     return Invalid("it has a read, an if or a while, so it cannot be called from a program");
   }
   ASSIGN_OR_RETURN(Hooks hooks, HooksOf(function));
-  functions_[function.name()] = {&function, std::move(hooks)};
+  int64_t parts = 0;
+  for (const auto& [name, hook] : hooks) parts += 1 + hook->read_size() + hook->write_size();
+  functions_[function.name()] = {&function, std::move(hooks), parts};
   return absl::OkStatus();
 }
 
-absl::Status Functions::CheckCall(const v1::Call& call, const v1::Program& caller) const {
+absl::Status Functions::CheckCall(const v1::Call& call, const v1::Program& caller) {
   const auto found = functions_.find(call.function());
   if (found == functions_.end()) {
     return Invalid("no earlier function is named ", Quote(call.function()));
   }
-  const auto& [function, hooks] = found->second;
+  const auto& [function, hooks, parts] = found->second;
+  if ((hook_parts_ += parts) > kMaxHookParts) {
+    return Invalid("the module's calls reach over ", kMaxHookParts,
+                   " hooks and tensors of hooks, which is the limit");
+  }
   const std::string what = "function " + Quote(call.function());
   for (const std::string& target : caller.targets()) {
     const auto serves = [&](const v1::Program& program) { return ListsTarget(program, target); };
@@ -158,6 +165,38 @@ absl::Status CheckSpliceAlone(const v1::Splice& splice) {
     return Invalid("dimension ", Quote(name), " does not stand alone as an axis of any tensor");
   }
   return absl::OkStatus();
+}
+
+std::vector<v1::Hook> SummariseHooks(const v1::Manifest& manifest, const Hooks& hooks,
+                                     const v1::EntryPoint& entry_point) {
+  std::map<std::string_view, v1::Hook> summaries;
+  for (const auto& [name, hook] : hooks) summaries[name] = *hook;
+  const auto merge = [](const auto& views, auto& summary) {
+    for (int i = 0; i < views.size(); ++i) {
+      for (int axis = 0; axis < views[i].shape_size(); ++axis) {
+        std::string& extent = *summary[i].mutable_shape(axis);
+        const bool fixed =
+            extent == views[i].shape(axis) && std::ranges::all_of(extent, absl::ascii_isdigit);
+        if (!fixed) extent = kOpenExtent;
+      }
+    }
+  };
+  const auto visit = [&](const v1::EntryPoint& owner) {
+    for (const v1::Program& program : owner.programs()) {
+      for (const auto& [command, number] : ListCommands(program)) {
+        const auto found = summaries.find(command->hook().name());
+        if (found == summaries.end() || !Fits(command->hook(), found->second)) continue;
+        merge(command->hook().read(), *found->second.mutable_read());
+        merge(command->hook().write(), *found->second.mutable_write());
+      }
+    }
+  };
+  visit(entry_point);
+  if (!hooks.empty()) std::ranges::for_each(manifest.functions(), visit);
+  std::vector<v1::Hook> list;
+  list.reserve(summaries.size());
+  for (auto& [name, summary] : summaries) list.push_back(std::move(summary));
+  return list;
 }
 
 std::string DescribeTensors(const v1::Hook& hook) { return DescribePlace(hook); }

@@ -113,13 +113,18 @@ absl::Status Inliner::AddCall(const Scope& scope, const v1::Call& call, const Te
   for (int i = 0; i < declared.outputs_size(); ++i) {
     RETURN_IF_ERROR(Bind(frame, declared.outputs(i), layout.outputs[i].shape, tensors[inputs + i]));
   }
-  ASSIGN_OR_RETURN(const v1::Program* program, ChooseProgram(function, layout, target_));
-  if (program == nullptr) return absl::OkStatus();
+  // Only a splice can reach past the outputs.
+  const bool spliced = scope.spliced || !call.splices().empty();
+  if (!spliced && OutputsAreEmpty(layout)) return absl::OkStatus();
+  ASSIGN_OR_RETURN(const v1::Program* program, FindProgram(function, layout, target_));
   RETURN_IF_ERROR(CheckRequirements(frame, *program));
-  return AddBlock({frame, call.function() + ": ", &call, &scope}, *program);
+  return AddBlock({frame, call.function() + ": ", &call, &scope, spliced}, *program);
 }
 
 absl::Status Inliner::AddHook(const Scope& scope, const v1::Hook& hook, const Tensors& tensors) {
+  for (size_t i = 0; i < tensors.size(); ++i) {
+    RETURN_IF_ERROR(CheckAlignment(absl::StrCat("tensor ", i), tensors[i].range, kHookAlignment));
+  }
   for (const Scope* inner = &scope; inner->call != nullptr; inner = inner->caller) {
     const auto splice = std::ranges::find(inner->call->splices(), hook.name(), &v1::Splice::hook);
     if (splice == inner->call->splices().end()) continue;
@@ -150,7 +155,8 @@ absl::Status Inliner::AddSplice(const Scope& owner, const v1::Splice& splice,
     }
     RETURN_IF_ERROR(Bind(frame, parameter(i), expected, tensors[i]));
   }
-  return AddBlock({frame, "splice " + splice.hook() + ": ", owner.call, owner.caller}, splice);
+  return AddBlock(
+      {frame, "splice " + splice.hook() + ": ", owner.call, owner.caller, owner.spliced}, splice);
 }
 
 template <typename Block>
@@ -175,17 +181,19 @@ absl::Status Inliner::Bind(Frame& frame, const shunter::v1::Parameter& parameter
     return Invalid(Quote(name), " is ", FormatTensorType(tensor.type, tensor.shape), ", expected ",
                    FormatTensorType(tensor.type, expected));
   }
-  const hal::Range& range = tensor.range;
+  RETURN_IF_ERROR(CheckAlignment(Quote(name), tensor.range, AlignmentOf(parameter)));
+  frame.Bind(name, tensor.range);
+  return absl::OkStatus();
+}
+
+absl::Status Inliner::CheckAlignment(const std::string& what, const hal::Range& range,
+                                     uint32_t needed) const {
   const uint64_t base = range.space == hal::Range::Space::kBinding
                             ? plan_.bindings[range.index].alignment
                             : hal::kAlignment;
-  if (const uint32_t needed = AlignmentOf(parameter);
-      range.size != 0 && (base | range.offset) % needed != 0) {
-    return Invalid(Quote(name), " needs an alignment of ", needed, ", but is at offset ",
-                   range.offset, " of a buffer whose alignment is ", base);
-  }
-  frame.Bind(name, range);
-  return absl::OkStatus();
+  if (range.size == 0 || (base | range.offset) % needed == 0) return absl::OkStatus();
+  return Invalid(what, " needs an alignment of ", needed, ", but is at offset ", range.offset,
+                 " of a buffer whose alignment is ", base);
 }
 
 absl::Status Inliner::Charge(uint64_t bytes) {

@@ -44,6 +44,8 @@ class Inliner {
     // in which it is written.
     const v1::Call* call = nullptr;
     const Scope* caller = nullptr;
+    // Whether that call, or one further out, has splices.
+    bool spliced = false;
   };
 
   using Tensors = std::vector<hal::View>;
@@ -58,6 +60,8 @@ class Inliner {
   absl::Status AddBlock(const Scope& scope, const Block& block);
   absl::Status Bind(Frame& frame, const shunter::v1::Parameter& parameter, const Shape& expected,
                     const hal::View& tensor) const;
+  absl::Status CheckAlignment(const std::string& what, const hal::Range& range,
+                              uint32_t needed) const;
   // Counts bytes of the manifest each time that they are expanded.
   absl::Status Charge(uint64_t bytes);
 

@@ -33,6 +33,10 @@ inline constexpr int kMaxArguments = 256;
 inline constexpr int kMaxVariables = 256;
 inline constexpr uint32_t kMaxKeptBuffers = 1024;
 inline constexpr size_t kMaxHooks = 256;
+// Each of a module's calls counts its function's hooks and their tensors.
+inline constexpr int64_t kMaxHookParts = 1 << 22;
+// What a hook promises of its tensors.
+inline constexpr uint32_t kHookAlignment = 16;
 // Of `if`, `while` and splices, as they are written within each other.
 inline constexpr int kMaxNesting = 16;
 // Of the functions and splices that are under way at once.

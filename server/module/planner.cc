@@ -124,19 +124,30 @@ class Planner {
 
 }  // namespace
 
+bool OutputsAreEmpty(const CallLayout& layout) {
+  return std::ranges::all_of(layout.outputs, [](const auto& output) { return output.size == 0; });
+}
+
 absl::StatusOr<const v1::Program*> ChooseProgram(const EntryPoint& entry_point,
                                                  const CallLayout& layout,
                                                  std::string_view target) {
+  const auto& programs = entry_point.manifest().programs();
+  const auto serves = [&](const v1::Program& program) { return ListsTarget(program, target); };
+  if (OutputsAreEmpty(layout) && std::ranges::any_of(programs, serves) &&
+      std::ranges::none_of(programs, HasHostSteps)) {
+    return nullptr;
+  }
+  return FindProgram(entry_point, layout, target);
+}
+
+absl::StatusOr<const v1::Program*> FindProgram(const EntryPoint& entry_point,
+                                               const CallLayout& layout, std::string_view target) {
   const auto holds = [&](const std::string& text) -> absl::StatusOr<int64_t> {
     ASSIGN_OR_RETURN(const Expression when, Expression::Parse(text, entry_point.dimension_names()));
     return when.Evaluate(layout.dimensions);
   };
   for (const v1::Program& program : entry_point.manifest().programs()) {
     if (!ListsTarget(program, target)) continue;
-    if (std::ranges::all_of(layout.outputs, [](const auto& output) { return output.size == 0; }) &&
-        std::ranges::none_of(entry_point.manifest().programs(), HasHostSteps)) {
-      return nullptr;
-    }
     if (program.when().empty()) return &program;
     const absl::StatusOr<int64_t> chosen = holds(program.when());
     if (!chosen.ok()) return WithContext(chosen.status(), entry_point.LabelAt(layout.dimensions));

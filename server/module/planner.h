@@ -22,6 +22,12 @@ struct Target {
   bool chains_tiles = false;
 };
 
+bool OutputsAreEmpty(const CallLayout& layout);
+
+// The first program for the target whose `when` holds.
+absl::StatusOr<const v1::Program*> FindProgram(const EntryPoint& entry_point,
+                                               const CallLayout& layout, std::string_view target);
+
 // The program that a call runs. Null if nothing need run: every output is empty, and no value
 // could fail the call.
 absl::StatusOr<const v1::Program*> ChooseProgram(const EntryPoint& entry_point,

@@ -53,9 +53,8 @@ class Cutter {
   explicit Cutter(Script& script) : script_(script), dimensions_(script.names.size()) {}
 
   void Cut() {
-    Declare(script_.program->scratch());
     Open();
-    Add(script_.program->commands());
+    AddBlock(script_.program->commands(), script_.program->scratch());
     for (Script::Stage& stage : script_.stages) {
       stage.next = SkipIdle(stage.next);
       stage.otherwise = SkipIdle(stage.otherwise);
@@ -85,11 +84,14 @@ class Cutter {
     return current();
   }
 
-  void Declare(const google::protobuf::RepeatedPtrField<v1::Scratch>& buffers) {
+  void AddBlock(const google::protobuf::RepeatedPtrField<v1::Command>& commands,
+                const google::protobuf::RepeatedPtrField<v1::Scratch>& buffers) {
     for (const v1::Scratch& scratch : buffers) {
       places_[scratch.name()] = uses_.size();
       uses_.push_back({&scratch, loops_});
     }
+    Add(commands);
+    for (const v1::Scratch& scratch : buffers) places_.erase(scratch.name());
   }
 
   // The host cannot reach a lane's scratch, and a loop may leave something for its next pass.
@@ -152,10 +154,11 @@ class Cutter {
   void AddIf(const ListedCommand& listed) {
     const uint32_t test = Test(listed, current() + 1);
     Open();
-    Add(listed.command->if_().then());
+    const v1::If& branch = listed.command->if_();
+    AddBlock(branch.then(), branch.then_scratch());
     const uint32_t end_of_then = current();
     const uint32_t start_of_else = Open();
-    Add(listed.command->if_().else_());
+    AddBlock(branch.else_(), branch.else_scratch());
     const uint32_t end_of_else = current();
     const uint32_t after = Open();
     script_.stages[test].otherwise = start_of_else;
@@ -167,10 +170,7 @@ class Cutter {
     const uint32_t first_test = Test(listed, body);
     Open();
     ++loops_;
-    Declare(listed.command->while_().scratch());
-    Add(listed.command->while_().body());
-    for (const v1::Scratch& scratch : listed.command->while_().scratch())
-      places_.erase(scratch.name());
+    AddBlock(listed.command->while_().body(), listed.command->while_().scratch());
     --loops_;
     const uint32_t last_test = Test(listed, body);
     script_.stages[last_test].repeats = true;

@@ -76,9 +76,9 @@ absl::Status CheckPrivateName(const std::string& name) {
 }
 
 // For names that callers use, which become file names and metric labels.
-absl::Status CheckPublicName(const std::string& name) {
+absl::Status CheckPublicName(const std::string& name, size_t limit = kMaxPublicNameLength) {
   if (name.empty()) return Invalid("name is missing");
-  RETURN_IF_ERROR(CheckLength("name", name, kMaxPublicNameLength));
+  RETURN_IF_ERROR(CheckLength("name", name, limit));
   const auto allowed = [](char c) {
     return absl::ascii_isalnum(c) || c == '_' || c == '.' || c == '-';
   };
@@ -214,13 +214,19 @@ class Verifier {
   }
 
   absl::Status CheckFunction(const v1::EntryPoint& function) {
-    RETURN_IF_ERROR(CheckEntryPoint(function));
+    // Each import on the way has lengthened it.
+    RETURN_IF_ERROR(CheckPublicName(function.name(), kMaxTextLength));
+    RETURN_IF_ERROR(CheckDefinition(function));
     return functions_.Add(function);
   }
 
   absl::Status CheckEntryPoint(const v1::EntryPoint& entry_point) {
-    using Fields = v1::EntryPoint;
     RETURN_IF_ERROR(CheckPublicName(entry_point.name()));
+    return CheckDefinition(entry_point);
+  }
+
+  absl::Status CheckDefinition(const v1::EntryPoint& entry_point) {
+    using Fields = v1::EntryPoint;
     if (!entry_points_.insert(entry_point.name()).second) return Invalid("the name is used twice");
     if (entry_point.has_onnx()) return VerifyOnnxEntryPoint(*manifest_, entry_point);
     entry_point_ = &entry_point;
@@ -329,17 +335,18 @@ class Verifier {
     return absl::OkStatus();
   }
 
-  // A list of commands, and any scratch that is theirs. Their variables end with them.
+  // A list of commands, and any scratch that is theirs. Their variables end with them, as do the
+  // last `own_names` to be declared.
   absl::Status CheckBlock(const RepeatedPtrField<v1::Command>& commands, int commands_field,
-                          const RepeatedPtrField<v1::Scratch>& scratch = {},
-                          int scratch_field = 0) {
+                          const RepeatedPtrField<v1::Scratch>& scratch, int scratch_field,
+                          size_t own_names = 0) {
     if (std::cmp_greater(blocks_.size(), kMaxNesting)) {
       return Invalid("`if`, `while` and splices are nested past the limit of ", kMaxNesting);
     }
     RETURN_IF_ERROR(CheckCount("command", counts_.commands += commands.size(), 0, kMaxCommands));
     RETURN_IF_ERROR(
         CheckCount("scratch", counts_.scratch += scratch.size(), 0, kMaxScratchBuffers));
-    blocks_.push_back(names_.size());
+    blocks_.push_back(names_.size() - own_names);
     block_ = &commands;
     RETURN_IF_ERROR(
         Each(scratch, {"scratch", scratch_field, 0, kMaxScratchBuffers}, &Verifier::CheckScratch));
@@ -396,8 +403,12 @@ class Verifier {
   absl::Status CheckIf(const v1::If& branch) {
     RETURN_IF_ERROR(CheckElement(branch.condition()));
     path_.push_back({v1::Command::kIfFieldNumber, -1});
-    RETURN_IF_ERROR(WithContext(CheckBlock(branch.then(), v1::If::kThenFieldNumber), "then"));
-    RETURN_IF_ERROR(WithContext(CheckBlock(branch.else_(), v1::If::kElseFieldNumber), "else"));
+    RETURN_IF_ERROR(WithContext(CheckBlock(branch.then(), v1::If::kThenFieldNumber,
+                                           branch.then_scratch(), v1::If::kThenScratchFieldNumber),
+                                "then"));
+    RETURN_IF_ERROR(WithContext(CheckBlock(branch.else_(), v1::If::kElseFieldNumber,
+                                           branch.else_scratch(), v1::If::kElseScratchFieldNumber),
+                                "else"));
     path_.pop_back();
     return absl::OkStatus();
   }
@@ -424,7 +435,6 @@ class Verifier {
 
   absl::Status CheckSplice(const v1::Splice& splice) {
     using Fields = v1::Splice;
-    const size_t outer_names = names_.size();
     RETURN_IF_ERROR(CheckCount("dimension", splice.dimensions_size(), 0, kMaxDimensions));
     for (const std::string& name : splice.dimensions()) {
       RETURN_IF_ERROR(WithContext(DeclareName(name), "dimension " + Quote(name)));
@@ -435,10 +445,9 @@ class Verifier {
                          &Verifier::CheckOutput));
     RETURN_IF_ERROR(CheckSpliceAlone(splice));
     RETURN_IF_ERROR(CheckBlock(splice.commands(), Fields::kCommandsFieldNumber, splice.scratch(),
-                               Fields::kScratchFieldNumber));
+                               Fields::kScratchFieldNumber, splice.dimensions_size()));
     Forget(splice.read());
     Forget(splice.write());
-    names_.resize(outer_names);
     return absl::OkStatus();
   }
 

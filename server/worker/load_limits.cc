@@ -33,7 +33,13 @@ class Outliner {
     for (const module::ListedCommand& listed : module::ListCommands(program)) {
       const module::v1::Command& command = *listed.command;
       AddScratch(command.while_().scratch());
-      for (const module::v1::Splice& splice : command.call().splices()) AddBuffersOf(splice);
+      AddUnknown(command.if_().then_scratch());
+      AddUnknown(command.if_().else_scratch());
+      for (const module::v1::Splice& splice : command.call().splices()) {
+        AddUnknown(splice.read());
+        AddUnknown(splice.write());
+        AddUnknown(splice.scratch());
+      }
       if (!command.has_dispatch()) continue;
       hal::Dispatch dispatch = OutlineDispatch(command.dispatch());
       if (std::ranges::count(dispatch.grid, 0) != 0) continue;
@@ -49,11 +55,9 @@ class Outliner {
     }
   }
 
-  // Two splices may use one name, so nothing is known of these.
-  void AddBuffersOf(const module::v1::Splice& splice) {
-    for (const v1::Parameter& tensor : splice.read()) buffers_[tensor.name()] = {};
-    for (const v1::Parameter& tensor : splice.write()) buffers_[tensor.name()] = {};
-    for (const module::v1::Scratch& scratch : splice.scratch()) buffers_[scratch.name()] = {};
+  // Two splices or branches may use one name, so nothing is known of theirs.
+  void AddUnknown(const auto& declared) {
+    for (const auto& buffer : declared) buffers_[buffer.name()] = {};
   }
 
   // A negative value is left for the planner to refuse.

@@ -26,7 +26,8 @@ SHUNTER_KERNEL(add) {
 
 def _add(weight, source, target):
     return f"""commands {{ label: "add {weight}" dispatch {{ kernel: "add" grid: "n"
-      arguments {{ read {{ buffer: "{source}" }} tile: "4" }} arguments {{ read {{ buffer: "{weight}" }} }}
+      arguments {{ read {{ buffer: "{source}" }} tile: "4" }}
+      arguments {{ read {{ buffer: "{weight}" }} }}
       arguments {{ write {{ buffer: "{target}" }} tile: "4" }} }} }}"""
 
 
@@ -100,7 +101,7 @@ def test_an_import_brings_only_what_is_called_and_keeps_it_from_clients(parts, c
     (tmp_path / "parts.shunt").unlink()
     described = json.loads(inspect(whole, "--json"))
     assert [weight["name"] for weight in described["weights"]] == ["parts.one"]
-    assert "middle: write f32[n]" in inspect(whole)
+    assert "middle: write f32[?]" in inspect(whole)
     model = client.load(whole)
     np.testing.assert_array_equal(model(X), X + 2)
     with fails("NOT_FOUND", "parts.forward"):
@@ -123,6 +124,7 @@ def test_an_import_brings_only_what_is_called_and_keeps_it_from_clients(parts, c
             "txtpb: function .parts.branches.: it has a read, an if",
         ),
         ('"cpu"', '["cpu", "vulkan"]', ":6: .*has no program for vulkan"),
+        ('inputs { buffer: "x"', 'inputs { buffer: "parts.one"', ":2: .*only its entry points"),
         ("imports {", 'weights { name: "parts.one" } imports {', ":2: .*already that of a weight"),
     ],
 )
@@ -191,6 +193,101 @@ def test_a_kernel_that_fails_within_a_chain_is_named(parts, b, x, finish):
     np.testing.assert_array_equal(model(X), X - 8)
 
 
+def test_an_importers_weight_may_have_the_name_of_a_callees_buffer(parts, client, tmp_path):
+    text = IMPORTER.replace('scratch { name: "s" size: "4 * n" }', "")
+    text = text.replace('inputs { name: "x"', 'inputs { name: "unused"')
+    text += "".join(f'weights {{ name: "{name}" data {{ file: "w.npy" }} }}' for name in "xs")
+    files = {"parts.shunt": parts.read_bytes(), "w.npy": np.resize(X, 1000)}
+    np.testing.assert_array_equal(client.load(pack(tmp_path, text, files))(0 * X), X + 2)
+
+
+def test_a_splice_runs_though_its_callees_outputs_are_empty(b, x, finish, tmp_path):
+    tail = Builder({"n": (1, 1000)})
+    given = tail.input("x", "f32", ["n"])
+    tail.hook("tap", read=[given])
+    tail.output("y", given[1:])
+    inner, wrapper = tail.save(tmp_path / "tail.shunt"), Builder({"n": (1, 1000)})
+    wrapper.output("y", wrapper.call(inner, wrapper.input("x", "f32", ["n"])))
+    seen = b.zeros("f32", ["n"])
+    b.call(wrapper.save(tmp_path / "wrapper.shunt"), x, hooks={"tap": lambda v: b.copy(v, seen)})
+    assert finish(seen=seen)(X[:1]) == X[:1]
+
+
+def test_a_hook_may_have_other_extents_and_any_offset_at_each_place(parts, b, finish, tmp_path):
+    layers = Builder()
+    first = layers.call(parts, layers.input("x", "f32", [10])).reshape([10, 1])
+    layers.hook("layer", write=[first])
+    layers.hook("layer", write=[first[1:5]])
+    layers.output("y", first)
+    path = layers.save(tmp_path / "layers.shunt")
+    hook, _ = json.loads(inspect(path, "--json"))["entry_points"][0]["hooks"]
+    assert hook["write"] == [{"type": "f32", "shape": [None, "1"]}]
+
+    def add_two(value):
+        row = value.reshape(value.shape[:1])
+        b.call(parts, row, out=row)
+
+    with pytest.warns(match=r"is f32\[1\], expected f32\[10\]"):
+        model = finish(y=b.call(path, b.input("x", "f32", ["n"]), hooks={"layer": add_two}))
+    np.testing.assert_array_equal(model(X)[:, 0], X + 4 + 2 * ((X > 10) & (X < 15)))
+
+
+def test_a_hooks_value_may_be_one_of_the_callers(parts, b, x, finish, tmp_path):
+    body = _add("one", "x", "y") + HOOK.replace('"s"', '"y"')
+    files = {"add.c": SOURCE, "one.npy": np.float32([1]), "less.npy": np.float32([-5])}
+    ends_in_hook, y = pack(tmp_path, PARTS + _entry("last", body), files), b.empty("f32", ["n"])
+    b.call(
+        ends_in_hook, x, entry="last", out=y, hooks={"middle": lambda v: b.call(parts, y, out=v)}
+    )
+    np.testing.assert_array_equal(finish(y=y)(X), X + 3)
+
+
+def test_a_branch_sizes_its_tensors_by_its_own_variables(parts, b, x, finish):
+    counts, y = b.input("counts", "i32", [2]), b.zeros("f32", ["n"])
+    with b.if_(counts[0]):
+        count = b.read(counts[0])
+        b.copy(b.call(parts, x[:count]), y[:count])
+    with b.else_():
+        count = b.read(counts[1])
+        b.copy(b.call(parts, x[:count], entry="lower"), y[:count])
+    model = finish(y=y)
+    np.testing.assert_array_equal(model(X, np.int32([3, 9])), (X + 2) * (X < 13))
+    np.testing.assert_array_equal(model(X, np.int32([0, 9])), (X - 5) * (X < 19))
+
+
+def test_a_call_in_a_branch_may_leave_only_the_sizes_between_the_ends(parts, client, tmp_path):
+    b = Builder({"n": (1, 2000)})
+    x, y = b.input("x", "f32", ["n"]), b.zeros("f32", ["n - 1"])
+    tail = b.empty("f32", ["n - 1"])
+    b.copy(x[1:], tail)
+    with b.if_(b.constant(True)):
+        b.call(parts, tail, out=y)
+    b.output("y", y)
+    with pytest.warns(match="some calls will fail"):
+        model = client.load(b.save(tmp_path / "built.shunt"))
+    np.testing.assert_array_equal(model(X), X[1:] + 2)
+
+
+def test_modules_with_long_names_nest_as_deep_as_calls_may(parts, client, tmp_path):
+    path = parts
+    for level in range(32):
+        b = Builder({"n": (1, 1000)})
+        b.output("y", b.call(path, b.input("x", "f32", ["n"])))
+        path = b.save(tmp_path / f"{'stage' * 20}{level}.shunt")
+    np.testing.assert_array_equal(client.load(path)(X), X + 2)
+
+
+def test_a_file_that_changes_before_the_save_is_refused(parts, b, x, tmp_path):
+    path = tmp_path / "layer.shunt"
+    path.write_bytes(parts.read_bytes())
+    b.output("y", b.call(path, x))
+    pack(tmp_path, IMPORTER, {"parts.shunt": parts.read_bytes()}).replace(path)
+    with pytest.raises(CompileError, match="has changed since"):
+        b.call(path, x)
+    with pytest.raises(CompileError, match="has changed since"):
+        b.save(tmp_path / "built.shunt")
+
+
 def _escape(b, x, _):
     with b.if_(b.zeros("bool", [])):
         inner = b.zeros("f32", ["n"])
@@ -217,6 +314,9 @@ MISTAKES = {
     "another builder": lambda b, x, parts: b.call(parts, Builder().input("x", "f32", [1])),
     "cannot write the input": lambda b, x, parts: b.call(parts, x, out=x),
     "`out` does not match": lambda b, x, parts: b.call(parts, x, out={"z": x}),
+    "`out` is f32[4], but output 'y' is f32[3]": lambda b, x, parts: b.call(
+        parts, b.zeros("f32", [3]), out=b.empty("f32", [4])
+    ),
     "has no hook 'end'": lambda b, x, parts: b.call(parts, x, hooks={"end": print}),
     "returned a new value": lambda b, x, parts: b.call(
         parts, x, hooks={"middle": lambda v: b.call(parts, v)}

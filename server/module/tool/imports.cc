@@ -15,30 +15,42 @@ namespace {
 
 using NameSet = std::set<std::string>;
 
-NameSet FindCalled(const v1::Manifest& importer) {
-  NameSet called;
+// The importer's names.
+struct Mentions {
+  // But for its own.
+  NameSet functions;
+  NameSet kernels;
+  NameSet buffers;
+  NameSet declared_weights;
+};
+
+Mentions FindMentions(const v1::Manifest& importer) {
+  Mentions mentions;
   for (const auto* list : {&importer.functions(), &importer.entry_points()}) {
     for (const v1::EntryPoint& caller : *list) {
       for (const v1::Program& program : caller.programs()) {
         for (const auto& [command, number] : ListCommands(program)) {
-          if (command->has_call()) called.insert(command->call().function());
+          if (command->has_call()) mentions.functions.insert(command->call().function());
+          if (command->has_dispatch()) mentions.kernels.insert(command->dispatch().kernel());
+          for (const Operand& each : OperandsOf(*command)) mentions.buffers.insert(each.buffer());
         }
       }
     }
   }
-  for (const v1::EntryPoint& own : importer.functions()) called.erase(own.name());
-  return called;
+  for (const v1::EntryPoint& own : importer.functions()) mentions.functions.erase(own.name());
+  for (const v1::Weight& own : importer.weights()) mentions.declared_weights.insert(own.name());
+  return mentions;
 }
 
 class Extractor {
  public:
-  Extractor(const v1::Manifest& source, const std::string& name)
-      : source_(source), prefix_(name + ".") {
+  Extractor(const v1::Manifest& source, const std::string& name, Mentions importer)
+      : source_(source), prefix_(name + "."), importer_(std::move(importer)) {
     for (const v1::Weight& weight : source.weights()) weights_.insert(weight.name());
   }
 
-  absl::StatusOr<v1::Manifest> Extract(const NameSet& called) && {
-    for (const std::string& function : called) {
+  absl::StatusOr<v1::Manifest> Extract() && {
+    for (const std::string& function : importer_.functions) {
       if (function.starts_with(prefix_)) RETURN_IF_ERROR(Want(function.substr(prefix_.size())));
     }
     // Callers first, since they tell which of the earlier functions are wanted.
@@ -58,10 +70,21 @@ class Extractor {
         code.set_symbol(SymbolOf(kernel, code));
       }
     }
+    RETURN_IF_ERROR(CheckPrivate("weight", parts_.weights(), importer_.buffers));
+    RETURN_IF_ERROR(CheckPrivate("kernel", parts_.kernels(), importer_.kernels));
     return std::move(parts_);
   }
 
  private:
+  static absl::Status CheckPrivate(const char* noun, const auto& items, const NameSet& mentioned) {
+    for (const auto& item : items) {
+      if (!mentioned.contains(item.name())) continue;
+      return Invalid("a command names its ", noun, " ", Quote(item.name()),
+                     "; only its entry points can be used");
+    }
+    return absl::OkStatus();
+  }
+
   absl::Status Want(const std::string& entry_point) {
     wanted_functions_.insert(entry_point);
     const auto& known = source_.entry_points();
@@ -101,19 +124,26 @@ class Extractor {
   void RenameField(google::protobuf::Message& message,
                    const google::protobuf::FieldDescriptor& field) {
     const std::string& kind = field.name();
-    NameSet* wanted = kind == "function"                     ? &wanted_functions_
-                      : kind == "kernel"                     ? &wanted_kernels_
-                      : kind == "buffer" || kind == "weight" ? &wanted_weights_
-                                                             : nullptr;
-    if (wanted == nullptr) return;
+    const auto* type = message.GetDescriptor();
+    const bool buffer = kind == "buffer" || kind == "weight" ||
+                        (kind == "name" && (type == v1::Scratch::descriptor() ||
+                                            type == shunter::v1::Parameter::descriptor()));
+    if (!buffer && kind != "function" && kind != "kernel") return;
     const std::string name = message.GetReflection()->GetString(message, &field);
-    if (wanted == &wanted_weights_ && !weights_.contains(name)) return;
-    wanted->insert(name);
+    if (!buffer) {
+      (kind == "kernel" ? wanted_kernels_ : wanted_functions_).insert(name);
+    } else if (weights_.contains(name)) {
+      wanted_weights_.insert(name);
+    } else if (!importer_.declared_weights.contains(name)) {
+      // A function's own buffers keep their names, unless a weight would clash.
+      return;
+    }
     message.GetReflection()->SetString(&message, &field, prefix_ + name);
   }
 
   const v1::Manifest& source_;
   const std::string prefix_;
+  const Mentions importer_;
   NameSet weights_;
   // By their names in the source.
   NameSet wanted_functions_;
@@ -126,7 +156,7 @@ class Extractor {
 
 absl::StatusOr<v1::Manifest> ExtractCalled(const v1::Manifest& source, const std::string& name,
                                            const v1::Manifest& importer) {
-  return Extractor(source, name).Extract(FindCalled(importer));
+  return Extractor(source, name, FindMentions(importer)).Extract();
 }
 
 }  // namespace shunter::module

@@ -1,5 +1,6 @@
 #include "server/module/tool/inspect.h"
 
+#include <algorithm>
 #include <map>
 #include <set>
 
@@ -55,7 +56,12 @@ Functions FunctionsOf(const v1::Manifest& manifest) {
   return functions;
 }
 
-std::string Describe(const v1::EntryPoint& entry_point, const Hooks& hooks) {
+std::vector<v1::Hook> HooksToShow(const v1::Manifest& manifest, const Functions& functions,
+                                  const v1::EntryPoint& entry_point) {
+  return SummariseHooks(manifest, *functions.HooksOf(entry_point), entry_point);
+}
+
+std::string Describe(const v1::EntryPoint& entry_point, const std::vector<v1::Hook>& hooks) {
   std::string text = absl::StrCat("\nentry point ", entry_point.name(), "\n");
   const auto line = [&](const char* key, const std::string& value) {
     absl::StrAppendFormat(&text, "  %-10s %s\n", key, value);
@@ -72,7 +78,7 @@ std::string Describe(const v1::EntryPoint& entry_point, const Hooks& hooks) {
   }
   list("input", entry_point.inputs());
   list("output", entry_point.outputs());
-  for (const auto& [name, hook] : hooks) line("hook", hook->name() + ": " + DescribeTensors(*hook));
+  for (const v1::Hook& hook : hooks) line("hook", hook.name() + ": " + DescribeTensors(hook));
   if (entry_point.has_onnx()) line("program", "cpu: ONNX Runtime");
   for (const v1::Program& program : entry_point.programs()) {
     line("program",
@@ -104,22 +110,23 @@ Json ToJson(const Parameters& parameters) {
 Json ToJson(const google::protobuf::RepeatedPtrField<v1::View>& views) {
   Json list = Json::array();
   for (const v1::View& view : views) {
-    list.push_back(
-        {{"type", NameOf(static_cast<DataType>(view.type()))}, {"shape", ToJson(view.shape())}});
+    Json shape = ToJson(view.shape());
+    std::replace(shape.begin(), shape.end(), Json(kOpenExtent), Json());
+    list.push_back({{"type", NameOf(static_cast<DataType>(view.type()))}, {"shape", shape}});
   }
   return list;
 }
 
-Json ToJson(const Hooks& hooks) {
+Json ToJson(const std::vector<v1::Hook>& hooks) {
   Json list = Json::array();
-  for (const auto& [name, hook] : hooks) {
+  for (const v1::Hook& hook : hooks) {
     list.push_back(
-        {{"name", name}, {"read", ToJson(hook->read())}, {"write", ToJson(hook->write())}});
+        {{"name", hook.name()}, {"read", ToJson(hook.read())}, {"write", ToJson(hook.write())}});
   }
   return list;
 }
 
-Json ToJson(const v1::EntryPoint& entry_point, const Hooks& hooks) {
+Json ToJson(const v1::EntryPoint& entry_point, const std::vector<v1::Hook>& hooks) {
   Json dimensions = Json::array();
   for (const auto& dimension : entry_point.dimensions()) {
     dimensions.push_back(
@@ -165,7 +172,7 @@ std::string DescribeAsText(const Module& module) {
   if (!manifest.functions().empty()) line("functions", absl::StrCat(manifest.functions_size()));
   const Functions functions = FunctionsOf(manifest);
   for (const v1::EntryPoint& entry_point : manifest.entry_points()) {
-    text += Describe(entry_point, *functions.HooksOf(entry_point));
+    text += Describe(entry_point, HooksToShow(manifest, functions, entry_point));
   }
   return text;
 }
@@ -190,7 +197,7 @@ std::string DescribeAsJson(const Module& module) {
   Json entry_points = Json::array();
   const Functions functions = FunctionsOf(manifest);
   for (const v1::EntryPoint& entry_point : manifest.entry_points()) {
-    entry_points.push_back(ToJson(entry_point, *functions.HooksOf(entry_point)));
+    entry_points.push_back(ToJson(entry_point, HooksToShow(manifest, functions, entry_point)));
   }
   const Json description = {{"name", manifest.name()},
                             {"id", module.id()},

@@ -60,7 +60,8 @@ absl::StatusOr<std::vector<std::string>> TryPlanning(const Module& module) {
     for (const v1::Program& program : entry_point.manifest().programs()) {
       targets.insert(program.targets().begin(), program.targets().end());
       const bool limits = !program.requirements().empty() ||
-                          std::ranges::any_of(program.commands(), &v1::Command::has_call) ||
+                          std::ranges::any_of(ListCommands(program), &v1::Command::has_call,
+                                              &ListedCommand::command) ||
                           std::ranges::any_of(program.commands(), &v1::Command::has_require);
       restricted |= limits && corners.size() > 1;
     }

@@ -43,6 +43,9 @@ TEST(Text, FromOutsideStaysOnOneShortLine) {
   EXPECT_EQ(once, R"(say "hi"\x0a\x1b\xff)");
   EXPECT_EQ(Printable(once), once);
   EXPECT_LT(Printable(std::string(100'000, '\n')).size(), 2020);
+  const std::string shortened = Printable("where: " + std::string(100'000, '\n') + ": why");
+  EXPECT_TRUE(shortened.starts_with("where: ") && shortened.ends_with(": why"));
+  EXPECT_EQ(Printable(shortened), shortened);
 }
 
 TEST(Mapping, HugePagesKeepTheContentsAndStayShared) {

@@ -150,6 +150,39 @@ TEST(Hook, IsFilledFromAnyCallerAtEachPlaceThatItIsReached) {
   EXPECT_EQ(plan.commands.size(), 8);
 }
 
+TEST(Hook, MustBeAlignedEvenIfEmpty) {
+  EXPECT_TRUE(
+      Refused(PlanTower(1, 1,
+                        std::string("scratch { name: 's' size: '8' } commands { hook { "
+                                    "name: 'h' read { buffer: 's' offset: '4' type: U8 } } }") +
+                            kFillByte),
+              "tensor 0 needs an alignment of 16"));
+}
+
+TEST(Hook, IsLimitedInHowOftenCallsReachIt) {
+  std::string hooks = kFillByte;
+  std::string tensors;
+  for (int i = 0; i < 255; ++i) tensors += "read { buffer: 'y' type: U8 }";
+  for (int i = 0; i < 16; ++i) {
+    absl::StrAppend(&hooks, "commands { hook { name: 'h", i, "' ", tensors, "} }");
+  }
+  EXPECT_TRUE(Refused(PlanTower(2, 1024, hooks), "over 4194304 hooks and tensors"));
+}
+
+TEST(Splice, HasNoDimensionThatCouldPassForALaterVariable) {
+  EXPECT_TRUE(Refused(Build(R"(name: "m"
+    functions { name: "f" outputs { name: "y" type: U8 shape: "4" } programs { targets: "cuda"
+      commands { fill { to { buffer: "y" } } }
+      commands { hook { name: "h" read { buffer: "y" type: U8 shape: "4" } } } } }
+    entry_points { name: "forward" outputs { name: "y" type: U8 shape: "4" } programs {
+      targets: "cuda" scratch { name: "s" size: "16 + k" }
+      commands { call { function: "f" outputs { buffer: "y" type: U8 shape: "4" }
+        splices { hook: "h" dimensions: "k" read { name: "v" type: U8 shape: "k" }
+                  commands { fill { to { buffer: "s" } } } } } }
+      commands { read { name: "k" from { buffer: "y" type: U8 } } } } })"),
+                      "the size of its scratch"));
+}
+
 TEST(Call, IsLimitedInDepthAndInWhatItExpandsTo) {
   EXPECT_OK(PlanTower(32, 1, kFillByte));
   EXPECT_TRUE(Refused(PlanTower(33, 1, kFillByte), "nested past the limit of 32"));

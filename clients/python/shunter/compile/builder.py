@@ -35,7 +35,7 @@ class Builder:
         self._outputs: list[Value] = []
         self._last_commands: list[Message] = []
         # Those that are open, the outermost first.
-        self._blocks = [Block("program", [])]
+        self._blocks = [Block("program")]
 
     def input(self, name: str, type: str, shape: Sequence[Size]) -> Value:
         self._check_parameter("input", name)
@@ -84,7 +84,7 @@ class Builder:
         if source.type != destination.type:
             raise CompileError(problem)
         self._require(values.same_sizes(source.shape, destination.shape, problem))
-        if source._storage is destination._storage:
+        if source._storage.may_overlap(destination._storage):
             source = self._duplicate(source)
         self._add("copy", {"from": as_range(source), "to": as_range(destination)})
 
@@ -120,17 +120,17 @@ class Builder:
         if not set(wanted) <= set(names) or (isinstance(out, Value) and len(names) > 1):
             raise CompileError(f"`out` does not match the outputs of {callee.function}, {names}")
         for i, parameter in enumerate(callee.entry_point["inputs"]):
-            if not self._align(given[i], parameter):
-                given[i] = self._duplicate(given[i])
+            given[i] = self._aligned(given[i], parameter["alignment"])
         results: dict[str, Value] = {}
         for name, parameter, shape in zip(names, parameters, shapes, strict=True):
             others = [*given, *results.values()]
             results[name] = self._place_output(wanted.get(name), parameter, shape, others)
+        passed = [value._storage for value in (*given, *results.values())]
         call = {
             "function": callee.function,
             "inputs": [as_view(value) for value in given],
             "outputs": [as_view(value) for value in results.values()],
-            "splices": [self._splice(callee, *each) for each in (hooks or {}).items()],
+            "splices": [self._splice(callee, passed, *each) for each in (hooks or {}).items()],
         }
         self._add("call", call)
         self._targets &= callee.targets
@@ -148,8 +148,12 @@ class Builder:
                 raise CompileError(f"a hook's `read` and `write` are lists, not {given!r}")
             for value in given:
                 self._use(value, written)
-        views = {"read": [*map(as_view, read)], "write": [*map(as_view, write)]}
+        inputs, outputs = ([self._aligned(v, ALIGNMENT) for v in given] for given in (read, write))
+        views = {"read": [*map(as_view, inputs)], "write": [*map(as_view, outputs)]}
         self._add("hook", {"name": name} | views)
+        for lent, value in zip(outputs, write, strict=True):
+            if lent is not value:
+                self.copy(lent, value)
 
     def read(self, value: Value) -> str:
         """Gives a name for the number in `value`, to use in sizes and indices."""
@@ -160,10 +164,12 @@ class Builder:
     @contextlib.contextmanager
     def if_(self, condition: Value) -> Iterator[None]:
         """The commands within run unless `condition` is 0."""
-        block = Block("if_", self._blocks[-1].storage)
-        self._add("if", {"condition": self._element(condition), "then": block})
+        block = Block("if_")
+        branch = {"condition": self._element(condition), "then": block}
+        self._add("if", branch)
         with self._within(block):
             yield
+        branch["then_scratch"] = _scratch_of(block)
 
     @contextlib.contextmanager
     def else_(self) -> Iterator[None]:
@@ -171,14 +177,15 @@ class Builder:
         branch = (self._blocks[-1].commands or [{}])[-1].get("if")
         if branch is None or "else" in branch:
             raise CompileError("else_ must come straight after an if_ block")
-        branch["else"] = Block("else_", self._blocks[-1].storage)
+        branch["else"] = Block("else_")
         with self._within(branch["else"]):
             yield
+        branch["else_scratch"] = _scratch_of(branch["else"])
 
     @contextlib.contextmanager
     def while_(self, condition: Value, *, cap: Size) -> Iterator[None]:
         """The commands within repeat until `condition` is 0. More than `cap` passes fail a call."""
-        block = Block("while_", [])
+        block = Block("while_")
         loop = {"condition": self._element(condition), "cap": str(to_size(cap)), "body": block}
         self._add("while", loop)
         with self._within(block):
@@ -263,9 +270,12 @@ class Builder:
         source = self._duplicate(value) if value._storage.kind == "constant" else value
         return as_view(source) | {"shape": None}
 
-    def _align(self, value: Value, parameter: Message) -> bool:
+    def _aligned(self, value: Value, needed: int) -> Value:
+        return value if self._align(value, needed) else self._duplicate(value)
+
+    def _align(self, value: Value, needed: int) -> bool:
         """Whether the value can be given as it lies."""
-        storage, needed = value._storage, parameter["alignment"]
+        storage = value._storage
         if value._granule % needed or (storage.kind in ("read", "write") and needed > ALIGNMENT):
             return False
         storage.alignment = max(storage.alignment, needed)
@@ -276,11 +286,16 @@ class Builder:
     ) -> Value:
         if wanted is not None:
             self._use(wanted, written=True)
-            shared = any(other._storage is wanted._storage for other in others)
-            if not shared and self._align(wanted, parameter):
+            result = f"{parameter['type']}[{','.join(map(str, shape))}]"
+            problem = f"`out` is {wanted}, but output {parameter['name']!r} is {result}"
+            if wanted.type != parameter["type"]:
+                raise CompileError(problem)
+            values.same_sizes(wanted.shape, shape, problem)
+            shared = any(other._storage.may_overlap(wanted._storage) for other in others)
+            if not shared and self._align(wanted, parameter["alignment"]):
                 return wanted
         fresh = self.empty(parameter["type"], shape)
-        self._align(fresh, parameter)
+        self._align(fresh, parameter["alignment"])
         return fresh
 
     @contextlib.contextmanager
@@ -291,17 +306,17 @@ class Builder:
         finally:
             self._blocks.pop()
 
-    def _splice(self, callee: Callee, name: str, record: Callable[..., object]) -> Message:
-        hook, block = callee.hook(name), Block("a hook's function", [])
+    def _splice(
+        self, callee: Callee, passed: list[Storage], name: str, record: Callable[..., object]
+    ) -> Message:
+        hook, block = callee.hook(name), Block("a hook's function")
         dimensions: list[str] = []
 
         def declare(kind: str, view: Message) -> Value:
-            shape = [
-                text if text.isdigit() else self._fresh_name("extent") for text in view["shape"]
-            ]
+            shape = [text or self._fresh_name("extent") for text in view["shape"]]
             dimensions.extend(text for text in shape if not text.isdigit())
             value = self._declare(f"value.{next(self._numbers)}", kind, view["type"], shape)
-            value._storage.alignment = TYPE_SIZES[value.type]
+            value._storage.within = {*passed}.union(*(storage.within for storage in passed))
             return value
 
         with self._within(block):

@@ -64,13 +64,36 @@ class Callee:
         return hooks[name]
 
 
+# Each level of modules adds one to the names within it.
+_MAX_IMPORT_NAME_LENGTH = 20
+
+
+def _stamp(path: Path) -> tuple[int, ...]:
+    """It changes when the file does."""
+    try:
+        status = path.stat()
+    except OSError as error:
+        raise CompileError(f"cannot read a module: {error}") from error
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
 class Imports:
     """Reads each file once, and gives it a name."""
 
     def __init__(self) -> None:
         self._modules: dict[Path, tuple[str, Any]] = {}
+        self._stamps: dict[Path, tuple[int, ...]] = {}
+
+    def _check_unchanged(self, path: Path) -> None:
+        if self._stamps.setdefault(path, stamp := _stamp(path)) != stamp:
+            raise CompileError(
+                f"{path} has changed since the program first called it; give each module a file "
+                "of its own until the program is saved"
+            )
 
     def messages(self) -> list[Message]:
+        for path in self._modules:
+            self._check_unchanged(path)
         return [{"name": name, "file": str(path)} for path, (name, _) in self._modules.items()]
 
     def find(self, module: str | os.PathLike[str], entry: str | None) -> Callee:
@@ -79,8 +102,9 @@ class Imports:
         path = Path(module).absolute()
         if not str(path).isprintable():
             raise CompileError(f"the path {str(path)!r} is not printable UTF-8")
+        self._check_unchanged(path)
         if path not in self._modules:
-            name = manifest.name_after(path)
+            name = manifest.name_after(path)[:_MAX_IMPORT_NAME_LENGTH]
             while name in (taken for taken, _ in self._modules.values()):
                 name = f"{name}_{len(self._modules)}"
             self._modules[path] = name, manifest.inspect(path)

@@ -88,8 +88,7 @@ class Block:
 
     # What the user wrote to open it.
     kind: str
-    # Where its tensors' memory is declared. An `if` shares the list of the block around it.
-    storage: list["Storage"]
+    storage: list["Storage"] = dataclasses.field(default_factory=list)
     commands: list[Message] = dataclasses.field(default_factory=list)
 
 
@@ -103,6 +102,14 @@ class Storage:
     block: Block
     size: Size
     alignment: int = ALIGNMENT
+    # For a hook's tensor: the buffers that the callee was given, any of which may hold it.
+    within: set["Storage"] = dataclasses.field(default_factory=set)
+
+    def may_overlap(self, other: "Storage") -> bool:
+        """Where one of them is written."""
+        if self.block is other.block:
+            return self is other
+        return not {self, *self.within}.isdisjoint({other, *other.within})
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
