@@ -86,7 +86,8 @@ absl::Status Functions::CheckCall(const v1::Call& call, const v1::Program& calle
     return Invalid("no earlier function is named ", Quote(call.function()));
   }
   const auto& [function, hooks, parts] = found->second;
-  if ((hook_parts_ += parts) > kMaxHookParts) {
+  hook_parts_ += parts;
+  if (hook_parts_ > kMaxHookParts) {
     return Invalid("the module's calls reach over ", kMaxHookParts,
                    " hooks and tensors of hooks, which is the limit");
   }
