@@ -4,6 +4,8 @@ if(NOT TARGET shunter_cuda_headers)
 endif()
 
 add_library(stand_in_cuda MODULE driver.cc unsupported.cc)
+# The first file overrides the second's weak symbols, which only the linker can do.
+set_target_properties(stand_in_cuda PROPERTIES UNITY_BUILD OFF)
 add_library(stand_in_onnxruntime MODULE onnxruntime.cc)
 foreach(name cuda onnxruntime)
   target_include_directories(stand_in_${name} PRIVATE ${PROJECT_SOURCE_DIR})
