@@ -6,6 +6,7 @@
 #include "absl/strings/str_join.h"
 #include "base/status.h"
 #include "server/module/container.h"
+#include "server/module/data_section.h"
 #include "server/module/invalid.h"
 #include "server/module/verifier.h"
 

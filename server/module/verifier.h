@@ -1,8 +1,6 @@
 // The checks that hold at every shape. The planner makes those that depend on dimensions.
 #pragma once
 
-#include <cstddef>
-#include <span>
 #include <vector>
 
 #include "absl/status/status.h"
@@ -20,8 +18,5 @@ struct Step {
 // Checks everything but the Data messages. On failure `fault`, if given, leads to the part at
 // fault.
 absl::Status VerifyManifest(const v1::Manifest& manifest, std::vector<Step>* fault = nullptr);
-
-// Checks the Data messages of a verified manifest, and the code that they point to.
-absl::Status VerifyData(const v1::Manifest& manifest, std::span<const std::byte> data_section);
 
 }  // namespace shunter::module
