@@ -1,14 +1,17 @@
 // The interface between a worker and its one device.
 #pragma once
 
+#include <array>
 #include <cstddef>
 #include <cstdint>
 #include <filesystem>
 #include <functional>
 #include <memory>
+#include <optional>
 #include <span>
 #include <string>
 #include <string_view>
+#include <utility>
 #include <variant>
 #include <vector>
 
@@ -18,6 +21,7 @@
 #include "backends/hal/model.h"
 #include "backends/hal/plan.h"
 #include "backends/hal/semaphore.h"
+#include "base/clock.h"
 
 namespace shunter::hal {
 
@@ -48,6 +52,10 @@ struct Capabilities {
   bool has_limits = false;
   // It runs a plan's TileChains.
   bool chains_tiles = false;
+  // It runs a Dispatch that has `counts`.
+  bool dispatches_indirectly = false;
+  // PrepareFlow can succeed.
+  bool runs_flows = false;
 };
 
 struct DeviceInfo {
@@ -72,6 +80,9 @@ struct DeviceOptions {
   std::filesystem::path cache_directory;
   // Run plans one command after another, with no graphs or overlap: the reference and debug mode.
   bool plain_replay = false;
+  // The most bytes that may be in use at once for allocations, shared or not, weights and scratch.
+  // Imported memory does not count. Zero means no limit but the device's own.
+  uint64_t memory_budget = 0;
   // Cheap, and callable from any thread.
   std::function<void()> wake = [] {};
 };
@@ -84,7 +95,7 @@ struct Resources {
 };
 
 // A plan made ready for one device. It may be issued on several lanes at once, and again before an
-// earlier issue has finished: scratch belongs to the lane. Destroyed as Memory is.
+// earlier issue has finished: scratch belongs to the device. Destroyed as Memory is.
 class Executable {
  public:
   virtual ~Executable() = default;
@@ -94,6 +105,45 @@ struct Run {
   Executable* executable = nullptr;
   // One per Plan::Binding, with its size and alignment.
   std::vector<Span> bindings;
+};
+
+// Runs that follow each other by tests which the device makes itself.
+//
+// It starts at the stage in its State. It runs that stage, moves to the next, and goes on until it
+// comes to a number that is no stage, a loop passes its cap, or kSlice has gone by. So the host can
+// stop or pause the longest loop. The rule for what comes next:
+//
+//   no condition            next
+//   the condition is 0      otherwise
+//   not a loop's            next
+//   else                    passes[loop] = (repeats ? passes[loop] : 0) + 1, and then next, unless
+//                           that is over the cap: `capped` is set and `stage` stays
+struct Flow {
+  static constexpr uint32_t kMaxStages = 64;
+  static constexpr uint32_t kMaxLoops = 32;
+  static constexpr Duration kSlice = std::chrono::milliseconds(2);
+
+  struct State {
+    uint32_t stage = 0;
+    uint32_t capped = 0;
+    std::array<int64_t, kMaxLoops> passes = {};
+  };
+
+  struct Stage {
+    // Its executable may be null.
+    Run run;
+    // 1, 2, 4 or 8 bytes at a multiple of their size, looked at after the run.
+    std::optional<Span> condition;
+    uint32_t next = 0;
+    uint32_t otherwise = 0;
+    std::optional<uint32_t> loop;
+    bool repeats = false;
+    int64_t cap = 0;
+  };
+
+  std::vector<Stage> stages;
+  // A State in imported host memory, which the host sets before each issue and reads after it.
+  Span state;
 };
 
 // Two spans of one size that do not overlap. Either may be imported host memory.
@@ -121,6 +171,9 @@ struct Ticket {
 struct Completion {
   Ticket ticket;
   absl::Status status;
+  // When the device started and ended it, on the host's clock. Unset unless TimeWork was on at its
+  // issue and the device can tell.
+  std::optional<std::pair<Time, Time>> times;
 };
 
 // Issue and Poll belong to the scheduler thread and must be quick. The other calls may be slow;
@@ -186,6 +239,23 @@ class Device {
   // Chooses algorithms, and refuses commands that the device cannot run.
   virtual absl::StatusOr<std::unique_ptr<Executable>> Prepare(Plan plan,
                                                               const Resources& resources) = 0;
+
+  // The result is issued as a Run with no bindings, on any compute lane, one issue at a time. All
+  // that the flow points to outlives its issues, and its executables outlive the result. It may
+  // refuse any flow, which the host then steps through instead.
+  virtual absl::StatusOr<std::unique_ptr<Executable>> PrepareFlow(const Flow& /*flow*/) {
+    return absl::FailedPreconditionError("this device tests no conditions");
+  }
+
+  // Gives back the memory that it holds only for speed, waiting for issued work if it must. Every
+  // Executable can still be issued, during this and after it.
+  virtual void Trim() {}
+
+  // What counts against DeviceOptions::memory_budget now. Cheap.
+  virtual uint64_t bytes_in_use() const { return 0; }
+
+  // Whether work issued from now on gets Completion::times. For the scheduler thread.
+  virtual void TimeWork(bool /*on*/) {}
 
   // Runs `operations`, which may be none, in order, after the lane's earlier work and after
   // `waits`, which are issued tickets that Poll has not yet returned. The operations and all that

@@ -48,6 +48,10 @@ struct Dispatch {
   uint32_t kernel = 0;
   std::array<uint32_t, 3> grid = {1, 1, 1};
   std::vector<Argument> arguments;
+  // Makes it indirect: one aligned int32_t for each of the grid's first one, two or three axes. The
+  // device clamps each to lie from 0 to the grid's, and leaves these bytes as they are. Only a
+  // device that dispatches indirectly gets any, and never in a TileChain.
+  std::optional<Range> counts;
 };
 
 struct Copy {

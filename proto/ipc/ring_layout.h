@@ -115,6 +115,8 @@ enum class StepKind : uint32_t {
   // Completes once the daemon has taken in every earlier step. After that, what they use can be
   // released or unloaded through gRPC without overtaking them.
   kFence = 7,
+  // Any other work. The payload is a shunter.v1.Submission, of which only the work is looked at.
+  kOther = 8,
 };
 
 struct StepHeader {

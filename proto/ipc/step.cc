@@ -44,7 +44,7 @@ absl::StatusOr<Step> Step::Parse(std::string_view record) {
     return absl::InvalidArgumentError(
         absl::StrCat("a record of ", size, " bytes is too short for its header and points"));
   }
-  if (step.header.kind < StepKind::kBarrier || step.header.kind > StepKind::kFence) {
+  if (step.header.kind < StepKind::kBarrier || step.header.kind > StepKind::kOther) {
     return absl::InvalidArgumentError(
         absl::StrCat("a record is of the unknown kind ", step.header.kind));
   }
@@ -75,13 +75,26 @@ absl::StatusOr<v1::Submission> Step::ToSubmission() const {
   if (header.kind == StepKind::kCall) work = submission.mutable_call();
   if (header.kind == StepKind::kCopy) work = submission.mutable_copy();
   if (header.kind == StepKind::kFill) work = submission.mutable_fill();
+  v1::Submission other;
+  if (header.kind == StepKind::kOther) work = &other;
   if (work == nullptr) return submission;
   google::protobuf::io::CodedInputStream input(reinterpret_cast<const uint8_t*>(payload.data()),
                                                static_cast<int>(payload.size()));
   // Well under Protobuf's own limit, so that it still parses once other messages enclose it.
   input.SetRecursionLimit(kMaxPayloadDepth);
-  if (work->ParseFromCodedStream(&input) && input.ConsumedEntireMessage()) return submission;
-  return absl::InvalidArgumentError("a record's payload is not a valid " + work->GetTypeName());
+  if (!work->ParseFromCodedStream(&input) || !input.ConsumedEntireMessage()) {
+    return absl::InvalidArgumentError("a record's payload is not a valid " + work->GetTypeName());
+  }
+  if (work != &other) return submission;
+  // The header has the last word on all but the work.
+  other.clear_id();
+  other.clear_queue();
+  other.clear_timeout_microseconds();
+  other.clear_waits();
+  other.clear_signals();
+  if (other.has_refusal()) other.set_refusal(Printable(other.refusal()));
+  submission.MergeFrom(other);
+  return submission;
 }
 
 }  // namespace shunter::ipc

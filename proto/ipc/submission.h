@@ -7,7 +7,14 @@
 
 namespace shunter::ipc {
 
-// Calls `translate` with each buffer that the work names, and puts its result in that one's place.
+// Null unless it reads or writes a file.
+inline const v1::FileTransfer* FileTransferOf(const v1::Submission& submission) {
+  if (submission.has_read_file()) return &submission.read_file();
+  return submission.has_write_file() ? &submission.write_file() : nullptr;
+}
+
+// Calls `translate` with each buffer, file and callback that the work names,
+// and puts its result in that one's place.
 void TranslateBuffers(v1::Submission& submission, const auto& translate) {
   if (submission.has_copy()) {
     v1::Copy& copy = *submission.mutable_copy();
@@ -20,6 +27,18 @@ void TranslateBuffers(v1::Submission& submission, const auto& translate) {
     for (auto* bindings : {call.mutable_inputs(), call.mutable_outputs()}) {
       for (v1::Binding& binding : *bindings) binding.set_buffer(translate(binding.buffer()));
     }
+    for (v1::Attachment& attachment : *call.mutable_attachments()) {
+      attachment.set_handle(translate(attachment.handle()));
+    }
+  } else if (FileTransferOf(submission) != nullptr) {
+    v1::FileTransfer& transfer = submission.has_read_file() ? *submission.mutable_read_file()
+                                                            : *submission.mutable_write_file();
+    transfer.set_file(translate(transfer.file()));
+    transfer.set_buffer(translate(transfer.buffer()));
+  } else if (submission.has_allocate()) {
+    submission.set_allocate(translate(submission.allocate()));
+  } else if (submission.has_free()) {
+    submission.set_free(translate(submission.free()));
   }
 }
 
@@ -34,7 +53,9 @@ inline bool HasUnknownField(const v1::Submission& submission) {
   };
   return kHasOwnUnknownField(submission) || kHasOwnUnknownField(submission.call()) ||
          kHasOwnUnknownField(submission.copy()) || kHasOwnUnknownField(submission.fill()) ||
-         any(submission.call().inputs()) || any(submission.call().outputs());
+         any(submission.call().inputs()) || any(submission.call().outputs()) ||
+         any(submission.call().attachments()) || kHasOwnUnknownField(submission.read_file()) ||
+         kHasOwnUnknownField(submission.write_file());
 }
 
 }  // namespace shunter::ipc
