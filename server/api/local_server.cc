@@ -66,6 +66,8 @@ class LocalServer::Peer : public std::enable_shared_from_this<Peer> {
         return Export(request.export_buffer());
       case Request::kImportBuffer:
         return Import(request.import_buffer(), fds);
+      case Request::kImportFile:
+        return Import(request.import_file(), fds);
       case Request::kMirrorTimeline: {
         ASSIGN_OR_RETURN(const auto timeline,
                          session_->FindTimeline(request.mirror_timeline().timeline()));
@@ -121,6 +123,12 @@ class LocalServer::Peer : public std::enable_shared_from_this<Peer> {
   absl::Status Export(uint64_t handle) {
     ASSIGN_OR_RETURN(const auto buffer, session_->FindBuffer(handle));
     RETURN_IF_ERROR(buffer->CheckAlive());
+    if (buffer->pooled()) {
+      return absl::FailedPreconditionError(absl::StrCat(
+          "buffer ", handle,
+          " is pooled, so its memory may move and cannot be mapped or exported; read and write it, "
+          "or use an ordinary buffer"));
+    }
     Reply reply;
     *reply.mutable_memory() = buffer->memory();
     const int fd = buffer->fd();
@@ -133,14 +141,28 @@ class LocalServer::Peer : public std::enable_shared_from_this<Peer> {
   }
 
   absl::Status Import(const local::v1::ImportBuffer& import, std::vector<UniqueFd>& fds) {
+    control::Buffer::Source source = {.size = import.size(), .staging = import.staging()};
+    if (import.has_vulkan()) source.vulkan = import.vulkan();
+    return Import(import.device(), std::move(source), fds);
+  }
+
+  absl::Status Import(const local::v1::ImportFile& import, std::vector<UniqueFd>& fds) {
+    if (import.kind() != local::v1::ImportFile::FILE &&
+        import.kind() != local::v1::ImportFile::CALLBACK) {
+      return absl::InvalidArgumentError("the kind must be FILE or CALLBACK");
+    }
+    return Import(import.device(), {.file = import.kind()}, fds);
+  }
+
+  absl::Status Import(const std::string& device, control::Buffer::Source source,
+                      std::vector<UniqueFd>& fds) {
     if (fds.size() != 1) {
       return absl::InvalidArgumentError(
           absl::StrCat("an import takes one fd, and ", fds.size(), " arrived"));
     }
     if (importing_.exchange(true)) return absl::FailedPreconditionError("an import is under way");
-    control::Buffer::Source source = {import.size(), std::move(fds[0]), import.staging()};
-    if (import.has_vulkan()) source.vulkan = import.vulkan();
-    session_->CreateBuffer(import.device(), std::move(source),
+    source.fd = std::move(fds[0]);
+    session_->CreateBuffer(device, std::move(source),
                            [self = shared_from_this()](const absl::StatusOr<uint64_t>& handle) {
                              self->importing_ = false;
                              if (!handle.ok()) return self->Fail(handle.status());

@@ -33,7 +33,9 @@ struct Flags {
   int lease_seconds = 60;
   bool insecure = false;
   std::vector<std::string> devices = {"cpu", "cuda", "vulkan"};
+  uint64_t memory_budget = 0;
   bool plain_replay = false;
+  std::string debug = "off";
   std::string log_format = "text";
   std::string log_level = "info";
 };
@@ -50,6 +52,12 @@ const std::map<std::string, serving::RepositoryOptions::Mode>& ControlModes() {
   using Mode = serving::RepositoryOptions::Mode;
   static const std::map<std::string, Mode> kModes = {
       {"poll", Mode::kPoll}, {"none", Mode::kNone}, {"explicit", Mode::kExplicit}};
+  return kModes;
+}
+
+const std::map<std::string, v1::DebugMode>& DebugModes() {
+  static const std::map<std::string, v1::DebugMode> kModes = {
+      {"off", v1::NO_DEBUGGING}, {"synchronous", v1::SYNCHRONOUS}, {"nans", v1::CHECK_NANS}};
   return kModes;
 }
 
@@ -87,6 +95,10 @@ void Declare(CLI::App& app, Flags& flags) {
                  "What to serve: any of cpu, cuda, vulkan and cpu@FIRST-LAST, a device of those "
                  "cores. One that is repeated gets further workers")
       ->delimiter(',');
+  app.add_option("--memory-budget", flags.memory_budget,
+                 "The most memory to use on each device, such as 64MiB or 8GB; 0 means no limit")
+      ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
+      ->type_name("SIZE");
   app.add_option("--lease", flags.lease_seconds,
                  "How long a client may be silent before its session ends")
       ->type_name("SECONDS")
@@ -95,6 +107,10 @@ void Declare(CLI::App& app, Flags& flags) {
                "Allow addresses beyond loopback. Whoever can connect can run code as this user");
   app.add_flag("--plain-replay", flags.plain_replay,
                "Run commands one by one, with no graphs, for debugging");
+  app.add_option("--debug", flags.debug,
+                 "Run each command of every call alone, so that a failure names it (synchronous), "
+                 "and also fail one that writes a NaN (nans)")
+      ->check(CLI::IsMember(DebugModes()));
   app.add_option("--log-format", flags.log_format)->check(CLI::IsMember({"text", "json"}));
   app.add_option("--log-level", flags.log_level)->check(CLI::IsMember(LogLevels()));
 }
@@ -158,6 +174,8 @@ absl::Status Run(const Flags& flags) {
   control::DaemonOptions options = {
       .targets = flags.devices,
       .plain_replay = flags.plain_replay,
+      .debug = DebugModes().at(flags.debug),
+      .memory_budget = flags.memory_budget,
       .log_format = flags.log_format == "json" ? log::Format::kJson : log::Format::kText,
       .log_level = LogLevels().at(flags.log_level)};
   log::Configure("shunterd", options.log_format, options.log_level);

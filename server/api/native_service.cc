@@ -85,9 +85,9 @@ class NativeService final : public v1::Shunter::CallbackService {
     const auto session = daemon_.FindSession(request->session());
     if (!session.ok()) return Answer(context, "CreateBuffer", session.status());
     UnaryReactor* reactor = Defer("CreateBuffer");
-    (*session)->CreateBuffer(request->device(), {request->size()}, [=](const auto& created) {
-      reactor->End(SetHandle(created, response));
-    });
+    (*session)->CreateBuffer(
+        request->device(), {.size = request->size(), .pooled = request->pooled()},
+        [=](const auto& created) { reactor->End(SetHandle(created, response)); });
     return reactor;
   }
 
@@ -140,7 +140,8 @@ class NativeService final : public v1::Shunter::CallbackService {
   Unary* CreateQueue(Context* context, const v1::CreateQueueRequest* request,
                      v1::Handle* response) override {
     return InSession(context, "CreateQueue", request->session(), [&](control::Session& session) {
-      return SetHandle(session.CreateQueue(request->device(), request->priority()), response);
+      return SetHandle(
+          session.CreateQueue(request->device(), request->priority(), request->debug()), response);
     });
   }
 

@@ -53,6 +53,11 @@ absl::StatusOr<local::v1::Memory::Kind> CheckImport(int fd, uint64_t size, bool 
   return absl::OutOfRangeError(absl::StrCat("the memfd holds ", held, " bytes, not ", size));
 }
 
+const char* NounOf(local::v1::ImportFile::Kind kind) {
+  if (kind == local::v1::ImportFile::KIND_UNSPECIFIED) return "buffer";
+  return kind == local::v1::ImportFile::FILE ? "file" : "callback";
+}
+
 }  // namespace
 
 void Buffer::Create(const Link& link, uint64_t handle, Source source, const Created& created) {
@@ -63,8 +68,11 @@ void Buffer::Create(const Link& link, uint64_t handle, Source source, const Crea
   create.set_size(source.size);
   create.set_staging(source.staging);
   create.set_ipc_handle(source.ipc_handle);
+  create.set_pooled(source.pooled);
+  create.set_file(source.file);
+  const bool is_memory = source.file == local::v1::ImportFile::KIND_UNSPECIFIED;
   const int imported = source.fd.get();
-  if (imported >= 0) {
+  if (imported >= 0 && is_memory) {
     const auto kind = CheckImport(imported, source.size, source.vulkan.has_value());
     if (!kind.ok()) return created(kind.status());
     create.set_imported(*kind);
@@ -72,12 +80,15 @@ void Buffer::Create(const Link& link, uint64_t handle, Source source, const Crea
   }
   // If it is dropped after a failure, the worker lets go of whatever it has made.
   const auto buffer = std::make_shared<Buffer>(link, handle, source.size);
-  buffer->fd_ = std::move(source.fd);
+  buffer->pooled_ = source.pooled;
+  buffer->file_ = source.file;
+  // A copy of a callback's socket here would hide the worker's death from the client.
+  if (is_memory) buffer->fd_ = std::move(source.fd);
   const absl::Status sent = link.worker->Call(
       request,
       [buffer, created](const absl::Status& status) {
         if (!status.ok()) return created(WithContext(status, buffer->device()));
-        if ((buffer->handle_ & kOwnHandle) == 0) {
+        if ((buffer->handle_ & kOwnHandle) == 0 && !buffer->pooled_) {
           buffer->link_.worker->buffer_bytes += buffer->counted_ = buffer->size_;
         }
         created(buffer);
@@ -104,21 +115,28 @@ Buffer::~Buffer() {
   }
 }
 
+absl::Status Buffer::CheckIsMemory() const {
+  if (file_ == local::v1::ImportFile::KIND_UNSPECIFIED) return absl::OkStatus();
+  return absl::InvalidArgumentError(
+      absl::StrCat("handle ", handle_, " is a ", NounOf(file_), ", not a buffer"));
+}
+
 absl::Status Buffer::CheckAlive() const {
   const absl::Status health = link_.worker->health();
   if (health.ok()) return health;
-  return WithContext(health, absl::StrCat("buffer ", handle_, " was lost"));
+  return WithContext(health, absl::StrCat(NounOf(file_), " ", handle_, " was lost"));
 }
 
 absl::Status Buffer::CheckOn(const Worker& worker) const {
   if (&worker == link_.worker.get()) return absl::OkStatus();
   RETURN_IF_ERROR(CheckAlive());
-  return absl::InvalidArgumentError(absl::StrCat("buffer ", handle_, " is on ",
+  return absl::InvalidArgumentError(absl::StrCat(NounOf(file_), " ", handle_, " is on ",
                                                  link_.worker->device(), ", but the queue is on ",
                                                  worker.device()));
 }
 
 absl::Status Buffer::CheckRange(uint64_t offset, uint64_t size) const {
+  RETURN_IF_ERROR(CheckIsMemory());
   if (offset <= size_ && size <= size_ - offset) return CheckAlive();
   return absl::OutOfRangeError(absl::StrCat("the transfer needs ", size, " bytes at offset ",
                                             offset, ", but buffer ", handle_, " holds ", size_));

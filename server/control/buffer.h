@@ -16,7 +16,7 @@
 namespace shunter::control {
 
 // A client's buffer. The worker lets its memory go after this is destroyed and the work that uses
-// it has finished. Thread-safe.
+// it has finished. An imported file or callback is one of these too, of size 0. Thread-safe.
 class Buffer : public std::enable_shared_from_this<Buffer> {
  public:
   using Created = std::function<void(absl::StatusOr<std::shared_ptr<Buffer>>)>;
@@ -33,6 +33,10 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
     std::string ipc_handle;
     // Present if `fd` is a Vulkan allocation.
     std::optional<local::v1::VulkanAllocation> vulkan;
+    // As in shunter.v1.CreateBufferRequest.
+    bool pooled = false;
+    // If set, `fd` is a file or a callback, which only the worker keeps.
+    local::v1::ImportFile::Kind file = local::v1::ImportFile::KIND_UNSPECIFIED;
   };
 
   static void Create(const Link& link, uint64_t handle, Source source, const Created& created);
@@ -49,13 +53,16 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
   // For exporting. The fd is negative if the buffer is empty, or its device exports nothing.
   const local::v1::Memory& memory() const { return memory_; }
   int fd() const { return fd_.get(); }
+  bool pooled() const { return pooled_; }
 
+  // Fails if it is a file or a callback.
+  absl::Status CheckIsMemory() const;
   // Fails if it went with its worker.
   absl::Status CheckAlive() const;
   // OK if work on `worker` can use it.
   absl::Status CheckOn(const Worker& worker) const;
 
-  // Also fails if the buffer went with its worker.
+  // Also fails if the buffer went with its worker, or is no memory.
   absl::Status CheckRange(uint64_t offset, uint64_t size) const;
 
   // Copies through staging, on the copy lane. `bytes` stays valid until `done`.
@@ -86,6 +93,8 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
   const uint64_t size_;
   local::v1::Memory memory_;
   UniqueFd fd_;
+  bool pooled_ = false;
+  local::v1::ImportFile::Kind file_ = local::v1::ImportFile::KIND_UNSPECIFIED;
   // Its part of the worker's buffer_bytes.
   uint64_t counted_ = 0;
   std::mutex mutex_;

@@ -19,6 +19,8 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& optio
   internal::Start start;
   start.set_cache_directory(store.cache_directory());
   start.set_plain_replay(options.plain_replay);
+  start.set_debug(options.debug);
+  start.set_memory_budget(options.memory_budget);
   start.set_log_format(static_cast<int32_t>(options.log_format));
   start.set_log_level(static_cast<int32_t>(options.log_level));
   auto daemon = std::make_unique<Daemon>(std::move(store));

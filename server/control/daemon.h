@@ -20,6 +20,9 @@ struct DaemonOptions {
   // The entries of --devices.
   std::vector<std::string> targets;
   bool plain_replay = false;
+  v1::DebugMode debug = v1::NO_DEBUGGING;
+  // For each device. Zero means none.
+  uint64_t memory_budget = 0;
   log::Format log_format = log::Format::kText;
   log::Level log_level = log::Level::kInfo;
 };

@@ -99,9 +99,10 @@ void Device::Serve(std::unique_lock<std::mutex>& lock) {
   state_changed_.notify_all();
   lock.unlock();
 
-  if (!expected) log::Error(cause);
+  const std::string command = expected ? "" : worker->DescribeLastCommand();
+  if (!expected) log::Error(cause + command);
   changed_();
-  worker->Close(absl::UnavailableError(cause));
+  worker->Close(absl::UnavailableError(cause + command));
   reader.join();
   lock.lock();
 }

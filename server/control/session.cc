@@ -36,14 +36,19 @@ absl::StatusOr<uint64_t> Session::CreateTimeline() {
                          HeldTimeline{std::make_shared<SharedTimeline>(handle)}));
 }
 
-absl::StatusOr<uint64_t> Session::CreateQueue(std::string_view device, int32_t priority) {
+absl::StatusOr<uint64_t> Session::CreateQueue(std::string_view device, int32_t priority,
+                                              v1::DebugMode debug) {
   ASSIGN_OR_RETURN(const Device* found, services_.supervisor.Find(device));
   if (priority < -kMaxPriority || priority > kMaxPriority) {
     return absl::InvalidArgumentError(
         absl::StrCat("priority ", priority, " is outside ", -kMaxPriority, " to ", kMaxPriority));
   }
+  if (!v1::DebugMode_IsValid(debug)) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("debug mode ", debug, " is none that this daemon knows"));
+  }
   return Add(services_.handles.Issue(HandleKind::kQueue),
-             std::make_shared<Queue>(Queue{found, priority}));
+             std::make_shared<Queue>(Queue{found, priority, debug}));
 }
 
 absl::StatusOr<uint64_t> Session::Add(uint64_t handle, const Object& object) {
@@ -79,7 +84,9 @@ absl::Status Session::Release(uint64_t handle) {
 
 absl::StatusOr<std::shared_ptr<Buffer>> Session::FindBuffer(uint64_t handle) const {
   const std::lock_guard lock(mutex_);
-  return FindLocked<Buffer>(handle, HandleKind::kBuffer);
+  ASSIGN_OR_RETURN(auto buffer, FindLocked<Buffer>(handle, HandleKind::kBuffer));
+  RETURN_IF_ERROR(buffer->CheckIsMemory());
+  return buffer;
 }
 
 absl::StatusOr<std::shared_ptr<SharedTimeline>> Session::FindTimeline(uint64_t handle,

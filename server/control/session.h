@@ -56,9 +56,11 @@ class Session : public std::enable_shared_from_this<Session> {
   void CreateBuffer(std::string_view device, Buffer::Source source,
                     const std::function<void(absl::StatusOr<uint64_t>)>& created);
   absl::StatusOr<uint64_t> CreateTimeline();
-  absl::StatusOr<uint64_t> CreateQueue(std::string_view device, int32_t priority);
+  absl::StatusOr<uint64_t> CreateQueue(std::string_view device, int32_t priority,
+                                       v1::DebugMode debug = v1::NO_DEBUGGING);
   absl::Status Release(uint64_t handle);
 
+  // Refuses a file or a callback.
   absl::StatusOr<std::shared_ptr<Buffer>> FindBuffer(uint64_t handle) const;
   absl::StatusOr<std::shared_ptr<SharedTimeline>> FindTimeline(uint64_t handle,
                                                                Right right = Right::kWait) const;
@@ -94,6 +96,7 @@ class Session : public std::enable_shared_from_this<Session> {
   struct Queue {
     const Device* device = nullptr;
     int32_t priority = 0;
+    v1::DebugMode debug = v1::NO_DEBUGGING;
   };
   struct HeldTimeline {
     std::shared_ptr<SharedTimeline> timeline;

@@ -14,7 +14,8 @@ absl::StatusOr<std::string> Session::Grant(uint64_t handle, bool may_signal) {
     RETURN_IF_ERROR(
         FindTimelineLocked(handle, may_signal ? Right::kSignal : Right::kWait).status());
   } else {
-    RETURN_IF_ERROR(FindLocked<Buffer>(handle, HandleKind::kBuffer).status());
+    ASSIGN_OR_RETURN(const auto buffer, FindLocked<Buffer>(handle, HandleKind::kBuffer));
+    RETURN_IF_ERROR(buffer->CheckIsMemory());
   }
   if (grants_.size() >= kMaxGrants) {
     return absl::ResourceExhaustedError(absl::StrCat(

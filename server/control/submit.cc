@@ -61,6 +61,7 @@ void Session::Teach(const Ring& ring, v1::Submission& question, internal::Answer
   if (queue.ok() && (*queue)->device->name() == ring.worker->device()) {
     name(*answer.mutable_queue(), question.queue(), question.queue())
         .set_priority((*queue)->priority);
+    answer.mutable_queue()->set_debug((*queue)->debug);
   }
   ipc::TranslateBuffers(question, [&](uint64_t handle) {
     const auto buffer = FindLocked<Buffer>(handle, HandleKind::kBuffer);
@@ -100,6 +101,7 @@ absl::Status Session::Forward(uint64_t number, v1::Submission submission, Pendin
   if (ring == nullptr || sent.queue() != 0) {
     ASSIGN_OR_RETURN(const auto queue, FindLocked<Queue>(sent.queue(), HandleKind::kQueue));
     submit.set_priority(queue->priority);
+    submit.set_debug(queue->debug);
     if (ring == nullptr) {
       ASSIGN_OR_RETURN(const Link link, queue->device->link());
       pending.worker = link.worker;

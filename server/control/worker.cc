@@ -79,6 +79,16 @@ void Worker::Read() {
   }
 }
 
+std::string Worker::DescribeLastCommand() {
+  const std::lock_guard delivering(delivery_mutex_);
+  DeliverReplies();
+  return WhileRunning();
+}
+
+std::string Worker::WhileRunning() const {
+  return running_.empty() ? "" : " while running " + Printable(running_);
+}
+
 void Worker::Close(absl::Status cause) {
   const std::lock_guard delivering(delivery_mutex_);
   DeliverReplies();
@@ -136,7 +146,13 @@ void Worker::DeliverReplies() {
 void Worker::Deliver(internal::Reply& reply) {
   UniqueFd fd;
   absl::Status status = ipc::FromMessage(reply.status());
-  if (reply.id() == 0) last_words_ = status;
+  if (reply.has_running()) {
+    running_ = std::move(*reply.mutable_running());
+    return;
+  }
+  if (reply.id() == 0) {
+    last_words_ = {status.code(), absl::StrCat(status.message(), WhileRunning())};
+  }
   if (reply.has_fd()) {
     absl::StatusOr<std::vector<UniqueFd>> fds = ipc::ReceiveFds(socket_.get(), 1);
     status.Update(fds.status());

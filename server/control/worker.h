@@ -50,6 +50,10 @@ class Worker {
   // Delivers replies until Close, on the thread that calls it.
   void Read();
 
+  // Once the process has gone: " while running" and the command that a debug mode last announced,
+  // or nothing.
+  std::string DescribeLastCommand();
+
   // Fails all later calls with `cause`, and unanswered ones too unless the worker gave its own.
   void Close(absl::Status cause);
 
@@ -70,6 +74,7 @@ class Worker {
   void SendLocked(const std::string& record);
   void DeliverReplies();
   void Deliver(internal::Reply& reply);
+  std::string WhileRunning() const;
 
   const std::string device_;
   ipc::Channel channel_;
@@ -87,6 +92,7 @@ class Worker {
   std::string record_;
   bool corrupt_ = false;
   absl::Status last_words_;
+  std::string running_;
 };
 
 }  // namespace shunter::control
