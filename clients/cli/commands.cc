@@ -1,11 +1,14 @@
 #include "clients/cli/commands.h"
 
 #include <fcntl.h>
+#include <unistd.h>
 
 #include <algorithm>
+#include <cmath>
 #include <iostream>
 #include <nlohmann/json.hpp>
 
+#include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "base/data_type.h"
 #include "base/file.h"
@@ -68,6 +71,15 @@ absl::Status WriteOutput(const std::filesystem::path& directory, const client::T
   std::cout << path.native() << "  "
             << FormatTensorType(static_cast<DataType>(output.type), output.shape) << '\n';
   return absl::OkStatus();
+}
+
+// Leaves nothing changed. The result keeps a FIFO's reader from seeing an early end.
+absl::StatusOr<UniqueFd> CheckWritable(const std::filesystem::path& file) {
+  absl::StatusOr<UniqueFd> existing = OpenFile(file, O_WRONLY);
+  if (!absl::IsNotFound(existing.status())) return existing;
+  ASSIGN_OR_RETURN(UniqueFd created, OpenFile(file, O_WRONLY | O_CREAT | O_EXCL));
+  unlink(file.c_str());
+  return created;
 }
 
 }  // namespace
@@ -162,6 +174,19 @@ absl::Status Run(const client::Client& client, const RunOptions& options) {
     RETURN_IF_ERROR(WriteOutput(options.output_directory, output));
   }
   return absl::OkStatus();
+}
+
+absl::Status Trace(const client::Client& client, double seconds,
+                   const std::filesystem::path& file) {
+  if (!(seconds > 0 && seconds < 1e6)) {
+    return absl::InvalidArgumentError(absl::StrCat("cannot record for ", seconds, " seconds"));
+  }
+  ASSIGN_OR_RETURN(const UniqueFd checked, CheckWritable(file));
+  const std::chrono::milliseconds duration(std::max(std::llround(seconds * 1000), 1LL));
+  const auto begun = [&] { std::cerr << "shunter: recording for " << seconds << " s\n"; };
+  ASSIGN_OR_RETURN(const std::string trace, client.Trace(duration, begun));
+  ASSIGN_OR_RETURN(const UniqueFd fd, OpenFile(file, O_WRONLY | O_CREAT | O_TRUNC));
+  return WithContext(WriteAll(fd.get(), std::as_bytes(std::span(trace))), Quote(file.native()));
 }
 
 }  // namespace shunter::cli

@@ -27,4 +27,7 @@ struct RunOptions {
 
 absl::Status Run(const client::Client& client, const RunOptions& options);
 
+// `file` is checked before anything is recorded, and keeps its contents if the recording fails.
+absl::Status Trace(const client::Client& client, double seconds, const std::filesystem::path& file);
+
 }  // namespace shunter::cli

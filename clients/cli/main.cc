@@ -83,6 +83,11 @@ int Main(int argc, char** argv) {
   CLI::App* unload = app.add_subcommand("unload", "Drop a published name");
   unload->add_option("name", name, "As `shunter list` shows it")->required();
 
+  double seconds = 5;
+  CLI::App* trace = app.add_subcommand("trace", "Record what the devices do, for Perfetto");
+  trace->add_option("--seconds", seconds, "How long to record for (default: 5)");
+  trace->add_option("-o,--output", file, "Gets the trace, as JSON")->required();
+
   app.add_subcommand("list", "List the loaded modules")->add_flag("--json", json, "Print JSON");
   app.add_subcommand("compile", "Make a module from a PyTorch, ONNX, StableHLO or JAX model");
   app.add_subcommand("pack", "Make a module from a text manifest");
@@ -99,6 +104,7 @@ int Main(int argc, char** argv) {
   if (*devices) return Report(ShowDevices(*client, json));
   if (*run) return Report(Run(*client, run_options));
   if (*load) return Report(Load(*client, file, load_options));
+  if (*trace) return Report(Trace(*client, seconds, file));
   if (*unload) return Report(client->UnloadModule(name));
   return Report(ShowModules(*client, json));
 }

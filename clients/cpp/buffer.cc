@@ -18,6 +18,24 @@ absl::Status CheckRange(uint64_t offset, uint64_t size, uint64_t buffer_size) {
                                             " do not fit in a buffer of ", buffer_size, " bytes"));
 }
 
+absl::Status CheckNotPooled(const internal::Resource& buffer) {
+  if (!buffer.pooled) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      "a pooled buffer's memory may move, so it cannot be mapped or exported; read and write it, "
+      "or copy it to an ordinary buffer");
+}
+
+// If the allocation has failed, the transfer fails in its turn, and the worker says why.
+absl::Status AwaitAllocation(internal::Resource& buffer, const Patience& patience) {
+  std::unique_lock lock(buffer.allocation_mutex);
+  const auto transport = buffer.allocation_transport;
+  const auto allocation = buffer.allocation;
+  lock.unlock();
+  if (!allocation) return absl::OkStatus();
+  const absl::Status status = transport->Wait(*allocation, patience);
+  return allocation->done ? absl::OkStatus() : WithContext(status, "the buffer's allocation");
+}
+
 }  // namespace
 
 const std::string& Buffer::device() const { return resource().device; }
@@ -28,6 +46,7 @@ absl::Status Buffer::Write(std::span<const std::byte> from, uint64_t offset,
                            const Patience& patience) const {
   RETURN_IF_ERROR(CheckRange(offset, from.size(), size()));
   RETURN_IF_ERROR(internal::CheckNotForked());
+  RETURN_IF_ERROR(AwaitAllocation(resource(), patience));
   // It is only read.
   const std::span host(const_cast<std::byte*>(from.data()), from.size());
   if (auto done =
@@ -57,6 +76,7 @@ absl::Status Buffer::Read(std::span<std::byte> to, uint64_t offset,
                           const Patience& patience) const {
   RETURN_IF_ERROR(CheckRange(offset, to.size(), size()));
   RETURN_IF_ERROR(internal::CheckNotForked());
+  RETURN_IF_ERROR(AwaitAllocation(resource(), patience));
   if (auto done = resource().connection->direct().Transfer(resource(), offset, to, false, patience))
     return *done;
   auto request = RequestFor<v1::DownloadRequest>(resource());
@@ -88,6 +108,7 @@ absl::Status Buffer::Read(std::span<std::byte> to, uint64_t offset,
 absl::StatusOr<MappedMemory> Buffer::Map(const Patience& patience) const {
   internal::Resource& buffer = resource();
   RETURN_IF_ERROR(internal::CheckNotForked());
+  RETURN_IF_ERROR(CheckNotPooled(buffer));
   ASSIGN_OR_RETURN(const internal::TimedLock lock, internal::LockPatiently(buffer.mutex, patience));
   if (!buffer.memory) {
     ASSIGN_OR_RETURN(const internal::Mapped mapped,
@@ -100,6 +121,7 @@ absl::StatusOr<MappedMemory> Buffer::Map(const Patience& patience) const {
 }
 
 absl::StatusOr<ExportedMemory> Buffer::Export(const Patience& patience) const {
+  RETURN_IF_ERROR(CheckNotPooled(resource()));
   ASSIGN_OR_RETURN(auto answer, ExportBuffer(*resource().connection, resource().handle, patience));
   const local::v1::Memory& memory = answer.reply.memory();
   if (answer.fds.empty()) return absl::FailedPreconditionError("an empty buffer has no fd");

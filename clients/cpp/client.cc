@@ -30,7 +30,8 @@ std::vector<Parameter> ToParameters(const google::protobuf::RepeatedPtrField<v1:
   std::vector<Parameter> result;
   for (const v1::Parameter& one : all) {
     result.push_back({one.name(), static_cast<DataType>(one.type()), ToVector(one.shape()),
-                      one.alignment() == 0 ? kDefaultAlignment : one.alignment()});
+                      one.alignment() == 0 ? kDefaultAlignment : one.alignment(), one.state(),
+                      one.length()});
   }
   return result;
 }
@@ -199,7 +200,9 @@ absl::StatusOr<std::vector<Tensor>> Client::Invoke(const Invocation& invocation,
         FormatBytes(internal::kMaxMessageBytes), "; put them in buffers and use a queue"));
   }
 
-  if (auto done = connection_->direct().Invoke(invocation, patience)) return *std::move(done);
+  if (auto done = connection_->direct().Invoke(connection_, invocation, patience)) {
+    return *std::move(done);
+  }
 
   ASSIGN_OR_RETURN(v1::InvokeRequest request, internal::Describe(invocation));
   for (int index = 0; index < request.inputs_size(); ++index) {
@@ -221,7 +224,16 @@ absl::StatusOr<Resolution> Client::Resolve(const CudaStream& stream, const Invoc
                    connection_->direct().DeviceOf(stream.device, patience));
   ASSIGN_OR_RETURN(const auto resolution,
                    connection_->direct().Resolve(invocation, device, patience));
-  return *resolution;
+  return Resolution(*resolution);
+}
+
+absl::StatusOr<Resolution> Client::Resolve(const Invocation& invocation,
+                                           const Patience& patience) const {
+  RETURN_IF_ERROR(internal::CheckNotForked());
+  ASSIGN_OR_RETURN(const std::string device, internal::DeviceFor(invocation));
+  ASSIGN_OR_RETURN(const auto resolution,
+                   connection_->direct().Resolve(invocation, device, patience));
+  return Resolution(*resolution);
 }
 
 absl::StatusOr<Submission> Client::InvokeOn(const CudaStream& stream, const Invocation& invocation,
@@ -241,6 +253,15 @@ absl::StatusOr<Buffer> Client::CreateBuffer(const std::string& device, uint64_t 
   return Access::Make<Buffer>(std::make_shared<Resource>(connection_, handle, device, size));
 }
 
+absl::StatusOr<Buffer> Client::CreatePooledBuffer(const std::string& device, uint64_t size,
+                                                  const Patience& patience) const {
+  ASSIGN_OR_RETURN(const uint64_t handle,
+                   connection_->CreateBuffer(device, size, patience, /*pooled=*/true));
+  auto buffer = std::make_shared<Resource>(connection_, handle, device, size);
+  buffer->pooled = true;
+  return Access::Make<Buffer>(std::move(buffer));
+}
+
 absl::StatusOr<Buffer> Client::CreateHostBuffer(const std::string& device, uint64_t size,
                                                 const Patience& patience) const {
   ASSIGN_OR_RETURN(const UniqueFd memory, CreateSharedMemory("shunter-host-buffer", size));
@@ -249,8 +270,6 @@ absl::StatusOr<Buffer> Client::CreateHostBuffer(const std::string& device, uint6
 
 absl::StatusOr<Buffer> Client::ImportBuffer(const std::string& device, int fd, uint64_t size,
                                             const Patience& patience) const {
-  if (fcntl(fd, F_GETFD) < 0)
-    return absl::InvalidArgumentError(absl::StrCat("fd ", fd, " is not open"));
   ASSIGN_OR_RETURN(const uint64_t handle,
                    connection_->ImportBuffer(device, fd, size, false, patience));
   return Access::Make<Buffer>(std::make_shared<Resource>(connection_, handle, device, size));
@@ -279,9 +298,45 @@ absl::StatusOr<Timeline> Client::CreateTimeline(const Patience& patience) const 
 
 absl::StatusOr<Queue> Client::CreateQueue(const std::string& device, int32_t priority,
                                           const Patience& patience) const {
+  return CreateQueue(device, priority, DebugMode::kNone, patience);
+}
+
+absl::StatusOr<Queue> Client::CreateQueue(const std::string& device, int32_t priority,
+                                          DebugMode debug, const Patience& patience) const {
   RETURN_IF_ERROR(CheckText({device}));
-  ASSIGN_OR_RETURN(const uint64_t handle, connection_->CreateQueue(device, priority, patience));
+  ASSIGN_OR_RETURN(const uint64_t handle,
+                   connection_->CreateQueue(device, priority, debug, patience));
   return Access::Make<Queue>(std::make_shared<Resource>(connection_, handle, device));
+}
+
+absl::StatusOr<File> Client::ImportFile(const std::string& device, int fd,
+                                        const Patience& patience) const {
+  ASSIGN_OR_RETURN(const uint64_t handle,
+                   connection_->ImportFile(device, local::v1::ImportFile::FILE, fd, patience));
+  return Access::Make<File>(std::make_shared<Resource>(connection_, handle, device));
+}
+
+absl::StatusOr<std::string> Client::Trace(std::chrono::milliseconds duration,
+                                          const std::function<void()>& begun,
+                                          const Patience& patience) const {
+  RETURN_IF_ERROR(internal::CheckNotForked());
+  v1::TraceRequest request;
+  // The daemon refuses both ends of this range.
+  request.set_milliseconds(std::clamp<int64_t>(duration.count(), 0, UINT32_MAX));
+  internal::Channel& channel = connection_->channel();
+  internal::Rpc rpc(channel, patience);
+  const auto stream = channel.stub().AsyncTrace(rpc.context(), request, rpc.queue(), rpc.tag());
+  v1::TraceResponse response;
+  const auto next = [&] {
+    stream->Read(&response, rpc.tag());
+    return rpc.Await();
+  };
+  bool open = rpc.Await() && next();
+  if (open && begun) begun();
+  std::string trace;
+  for (; open; open = next()) trace += response.data();
+  RETURN_IF_ERROR(rpc.Finish(*stream));
+  return trace;
 }
 
 }  // namespace shunter::client

@@ -1,5 +1,6 @@
 #include "clients/cpp/connection.h"
 
+#include <fcntl.h>
 #include <unistd.h>
 
 #include "absl/strings/str_cat.h"
@@ -125,12 +126,13 @@ void Connection::ReleaseLater(uint64_t handle) {
 }
 
 absl::StatusOr<uint64_t> Connection::CreateBuffer(const std::string& device, uint64_t size,
-                                                  const Patience& patience) {
+                                                  const Patience& patience, bool pooled) {
   RETURN_IF_ERROR(CheckText({device}));
   v1::CreateBufferRequest request;
   ASSIGN_OR_RETURN(*request.mutable_session(), OpenSession());
   request.set_device(device);
   request.set_size(size);
+  request.set_pooled(pooled);
   ASSIGN_OR_RETURN(const v1::Handle buffer,
                    channel_.Unary(&Stub::AsyncCreateBuffer, request, patience));
   return buffer.value();
@@ -148,9 +150,26 @@ absl::StatusOr<uint64_t> Connection::ImportBuffer(const std::string& device, int
 absl::StatusOr<uint64_t> Connection::ImportBuffer(const local::v1::ImportBuffer& import, int fd,
                                                   const Patience& patience) {
   RETURN_IF_ERROR(CheckText({import.device()}));
-  ASSIGN_OR_RETURN(LocalLink* const link, RequireLocal());
   local::v1::Request request;
   *request.mutable_import_buffer() = import;
+  return Import(request, fd, patience);
+}
+
+absl::StatusOr<uint64_t> Connection::ImportFile(const std::string& device,
+                                                local::v1::ImportFile::Kind kind, int fd,
+                                                const Patience& patience) {
+  RETURN_IF_ERROR(CheckText({device}));
+  local::v1::Request request;
+  request.mutable_import_file()->set_device(device);
+  request.mutable_import_file()->set_kind(kind);
+  return Import(request, fd, patience);
+}
+
+absl::StatusOr<uint64_t> Connection::Import(const local::v1::Request& request, int fd,
+                                            const Patience& patience) {
+  if (fcntl(fd, F_GETFD) < 0)
+    return absl::InvalidArgumentError(absl::StrCat("fd ", fd, " is not open"));
+  ASSIGN_OR_RETURN(LocalLink* const link, RequireLocal());
   const auto answer = link->socket().Call(request, patience, {&fd, 1});
   for (const uint64_t orphan : link->socket().TakeOrphans()) ReleaseLater(orphan);
   RETURN_IF_ERROR(answer.status());
@@ -158,11 +177,12 @@ absl::StatusOr<uint64_t> Connection::ImportBuffer(const local::v1::ImportBuffer&
 }
 
 absl::StatusOr<uint64_t> Connection::CreateQueue(const std::string& device, int32_t priority,
-                                                 const Patience& patience) {
+                                                 DebugMode debug, const Patience& patience) {
   v1::CreateQueueRequest request;
   ASSIGN_OR_RETURN(*request.mutable_session(), OpenSession());
   request.set_device(device);
   request.set_priority(priority);
+  request.set_debug(static_cast<v1::DebugMode>(debug));
   ASSIGN_OR_RETURN(const v1::Handle queue,
                    channel_.Unary(&Stub::AsyncCreateQueue, request, patience));
   // So that the first submission does not wait for it.
@@ -193,7 +213,7 @@ absl::Status Connection::FlushStream(const Patience& patience) {
 
   // The daemon takes steps in order, and an empty submission on a new queue waits for nothing. If
   // there is no queue to be had, the submission's refusal serves as well as its success.
-  const absl::StatusOr<uint64_t> queue = CreateQueue(device, 0, patience);
+  const absl::StatusOr<uint64_t> queue = CreateQueue(device, 0, DebugMode::kNone, patience);
   if (absl::IsCancelled(queue.status())) return queue.status();
   ipc::Step marker = {.header = {.queue = queue.value_or(0)}};
   const auto outcome = std::make_shared<Outcome>();

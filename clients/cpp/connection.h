@@ -49,12 +49,14 @@ class Connection {
 
   // Each returns the new handle.
   absl::StatusOr<uint64_t> CreateBuffer(const std::string& device, uint64_t size,
-                                        const Patience& patience);
+                                        const Patience& patience, bool pooled = false);
   absl::StatusOr<uint64_t> ImportBuffer(const std::string& device, int fd, uint64_t size,
                                         bool staging, const Patience& patience);
   absl::StatusOr<uint64_t> ImportBuffer(const local::v1::ImportBuffer& import, int fd,
                                         const Patience& patience);
-  absl::StatusOr<uint64_t> CreateQueue(const std::string& device, int32_t priority,
+  absl::StatusOr<uint64_t> ImportFile(const std::string& device, local::v1::ImportFile::Kind kind,
+                                      int fd, const Patience& patience);
+  absl::StatusOr<uint64_t> CreateQueue(const std::string& device, int32_t priority, DebugMode debug,
                                        const Patience& patience);
 
   // Returns once the daemon has seen every earlier submission, so that a call which takes away
@@ -71,6 +73,8 @@ class Connection {
 
   // One for each ring that has unfinished work.
   std::vector<Fence> SendFences();
+  absl::StatusOr<uint64_t> Import(const local::v1::Request& request, int fd,
+                                  const Patience& patience);
   absl::Status FlushStream(const Patience& patience);
 
   Channel channel_;
@@ -91,7 +95,7 @@ class Connection {
   std::unique_ptr<DirectCalls> direct_;
 };
 
-// A buffer, a timeline or a queue.
+// What a Handle refers to.
 struct Resource {
   Resource(std::shared_ptr<Connection> connection, uint64_t handle, std::string device = "",
            uint64_t size = 0)
@@ -107,6 +111,11 @@ struct Resource {
   // socket.
   bool may_signal = true;
   std::atomic<bool> settling = false;
+  // For a buffer. A pooled one has the last Allocate that was submitted.
+  bool pooled = false;
+  std::mutex allocation_mutex;
+  std::shared_ptr<Transport> allocation_transport;
+  std::shared_ptr<Outcome> allocation;
 
   // Guards what follows, each of which is set once.
   std::timed_mutex mutex;
@@ -121,6 +130,11 @@ struct Resource {
 struct Access {
   static const std::shared_ptr<Resource>& Of(const Handle& handle) { return handle.resource_; }
   static const std::shared_ptr<Connection>& Of(const Client& client) { return client.connection_; }
+  static const std::shared_ptr<States>& Of(const Sequence& sequence) { return sequence.states_; }
+  static const std::shared_ptr<Resource>& Of(const Attachment& attachment) {
+    if (const File* file = std::get_if<File>(&attachment.handle)) return Of(*file);
+    return Of(std::get<client::Callback>(attachment.handle));
+  }
   template <typename T, typename... Arguments>
   static T Make(Arguments&&... arguments) {
     return T(std::forward<Arguments>(arguments)...);

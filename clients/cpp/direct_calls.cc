@@ -4,15 +4,12 @@
 #include <bit>
 
 #include "absl/strings/str_cat.h"
-#include "base/data_type.h"
 #include "base/status.h"
 #include "clients/cpp/cuda_driver.h"
 
 namespace shunter::client::internal {
 namespace {
 
-// Enough for any parameter's alignment.
-constexpr uint64_t kAlignment = 256;
 constexpr uint64_t kSmallestBlock = 64 << 10;
 constexpr uint64_t kMaxIdleBytes = 256 << 20;
 constexpr size_t kMaxIdleBlocks = 64;
@@ -36,18 +33,16 @@ std::string KeyOf(const Invocation& invocation, const std::string& device) {
   return key;
 }
 
-// The call was refused before it ran, as it would be if its module's name had moved on.
-bool IsRefusal(const absl::Status& status) {
-  return absl::IsInvalidArgument(status) || absl::IsNotFound(status) ||
-         absl::IsFailedPrecondition(status) || absl::IsOutOfRange(status);
-}
-
 }  // namespace
 
-uint64_t BytesOf(DataType type, std::span<const int64_t> shape) {
-  uint64_t size = SizeOf(static_cast<shunter::DataType>(type));
-  for (const int64_t extent : shape) size *= extent;
-  return size;
+absl::StatusOr<std::string> DeviceFor(const Invocation& invocation) {
+  std::string device;
+  if (invocation.sequence) {
+    ASSIGN_OR_RETURN(device, Access::Of(*invocation.sequence)->device());
+  }
+  if (!invocation.device.empty()) return invocation.device;
+  if (!device.empty() || invocation.attachments.empty()) return device;
+  return Access::Of(invocation.attachments.front())->device;
 }
 
 absl::StatusOr<v1::InvokeRequest> Describe(const Invocation& invocation) {
@@ -136,9 +131,9 @@ std::shared_ptr<Resource> DirectCalls::FindMapped(std::span<const std::byte> byt
   return within && offset % kAlignment == 0 ? buffer : nullptr;
 }
 
-absl::StatusOr<std::shared_ptr<const Resolution>> DirectCalls::Resolve(const Invocation& invocation,
-                                                                       const std::string& device,
-                                                                       const Patience& patience) {
+absl::StatusOr<std::shared_ptr<const Resolved>> DirectCalls::Resolve(const Invocation& invocation,
+                                                                     const std::string& device,
+                                                                     const Patience& patience) {
   const std::string key = KeyOf(invocation, device);
   std::unique_lock lock(mutex_);
   if (const auto found = resolutions_.find(key); found != resolutions_.end()) return found->second;
@@ -149,18 +144,27 @@ absl::StatusOr<std::shared_ptr<const Resolution>> DirectCalls::Resolve(const Inv
   // Sizes that only a call can tell. Such a call goes through gRPC, so a stale "no" is harmless.
   const bool unsized = absl::IsFailedPrecondition(response.status()) && !device.starts_with("cuda");
   if (!response.ok() && !unsized) return response.status();
+  const auto resolved = std::make_shared<Resolved>();
+  if (!unsized) {
+    resolved->device = response->device();
+    resolved->outputs = TakeOutputs(*response);
+    v1::GetModuleRequest question;
+    question.set_module(invocation.module);
+    ASSIGN_OR_RETURN(const v1::Module module,
+                     connection_.channel().Unary(&Stub::AsyncGetModule, question, patience));
+    RETURN_IF_ERROR(resolved->Annotate(module, invocation.entry_point));
+  }
   lock.lock();
   if (resolutions_.size() >= kMaxResolutions) resolutions_.clear();
   if (unsized) return resolutions_[key] = response.status();
-  return resolutions_[key] =
-             std::make_shared<Resolution>(response->device(), TakeOutputs(*response));
+  return resolutions_[key] = resolved;
 }
 
 void DirectCalls::CheckResolution(const Invocation& invocation, std::span<const Tensor> outputs) {
   const std::lock_guard lock(mutex_);
   if (resolutions_.empty()) return;
   const auto found = resolutions_.find(KeyOf(invocation, invocation.device));
-  if (found == resolutions_.end() || !found->second.ok() ||
+  if (found == resolutions_.end() || !found->second.ok() || !(*found->second)->lengths.empty() ||
       std::ranges::equal((*found->second)->outputs, outputs, {}, &Tensor::shape, &Tensor::shape))
     return;
   found->second =
@@ -191,11 +195,11 @@ absl::StatusOr<DirectCalls::Placement> DirectCalls::Place(
     if (buffer && buffer->device == device && buffer->cuda_device == cuda_device) {
       binding.buffer = buffer->handle;
       binding.offset = bytes.data() - buffer->memory.get();
-      placement.in_place.push_back(std::move(buffer));
+      placement.used.push_back(std::move(buffer));
     } else {
       binding.offset = placement.block_size;
       copies.push_back({bytes, binding.offset});
-      placement.block_size += (bytes.size() + kAlignment - 1) / kAlignment * kAlignment;
+      placement.block_size += Padded(bytes.size());
     }
     return absl::OkStatus();
   };
@@ -212,7 +216,33 @@ absl::StatusOr<DirectCalls::Placement> DirectCalls::Place(
     RETURN_IF_ERROR(
         place(resolution.outputs[index], outputs[index], placement.outputs, placement.copies_out));
   }
+  for (const Attachment& attachment : invocation.attachments) {
+    placement.used.push_back(Access::Of(attachment));
+  }
   return placement;
+}
+
+absl::Status DirectCalls::Placement::BindStates(const std::shared_ptr<Connection>& connection,
+                                                const Invocation& invocation,
+                                                const Resolved& resolved, const std::string& device,
+                                                const Patience& patience) {
+  if (resolved.states.empty()) return absl::OkStatus();
+  States fresh(/*has_queue=*/false);
+  States& states = invocation.sequence ? *Access::Of(*invocation.sequence) : fresh;
+  ASSIGN_OR_RETURN(const States::Bound bound, states.Bind(connection, resolved, device, patience));
+  queue = bound.queue;
+  outputs.insert(outputs.end(), bound.tensors.begin(), bound.tensors.end());
+  used.insert(used.end(), bound.resources.begin(), bound.resources.end());
+  return absl::OkStatus();
+}
+
+void DirectCalls::Placement::CopyIn(std::byte* block) const {
+  for (const auto& [from, offset] : copies_in)
+    std::copy_n(from.data(), from.size(), block + offset);
+}
+
+void DirectCalls::Placement::CopyOut(const std::byte* block) const {
+  for (const auto& [to, offset] : copies_out) std::copy_n(block + offset, to.size(), to.data());
 }
 
 std::string& DirectCalls::Placement::Encode(const Invocation& invocation, uint64_t block) {
@@ -221,69 +251,9 @@ std::string& DirectCalls::Placement::Encode(const Invocation& invocation, uint64
       if (tensor.buffer == 0) tensor.buffer = block;
     }
   }
-  ipc::Step step;
-  return EncodeCall(step, invocation.module, invocation.entry_point, inputs, outputs);
-}
-
-std::optional<absl::StatusOr<std::vector<Tensor>>> DirectCalls::Invoke(const Invocation& invocation,
-                                                                       const Patience& patience) {
-  const absl::StatusOr<LocalLink*> link = connection_.RequireLocal();
-  if (!link.ok() || !(*link)->socket().health().ok()) return std::nullopt;
-  const auto resolution = Resolve(invocation, invocation.device, patience);
-  if (GaveUp(resolution.status())) return resolution.status();
-  if (!resolution.ok()) return std::nullopt;
-
-  std::vector<Tensor> outputs = (*resolution)->outputs;
-  absl::InlinedVector<std::span<std::byte>, 4> spans;
-  uint64_t total = 0;
-  for (Tensor& output : outputs) {
-    const uint64_t size = BytesOf(output.type, output.shape);
-    total += size;
-    // A type from a later release has no size here.
-    if (total >= kMaxMessageBytes || BytesOf(output.type, {}) == 0) return std::nullopt;
-    output.data.resize(size);
-    spans.push_back(std::as_writable_bytes(std::span(output.data)));
-  }
-  const auto has_data = [&](const std::string& device) {
-    return std::ranges::any_of(invocation.inputs, [&](const TensorView& input) {
-      const std::shared_ptr<Resource> buffer = FindMapped(input.data);
-      return buffer && buffer->device == device;
-    });
-  };
-  Replicas::Choice choice;
-  if (invocation.device.empty()) {
-    const absl::Status chosen =
-        replicas_.Choose((*link)->socket(), invocation.module, has_data, patience, choice);
-    if (GaveUp(chosen)) return chosen;
-    if (!chosen.ok()) return std::nullopt;
-  }
-  const std::string& device = choice.claim ? choice.device : (*resolution)->device;
-  absl::StatusOr<Placement> placement = Place(invocation, **resolution, device, spans, -1);
-  if (!placement.ok()) return std::nullopt;
-  auto block = TakeBlock(device, placement->block_size, patience);
-  if (GaveUp(block.status())) return block.status();
-  if (!block.ok()) return std::nullopt;
-
-  std::byte* const staged = (*block)->memory.get();
-  for (const auto& [from, offset] : placement->copies_in) {
-    std::copy_n(from.data(), from.size(), staged + offset);
-  }
-  const auto outcome = std::make_shared<Outcome>();
-  Transport& ring = *(*block)->ring;
-  ring.Submit(outcome, placement->Encode(invocation, (*block)->handle));
-  const absl::Status status = ring.WaitOrCancel(*outcome, patience);
-  choice.claim.reset();
-  if (!outcome->done) return status;
-  for (const auto& [to, offset] : placement->copies_out) {
-    if (status.ok()) std::copy_n(staged + offset, to.size(), to.data());
-  }
-  ReturnBlock(*std::move(block));
-  if (status.ok()) return outputs;
-  if (!IsRefusal(status)) return status;
-  ForgetResolutions();
-  // For CheckResolution to compare with.
-  Resolve(invocation, invocation.device, patience).IgnoreError();
-  return std::nullopt;
+  ipc::Step step = {.header = {.queue = queue}};
+  return EncodeCall(step, invocation.module, invocation.entry_point, inputs, outputs,
+                    invocation.attachments);
 }
 
 absl::StatusOr<std::unique_ptr<DirectCalls::Block>> DirectCalls::TakeBlock(

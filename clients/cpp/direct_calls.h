@@ -10,6 +10,8 @@
 #include "clients/cpp/connection.h"
 #include "clients/cpp/encoding.h"
 #include "clients/cpp/replicas.h"
+#include "clients/cpp/resolved.h"
+#include "clients/cpp/sequence.h"
 
 namespace shunter::client::internal {
 
@@ -23,9 +25,9 @@ absl::StatusOr<LocalSocket::Answer> ExportBuffer(Connection& connection, uint64_
                                                  const Patience& patience);
 absl::StatusOr<Mapped> MapBuffer(Connection& connection, uint64_t handle, const Patience& patience);
 
-// The calls that keep a local client's tensors out of gRPC. Where one gives nothing, it has done
-// nothing, and gRPC is to make the call, and to say what is wrong with it if anything is.
-// Thread-safe.
+// The calls that keep a local client's tensors out of gRPC, and those that its Invoke cannot make.
+// Where one gives nothing, it has done nothing, and gRPC is to make the call, and to say what is
+// wrong with it if anything is. Thread-safe.
 class DirectCalls {
  public:
   explicit DirectCalls(Connection& connection) : connection_(connection) {}
@@ -35,16 +37,18 @@ class DirectCalls {
   void Forget(const std::byte* memory);
 
   // Remembered, since it is asked before every call.
-  absl::StatusOr<std::shared_ptr<const Resolution>> Resolve(const Invocation& invocation,
-                                                            const std::string& device,
-                                                            const Patience& patience);
+  absl::StatusOr<std::shared_ptr<const Resolved>> Resolve(const Invocation& invocation,
+                                                          const std::string& device,
+                                                          const Patience& patience);
   void ForgetResolutions();
   // Takes what gRPC has returned. An ONNX model may declare other shapes than it makes, and such a
   // call then keeps to gRPC.
   void CheckResolution(const Invocation& invocation, std::span<const Tensor> outputs);
 
-  std::optional<absl::StatusOr<std::vector<Tensor>>> Invoke(const Invocation& invocation,
-                                                            const Patience& patience);
+  // In invoke.cc.
+  std::optional<absl::StatusOr<std::vector<Tensor>>> Invoke(
+      const std::shared_ptr<Connection>& connection, const Invocation& invocation,
+      const Patience& patience);
 
   // In transfer.cc. Between a buffer, at `offset`, and `host`.
   std::optional<absl::Status> Transfer(const Resource& buffer, uint64_t offset,
@@ -79,12 +83,22 @@ class DirectCalls {
       uint64_t offset = 0;
     };
 
+    // Adds the sequence's states to the outputs, or else new ones.
+    absl::Status BindStates(const std::shared_ptr<Connection>& connection,
+                            const Invocation& invocation, const Resolved& resolved,
+                            const std::string& device, const Patience& patience);
+    // For host memory.
+    void CopyIn(std::byte* block) const;
+    void CopyOut(const std::byte* block) const;
     // Puts the block's handle into the tensors that lack one, and gives the call's record.
     std::string& Encode(const Invocation& invocation, uint64_t block);
 
     BoundTensors inputs, outputs;
     absl::InlinedVector<Copy, 4> copies_in, copies_out;
-    absl::InlinedVector<std::shared_ptr<Resource>, 4> in_place;
+    // All that the call names, but for the block.
+    absl::InlinedVector<std::shared_ptr<Resource>, 4> used;
+    // Zero if it has a queue of its own.
+    uint64_t queue = 0;
     uint64_t block_size = 0;
   };
 
@@ -99,6 +113,12 @@ class DirectCalls {
                                   const std::string& device,
                                   std::span<const std::span<std::byte>> outputs, int cuda_device);
   std::shared_ptr<Resource> FindMapped(std::span<const std::byte> bytes);
+
+  absl::Status RunInBlock(const Invocation& invocation, Placement& placement,
+                          std::unique_ptr<Block> block, const Patience& patience);
+  static absl::Status RunInBuffer(const std::shared_ptr<Connection>& connection,
+                                  const Invocation& invocation, Placement& placement,
+                                  const Patience& patience);
 
   static absl::Status TransferThrough(const Block& block, uint64_t buffer, uint64_t offset,
                                       std::span<std::byte> host, bool to_buffer,
@@ -117,7 +137,7 @@ class DirectCalls {
   Replicas replicas_;
   std::mutex mutex_;
   std::map<const std::byte*, std::weak_ptr<Resource>> mapped_;
-  absl::flat_hash_map<std::string, absl::StatusOr<std::shared_ptr<const Resolution>>> resolutions_;
+  absl::flat_hash_map<std::string, absl::StatusOr<std::shared_ptr<const Resolved>>> resolutions_;
   std::map<int, std::string> devices_;
   // The most recently used last.
   std::deque<std::unique_ptr<Block>> idle_;
@@ -125,8 +145,8 @@ class DirectCalls {
   std::map<uint64_t, std::shared_ptr<StreamState>> streams_;
 };
 
-// The bytes in a tensor that the daemon has resolved.
-uint64_t BytesOf(DataType type, std::span<const int64_t> shape);
+// The device that an invocation names, or else its sequence's or an attachment's. It may be empty.
+absl::StatusOr<std::string> DeviceFor(const Invocation& invocation);
 
 // Everything of an invocation but the inputs' data.
 absl::StatusOr<v1::InvokeRequest> Describe(const Invocation& invocation);

@@ -2,6 +2,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
+#include "clients/cpp/connection.h"
 
 namespace shunter::client::internal {
 namespace {
@@ -73,13 +74,19 @@ std::string& EncodeBarrier(ipc::Step& step) {
 }
 
 std::string& EncodeCall(ipc::Step& step, const std::string& module, const std::string& entry_point,
-                        const BoundTensors& inputs, const BoundTensors& outputs) {
+                        const BoundTensors& inputs, const BoundTensors& outputs,
+                        std::span<const Attachment> attachments) {
   v1::Call& call = GetScratch().call;
   call.Clear();
   SetName(*call.mutable_module(), module);
   SetName(*call.mutable_entry_point(), entry_point);
   AddBindings(inputs, *call.mutable_inputs());
   AddBindings(outputs, *call.mutable_outputs());
+  for (const Attachment& attachment : attachments) {
+    v1::Attachment& added = *call.add_attachments();
+    SetName(*added.mutable_name(), attachment.name);
+    added.set_handle(Access::Of(attachment)->handle);
+  }
   return Encode(step, ipc::StepKind::kCall, &call);
 }
 
@@ -102,6 +109,10 @@ std::string& EncodeFill(ipc::Step& step, uint64_t buffer, uint64_t offset, uint6
   fill.set_size(size);
   fill.set_byte(byte);
   return Encode(step, ipc::StepKind::kFill, &fill);
+}
+
+std::string& EncodeOther(ipc::Step& step, const v1::Submission& work) {
+  return Encode(step, ipc::StepKind::kOther, &work);
 }
 
 absl::Status CheckText(std::initializer_list<std::string_view> texts) {

@@ -23,11 +23,14 @@ using BoundTensors = absl::InlinedVector<BoundTensor, 4>;
 // call. One that is too large to send becomes a refusal, so that it still fails its signals.
 std::string& EncodeBarrier(ipc::Step& step);
 std::string& EncodeCall(ipc::Step& step, const std::string& module, const std::string& entry_point,
-                        const BoundTensors& inputs, const BoundTensors& outputs);
+                        const BoundTensors& inputs, const BoundTensors& outputs,
+                        std::span<const Attachment> attachments);
 std::string& EncodeCopy(ipc::Step& step, uint64_t source, uint64_t source_offset,
                         uint64_t destination, uint64_t destination_offset, uint64_t size);
 std::string& EncodeFill(ipc::Step& step, uint64_t buffer, uint64_t offset, uint64_t size,
                         uint8_t byte);
+// For any other work.
+std::string& EncodeOther(ipc::Step& step, const v1::Submission& work);
 
 // The daemon cannot parse a message that holds other text than UTF-8, and so could not say why.
 absl::Status CheckText(std::initializer_list<std::string_view> texts);

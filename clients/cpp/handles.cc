@@ -1,4 +1,4 @@
-// What buffers, timelines and queues have in common.
+// What handles have in common.
 
 #include "base/status.h"
 #include "clients/cpp/connection.h"

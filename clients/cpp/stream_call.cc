@@ -67,13 +67,15 @@ absl::StatusOr<Submission> DirectCalls::InvokeOn(const std::shared_ptr<Connectio
                                                  const Patience& patience) {
   ASSIGN_OR_RETURN(LocalLink* const link, connection_.RequireLocal());
   ASSIGN_OR_RETURN(const std::string device, DeviceOf(given.device, patience));
-  if (!invocation.device.empty() && invocation.device != device) {
-    return absl::InvalidArgumentError(absl::StrCat(
-        "the tensors are on ", device, ", but the call is for ", Quote(invocation.device)));
+  ASSIGN_OR_RETURN(const std::string wanted, DeviceFor(invocation));
+  if (!wanted.empty() && wanted != device) {
+    return absl::InvalidArgumentError(
+        absl::StrCat("the tensors are on ", device, ", but the call is for ", Quote(wanted)));
   }
   ASSIGN_OR_RETURN(const auto resolution, Resolve(invocation, device, patience));
   ASSIGN_OR_RETURN(Placement placement,
                    Place(invocation, *resolution, device, outputs, given.device));
+  RETURN_IF_ERROR(placement.BindStates(connection, invocation, *resolution, device, patience));
   ASSIGN_OR_RETURN(const std::shared_ptr<Transport> ring, link->RingTo(device, patience));
   ASSIGN_OR_RETURN(const auto stream, cuda::Stream::Enter(given));
   ASSIGN_OR_RETURN(const uint64_t id, stream->Id());
@@ -92,16 +94,16 @@ absl::StatusOr<Submission> DirectCalls::InvokeOn(const std::shared_ptr<Connectio
   struct Deferred {
     std::shared_ptr<Connection> connection;
     std::shared_ptr<Block> block;
-    decltype(Placement::in_place) in_place;
+    decltype(Placement::used) used;
     std::string record;
     std::shared_ptr<void> deferral;
   };
   std::vector<uint64_t> uses = {Deferrals::kModules};
-  for (const auto& buffer : placement.in_place) uses.push_back(buffer->handle);
+  for (const auto& resource : placement.used) uses.push_back(resource->handle);
   const auto outcome = std::make_shared<Outcome>();
   const auto deferred = std::make_shared<Deferred>(
-      connection, state->block, placement.in_place,
-      placement.Encode(invocation, state->block->handle), connection_.deferrals().Add(uses));
+      connection, state->block, placement.used, placement.Encode(invocation, state->block->handle),
+      connection_.deferrals().Add(uses));
   RETURN_IF_ERROR(stream->Then([deferred, outcome](const absl::Status& reached) {
     if (reached.ok()) return deferred->block->ring->Submit(outcome, deferred->record);
     deferred->block->ring->Refuse(*outcome, reached);

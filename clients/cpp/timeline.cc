@@ -6,6 +6,7 @@
 #include "clients/cpp/cuda_driver.h"
 #include "clients/cpp/encoding.h"
 #include "clients/cpp/notice.h"
+#include "clients/cpp/stalls.h"
 #include "shunter/client.h"
 
 namespace shunter::client {
@@ -72,7 +73,11 @@ absl::Status Timeline::Fail(const std::string& reason, const Patience& patience)
 absl::StatusOr<uint64_t> Timeline::Wait(uint64_t value, const Patience& patience) const {
   const absl::StatusOr<uint64_t> reached = WaitFor(resource(), value, patience);
   if (reached.ok()) return reached;
-  return WithContext(reached.status(), absl::StrCat("waiting for timeline value ", value));
+  const absl::Status status =
+      WithContext(reached.status(), absl::StrCat("waiting for timeline value ", value));
+  if (!internal::Stalled(status, patience)) return status;
+  const ipc::StepPoint point = {resource().handle, value};
+  return Explain(status, *resource().connection, {&point, 1}, patience);
 }
 
 absl::StatusOr<Notice> Timeline::Notify(uint64_t value, const Patience& patience) const {

@@ -1,6 +1,7 @@
 #include "clients/cpp/transport.h"
 
 #include <cstring>
+#include <map>
 
 #include "clients/cpp/patience.h"
 
@@ -86,6 +87,21 @@ absl::Status Transport::WaitOrCancel(Outcome& outcome, const Patience& patience)
 
 void Transport::Block(Lock& lock, const Outcome& outcome, Time deadline) {
   changed_.wait_until(lock, deadline, [&] { return outcome.done.load(); });
+}
+
+ipc::Step::Points Transport::PointsBehind(const Outcome& outcome) {
+  const Lock lock(mutex_);
+  std::map<uint64_t, const Outcome*> ahead;
+  for (const auto& [id, other] : unfinished_) {
+    if (other->queue == outcome.queue && id <= outcome.id && !other->waits.empty()) {
+      ahead[id] = other.get();
+    }
+  }
+  ipc::Step::Points points = outcome.signals;
+  for (const auto& [id, other] : ahead) {
+    points.insert(points.end(), other->waits.begin(), other->waits.end());
+  }
+  return points;
 }
 
 bool Transport::Idle() {

@@ -28,6 +28,9 @@ struct Outcome {
   bool cancelled = false;
   // Somebody has begun to wait for it.
   mutable std::atomic<bool> waited = false;
+  // Zero if it has a queue of its own.
+  uint64_t queue = 0;
+  ipc::Step::Points waits;
   ipc::Step::Points signals;
   std::vector<Callback> callbacks;
 };
@@ -54,6 +57,9 @@ class Transport {
   absl::Status Wait(const Outcome& outcome, const Patience& patience);
   // Cancels the submission if patience runs out.
   absl::Status WaitOrCancel(Outcome& outcome, const Patience& patience);
+  // Where to look for what holds a submission up, best first: its signals, whose chain leads
+  // through it, and the waits of its queue's unfinished work, from the earliest to its own.
+  ipc::Step::Points PointsBehind(const Outcome& outcome);
   // Whether every submission has ended.
   bool Idle();
   // Whether a submission would have to wait for room.

@@ -2,7 +2,7 @@
 find_package(Python3 3.11 REQUIRED COMPONENTS Interpreter Development.Module)
 set(package ${PROJECT_BINARY_DIR}/python/shunter)
 
-add_library(shunter_python MODULE native/convert.cc native/dlpack.cc native/module.cc)
+add_library(shunter_python MODULE native/callback.cc native/convert.cc native/dlpack.cc native/module.cc)
 target_compile_definitions(shunter_python PRIVATE Py_LIMITED_API=0x030B0000)
 target_link_libraries(shunter_python PRIVATE shunter_client Python3::Module)
 # Other extensions bring their own gRPC and Protobuf, so export nothing but the entry point.

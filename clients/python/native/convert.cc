@@ -52,7 +52,8 @@ Object ToPython(const client::Dimension& dimension) {
 }
 
 Object ToPython(const client::Parameter& parameter) {
-  return Tuple(parameter.name, parameter.type, parameter.shape, parameter.alignment);
+  return Tuple(parameter.name, parameter.type, parameter.shape, parameter.alignment,
+               parameter.state, parameter.length);
 }
 
 Object ToPython(const client::Signature& signature) {

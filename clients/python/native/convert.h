@@ -36,7 +36,8 @@ inline Object Own(PyObject* object) {
 // Handles cross as capsules, which carry the name of their type.
 template <typename T>
 concept Opaque = std::derived_from<T, client::Handle> || std::same_as<T, client::Client> ||
-                 std::same_as<T, client::Submission> || std::same_as<T, client::Notice>;
+                 std::same_as<T, client::Submission> || std::same_as<T, client::Notice> ||
+                 std::same_as<T, client::Sequence>;
 
 // An object's memory, which cannot move or be resized while this lives.
 template <typename Byte>
@@ -113,11 +114,10 @@ struct From<T> {
   }
 };
 
-template <>
-struct From<client::DataType> {
-  static client::DataType Convert(PyObject* object) {
-    return static_cast<client::DataType>(python::Convert<int32_t>(object));
-  }
+template <typename T>
+  requires std::is_enum_v<T>
+struct From<T> {
+  static T Convert(PyObject* object) { return static_cast<T>(python::Convert<int32_t>(object)); }
 };
 
 // From str, or from bytes as paths are.
@@ -159,8 +159,27 @@ struct From<T> {
   static T Convert(PyObject* object) {
     const void* value = PyCapsule_GetPointer(object, typeid(T).name());
     if (value != nullptr) return *static_cast<const T*>(value);
-    PyErr_SetString(PyExc_TypeError, "a buffer, timeline or queue was given in place of another");
+    PyErr_SetString(PyExc_TypeError, "one kind of handle was given in place of another");
     throw Raised{};
+  }
+};
+
+template <Opaque T>
+struct From<std::optional<T>> {
+  static std::optional<T> Convert(PyObject* object) {
+    return object == Py_None ? std::nullopt : std::optional(python::Convert<T>(object));
+  }
+};
+
+using FileOrCallback = decltype(client::Attachment::handle);
+
+template <>
+struct From<FileOrCallback> {
+  static FileOrCallback Convert(PyObject* object) {
+    if (PyCapsule_IsValid(object, typeid(client::File).name()) != 0) {
+      return python::Convert<client::File>(object);
+    }
+    return python::Convert<client::Callback>(object);
   }
 };
 
@@ -206,14 +225,24 @@ template <>
 struct From<client::Binding> : FromTuple<client::Binding, std::string, client::Buffer, uint64_t,
                                          client::DataType, std::vector<int64_t>> {};
 template <>
-struct From<client::Call> : FromTuple<client::Call, std::string, std::string,
-                                      std::vector<client::Binding>, std::vector<client::Binding>> {
-};
+struct From<client::Attachment> : FromTuple<client::Attachment, std::string, FileOrCallback> {};
+template <>
+struct From<client::Call>
+    : FromTuple<client::Call, std::string, std::string, std::vector<client::Binding>,
+                std::vector<client::Binding>, std::vector<client::Attachment>> {};
 template <>
 struct From<client::Copy>
     : FromTuple<client::Copy, client::Buffer, uint64_t, client::Buffer, uint64_t, uint64_t> {};
 template <>
 struct From<client::Fill> : FromTuple<client::Fill, client::Buffer, uint64_t, uint64_t, uint8_t> {};
+template <>
+struct From<client::Allocate> : FromTuple<client::Allocate, client::Buffer> {};
+template <>
+struct From<client::Free> : FromTuple<client::Free, client::Buffer> {};
+template <>
+struct From<client::FileTransfer>
+    : FromTuple<client::FileTransfer, client::FileTransfer::Direction, client::File, uint64_t,
+                client::Buffer, uint64_t, uint64_t> {};
 template <>
 struct From<client::CudaStream> : FromTuple<client::CudaStream, void*, int> {};
 template <typename Byte>

@@ -2,6 +2,7 @@
 
 #include <exception>
 
+#include "clients/python/native/callback.h"
 #include "clients/python/native/convert.h"
 #include "clients/python/native/dlpack.h"
 
@@ -78,31 +79,67 @@ auto UnloadModule(const Client& client, const std::string& module) {
 using Input =
     std::tuple<std::string, client::DataType, std::vector<int64_t>, Borrowed<const std::byte>>;
 
-auto Invoke(const Client& client, const std::string& module, const std::string& entry_point,
-            const std::string& device, const std::vector<Input>& inputs, Timeout timeout) {
-  client::Invocation invocation{module, entry_point, device};
-  for (const auto& [name, type, shape, data] : inputs) {
-    invocation.inputs.push_back({name, type, shape, data.bytes()});
-  }
-  return Await(timeout, &Client::Invoke, client, invocation);
+using Target = std::tuple<std::string, std::string, std::string, std::optional<client::Sequence>>;
+using Attachments = std::vector<client::Attachment>;
+
+client::Invocation InvocationOf(const Target& target, std::vector<client::TensorView> inputs,
+                                const Attachments& attachments = {}) {
+  const auto& [module, entry_point, device, sequence] = target;
+  return {module, entry_point, device, std::move(inputs), attachments, sequence};
 }
 
-using Target = std::tuple<std::string, std::string, std::string>;
+std::vector<client::TensorView> ViewsOf(const std::vector<Input>& inputs) {
+  std::vector<client::TensorView> views;
+  views.reserve(inputs.size());
+  for (const auto& [name, type, shape, data] : inputs) {
+    views.push_back({name, type, shape, data.bytes()});
+  }
+  return views;
+}
 
-client::Invocation InvocationOf(const Target& target,
-                                const std::vector<client::TensorView>& inputs) {
-  return {std::get<0>(target), std::get<1>(target), std::get<2>(target), inputs};
+auto Invoke(const Client& client, const Target& target, const std::vector<Input>& inputs,
+            const Attachments& attachments, Timeout timeout) {
+  return Await(timeout, &Client::Invoke, client,
+               InvocationOf(target, ViewsOf(inputs), attachments));
+}
+
+auto ResolveOnHost(const Client& client, const Target& target, const std::vector<Input>& inputs,
+                   Timeout timeout) {
+  return Blocking(timeout, [&](const Patience& patience) {
+    return client.Resolve(InvocationOf(target, ViewsOf(inputs)), patience);
+  });
 }
 
 auto Resolve(const Client& client, client::CudaStream stream, const Target& target,
              const std::vector<client::TensorView>& inputs, Timeout timeout) {
-  return Await(timeout, &Client::Resolve, client, stream, InvocationOf(target, inputs));
+  return Blocking(timeout, [&](const Patience& patience) {
+    return client.Resolve(stream, InvocationOf(target, inputs), patience);
+  });
 }
 
 auto InvokeOn(const Client& client, client::CudaStream stream, const Target& target,
               const std::vector<client::TensorView>& inputs,
-              const std::vector<std::span<std::byte>>& outputs, Timeout timeout) {
-  return Await(timeout, &Client::InvokeOn, client, stream, InvocationOf(target, inputs), outputs);
+              const std::vector<std::span<std::byte>>& outputs, const Attachments& attachments,
+              Timeout timeout) {
+  return Await(timeout, &Client::InvokeOn, client, stream,
+               InvocationOf(target, inputs, attachments), outputs);
+}
+
+client::Sequence CreateSequence() { return {}; }
+
+auto EndSequence(const client::Sequence& sequence) {
+  return Blocking({}, [&](const Patience&) {
+    sequence.End();
+    return absl::OkStatus();
+  });
+}
+
+auto ImportFile(const Client& client, const std::string& device, int fd) {
+  return Await({}, &Client::ImportFile, client, device, fd);
+}
+
+auto CreateCallback(const Client& client, const std::string& device, PyObject* answer) {
+  return Await({}, &Client::CreateCallback, client, device, ToHostFunction(answer));
 }
 
 bool IsLocal(const Client& client) {
@@ -164,6 +201,10 @@ auto CreateBuffer(const Client& client, const std::string& device, uint64_t size
   return Await({}, &Client::CreateBuffer, client, device, size);
 }
 
+auto CreatePooledBuffer(const Client& client, const std::string& device, uint64_t size) {
+  return Await({}, &Client::CreatePooledBuffer, client, device, size);
+}
+
 auto Write(const Buffer& buffer, const Borrowed<const std::byte>& from, uint64_t offset) {
   return Await({}, &Buffer::Write, buffer, from.bytes(), offset);
 }
@@ -186,8 +227,11 @@ auto WaitTimeline(const Timeline& timeline, uint64_t value, Timeout timeout) {
   return Await(timeout, &Timeline::Wait, timeline, value);
 }
 
-auto CreateQueue(const Client& client, const std::string& device, int32_t priority) {
-  return Await({}, &Client::CreateQueue, client, device, priority);
+auto CreateQueue(const Client& client, const std::string& device, int32_t priority,
+                 client::DebugMode debug) {
+  return Blocking({}, [&](const Patience& patience) {
+    return client.CreateQueue(device, priority, debug, patience);
+  });
 }
 
 template <typename Handle>
@@ -286,6 +330,18 @@ PyMODINIT_FUNC PyInit__native() {
       Define<WaitOn>("wait_on"),
       Define<NotifySubmission>("notify_submission"),
       Define<NoticeFd>("notice_fd"),
+      Define<ResolveOnHost>("resolve_on_host"),
+      Define<CreateSequence>("create_sequence"),
+      Define<EndSequence>("end_sequence"),
+      Define<CreatePooledBuffer>("create_pooled_buffer"),
+      Define<Submit<client::Allocate>>("submit_allocate"),
+      Define<Submit<client::Free>>("submit_free"),
+      Define<ImportFile>("import_file"),
+      Define<Submit<client::FileTransfer>>("submit_file_transfer"),
+      Define<Release<client::File>>("release_file"),
+      Define<CreateCallback>("create_callback"),
+      Define<Release<client::Callback>>("release_callback"),
+      Define<StopCallbacks>("stop_callbacks"),
       {},
   };
   static PyModuleDef module = {PyModuleDef_HEAD_INIT, "shunter._native", nullptr, 0, methods};

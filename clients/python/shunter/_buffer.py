@@ -29,9 +29,10 @@ class ExportedMemory(NamedTuple):
 
 
 class Buffer:
-    """`size` bytes on `device`, from `Daemon.buffer`. It is released when nothing refers to it.
+    """`size` bytes on `device`, from `Daemon.buffer` or `Queue.allocate`.
 
-    Reads and writes are not ordered with submissions: wait for those first.
+    It is released when nothing refers to it. Reads and writes wait for the last `allocate` of it,
+    but are not ordered with other submissions: wait for those first.
     """
 
     def __init__(self, handle: _native.Buffer) -> None:
@@ -76,7 +77,8 @@ class Buffer:
 class Tensor:
     """A row-major tensor in a buffer, from `Daemon.upload`, `Daemon.zeros` or `Buffer.view`.
 
-    On the daemon's machine, any library's `from_dlpack` gives a view of it with no copy.
+    On the daemon's machine, any library's `from_dlpack` gives a view of it with no copy, unless
+    its buffer is pooled.
     """
 
     def __init__(self, buffer: Buffer, dtype: DTypeLike, shape: Sequence[int], offset: int) -> None:

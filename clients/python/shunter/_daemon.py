@@ -5,18 +5,21 @@ from __future__ import annotations
 import math
 import operator
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Self
+from typing import Literal, Self
 
 import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from shunter import _arrays, _native
+from shunter._attachments import Callback, File, HasFileno
 from shunter._buffer import Buffer, Tensor
 from shunter._gpu_calls import GpuCalls
 from shunter._model import Model, ModuleInfo, module_info
 from shunter._queue import Queue, Timeline
+
+_DEBUG_MODES = {None: 0, "synchronous": 1, "nans": 2}
 
 
 @dataclass(frozen=True)
@@ -132,9 +135,33 @@ class Daemon:
     def timeline(self) -> Timeline:
         return Timeline(self._client, _native.create_timeline(self._client))
 
-    def queue(self, device: str, priority: int = 0) -> Queue:
-        """`priority` is from -100 to 100; among ready work, higher goes to the device first."""
-        return Queue(_native.create_queue(self._client, device, priority), device)
+    def queue(
+        self, device: str, priority: int = 0, *, debug: Literal["synchronous", "nans"] | None = None
+    ) -> Queue:
+        """`priority` is from -100 to 100; among ready work, higher goes to the device first.
+
+        With `debug`, each command ends before the next starts, so that a failure names its command.
+        With "nans", a command also fails if it writes one.
+        """
+        if debug not in _DEBUG_MODES:
+            raise ValueError(f"debug is {debug!r}; it must be one of {list(_DEBUG_MODES)}")
+        handle = _native.create_queue(self._client, device, priority, _DEBUG_MODES[debug])
+        return Queue(self._client, handle, device)
+
+    def file(self, device: str, file: int | HasFileno) -> File:
+        """A regular file, memfd or block device, by its fd or file object. That can then close.
+
+        A file object is flushed first. Its position is neither used nor moved.
+        """
+        return File(self._client, device, file)
+
+    def callback(self, device: str, function: Callable[..., object]) -> Callback:
+        """Lets programs call `function`, one call at a time, on a thread of its own.
+
+        It gets the tensors that the program lends for reading and then those for writing, as NumPy
+        arrays whose memory is reused after it returns. If it raises, the submission fails.
+        """
+        return Callback(self._client, device, function)
 
 
 def connect(address: str | None = None, *, timeout: float = 10) -> Daemon:

@@ -7,13 +7,38 @@ import math
 import sys
 import threading
 from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple
 
-from shunter import _arrays, _gpu_arrays, _native
-from shunter._buffer import Buffer
+from shunter import _arrays, _attachments, _gpu_arrays, _native
+from shunter._buffer import Buffer, Tensor
+from shunter._error import Error, StatusCode
 
-# A module, an entry point and a device.
-Target: TypeAlias = tuple[str, str, str]
+
+class GpuCall(NamedTuple):
+    target: _native.Target
+    gpu: int
+    inputs: Mapping[str, Any]
+    attach: _attachments.Attach
+    # For each output that has a length, the output that holds it.
+    lengths: Mapping[str, str]
+    timeout: float | None
+
+    def cut(self, outputs: dict[str, Any]) -> dict[str, Any]:
+        """Cuts outputs to their lengths, once the call has ended."""
+        for name, length in self.lengths.items():
+            rows, held = outputs[name], outputs[length]
+            count = int(held.numpy() if isinstance(held, Tensor) else held.item())
+            if not 0 <= count <= rows.shape[0]:
+                raise Error(
+                    StatusCode.OUT_OF_RANGE,
+                    f'output "{length}" is {count}, but it is the length of "{name}", '
+                    f"which has {rows.shape[0]} rows",
+                )
+            if isinstance(rows, Tensor):
+                outputs[name] = rows.buffer.view(rows.dtype, (count, *rows.shape[1:]))
+            else:
+                outputs[name] = rows[:count]
+        return outputs
 
 
 def follows_stream(inputs: Mapping[str, Any]) -> bool:
@@ -35,25 +60,25 @@ class GpuCalls:
         # An ordered set.
         self._pending: dict[_native.Submission, None] = collections.OrderedDict()
 
-    def invoke(
-        self, target: Target, gpu: int, inputs: Mapping[str, Any], timeout: float | None
-    ) -> dict[str, Any]:
+    def invoke(self, call: GpuCall) -> dict[str, Any]:
         """The outputs are of the first input's kind."""
         self._collect()
-        outputs, submission, _alive = self.start(target, gpu, inputs, timeout)
-        if follows_stream(inputs):
+        outputs, submission, _alive = self.start(call)
+        # A length is not known before the end. Nor may this thread go on to wait for the held
+        # stream with the GIL, which a callback needs.
+        if follows_stream(call.inputs) and not call.lengths and not call.attach:
             with self._lock:
                 self._pending[submission] = None
             return outputs
-        _native.wait_submission(submission, timeout)
-        if not type(next(iter(inputs.values()))).__module__.startswith("jax"):
+        _native.wait_submission(submission, call.timeout)
+        outputs = call.cut(outputs)
+        if not type(next(iter(call.inputs.values()))).__module__.startswith("jax"):
             return outputs
         return {name: sys.modules["jax"].dlpack.from_dlpack(t) for name, t in outputs.items()}
 
-    def start(
-        self, target: Target, gpu: int, inputs: Mapping[str, Any], timeout: float | None
-    ) -> tuple[dict[str, Any], _native.Submission, object]:
+    def start(self, call: GpuCall) -> tuple[dict[str, Any], _native.Submission, object]:
         """Puts a call on a stream. Gives its outputs, itself, and what keeps its inputs alive."""
+        target, gpu, inputs, timeout = call.target, call.gpu, call.inputs, call.timeout
         first = next(iter(inputs.values()))
         library = _gpu_arrays.library_of(first)
         stream = (library.stream(gpu) if library else 0, gpu)
@@ -79,7 +104,10 @@ class GpuCalls:
                 outputs[name] = buffer.view(_arrays.dtype_of(dtype), shape)
                 address = _native.map(buffer._handle)[0]
             places.append((address, size))
-        submission = _native.invoke_on(self._client, stream, target, given, places, timeout)
+        attached = _attachments.handles(self._client, device, call.attach) if call.attach else []
+        submission = _native.invoke_on(
+            self._client, stream, target, given, places, attached, timeout
+        )
         return outputs, submission, described
 
     def synchronize(self) -> None:

@@ -6,13 +6,14 @@ import asyncio
 import copy
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Self, TypeVar
 
 import numpy as np
 
-from shunter import _arrays, _gpu_arrays, _native, _waiting
+from shunter import _arrays, _attachments, _gpu_arrays, _native, _waiting
+from shunter._attachments import Attach
 from shunter._error import Error, StatusCode
-from shunter._gpu_calls import GpuCalls, Target
+from shunter._gpu_calls import GpuCall, GpuCalls
 
 _Value = TypeVar("_Value")
 
@@ -28,12 +29,18 @@ class Dimension:
 
 @dataclass(frozen=True)
 class Parameter:
-    """An input or output. Each axis of `shape` is an expression, such as "batch" or "768"."""
+    """An input or output. Each axis of `shape` is an expression, such as "batch" or "768".
+
+    An output may be a `state`, which calls read too, and which a sequence keeps. Or it may have a
+    `length`: the name of another output, which says how many of its rows hold results.
+    """
 
     name: str
     dtype: np.dtype[Any]
     shape: tuple[str, ...]
     alignment: int
+    state: bool = False
+    length: str | None = None
 
 
 @dataclass(frozen=True)
@@ -60,8 +67,8 @@ class ModuleInfo:
 def _parameters(fields: Sequence[_native.Parameter]) -> tuple[Parameter, ...]:
     dtypes = _arrays.DTYPES | {_arrays.STRING: np.dtype(object)}
     return tuple(
-        Parameter(name, dtypes.get(number, np.dtype("V0")), shape, alignment)
-        for name, number, shape, alignment in fields
+        Parameter(name, dtypes.get(number, np.dtype("V0")), shape, alignment, state, length or None)
+        for name, number, shape, alignment, state, length in fields
     )
 
 
@@ -104,7 +111,13 @@ class Model:
         self._entry = info.entry_points[0].name if len(info.entry_points) == 1 else "forward"
         self._device = device
         self._timeout: float | None = None
+        self._attach: Attach = {}
+        self._sequence: _native.CallSequence | None = None
         self._gpu_calls = gpu_calls
+        self._lengths = {
+            signature.name: {out.name: out.length for out in signature.outputs if out.length}
+            for signature in info.entry_points
+        }
 
     @property
     def signature(self) -> Signature:
@@ -119,9 +132,18 @@ class Model:
         return signature
 
     def using(
-        self, *, entry: str | None = None, device: str | None = None, timeout: float | None = None
-    ) -> Model:
-        """The same module with another entry point, device, or limit in seconds on each call."""
+        self,
+        *,
+        entry: str | None = None,
+        device: str | None = None,
+        timeout: float | None = None,
+        attach: Attach | None = None,
+    ) -> Self:
+        """The same module with another entry point, device, or limit in seconds on each call.
+
+        `attach` has the files and callbacks that the program names. A function, an open file or an
+        fd is given a handle for each call.
+        """
         model = copy.copy(self)
         if entry is not None:
             model._entry = entry
@@ -129,37 +151,51 @@ class Model:
             model._device = device
         if timeout is not None:
             model._timeout = timeout
+        if attach is not None:
+            model._attach = dict(attach)
         return model
 
+    def sequence(self) -> ModelSequence:
+        """The same model, whose calls keep their state, starting from zeros."""
+        return ModelSequence(self)
+
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        """Takes inputs by position or name. Returns the one output, or a dict of several."""
+        """Takes inputs by position or name. Returns the one output, or a dict of several.
+
+        Unless an input has that name, `attach` adds to the files and callbacks given to `using`.
+        """
+        if "attach" in kwargs:
+            self = self._take_attach(kwargs)
         return _unwrap(self.invoke(self._gather(args, kwargs)))
 
     async def call_async(self, /, *args: Any, **kwargs: Any) -> Any:
         """Returns once the call has ended. Cancelling the task leaves the call running."""
+        if "attach" in kwargs:
+            self = self._take_attach(kwargs)
         inputs = self._gather(args, kwargs)
         gpu = _gpu_of(inputs)
         if gpu is None or not any(map(_gpu_arrays.library_of, inputs.values())):
             return _unwrap(await asyncio.to_thread(self.invoke, inputs))
         # Not on another thread, which would have another current stream.
-        outputs, submission, _alive = self._gpu_calls.start(
-            self._target, gpu, inputs, self._timeout
-        )
+        call = self._gpu_call(gpu, inputs)
+        outputs, submission, _alive = self._gpu_calls.start(call)
         await _waiting.until(_native.notify_submission(submission))
         _native.wait_submission(submission, None)
-        return _unwrap(outputs)
+        return _unwrap(call.cut(outputs))
 
     def invoke(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
-        """Returns every output by name, in the signature's order.
+        """Returns the outputs by name, in the signature's order, cut to their lengths. Not states.
 
         Arrays on the host give NumPy arrays. Those on a GPU give their own kind, and for PyTorch
         and CuPy the call is put on the current stream and returns at once. If it then fails, a
-        later such call or `Daemon.synchronize` raises its error.
+        later such call or `Daemon.synchronize` raises its error. A call that has attachments or
+        lengths always waits for its end.
         """
         if (gpu := _gpu_of(inputs)) is not None:
-            return self._gpu_calls.invoke(self._target, gpu, inputs, self._timeout)
+            return self._gpu_calls.invoke(self._gpu_call(gpu, inputs))
         tensors = [(name, *_arrays.encode(value)) for name, value in inputs.items()]
-        outputs = _native.invoke(self._client, *self._target, tensors, self._timeout)
+        attached = self._attach_for(tensors) if self._attach else ()
+        outputs = _native.invoke(self._client, self._target, tensors, attached, self._timeout)
         return {name: _arrays.decode(number, shape, data) for name, number, shape, data in outputs}
 
     def unload(self) -> None:
@@ -167,8 +203,23 @@ class Model:
         _native.unload_module(self._client, self._reference)
 
     @property
-    def _target(self) -> Target:
-        return self._reference, self._entry, self._device
+    def _target(self) -> _native.Target:
+        return self._reference, self._entry, self._device, self._sequence
+
+    def _gpu_call(self, gpu: int, inputs: Mapping[str, Any]) -> GpuCall:
+        lengths = self._lengths.get(self._entry, {})
+        return GpuCall(self._target, gpu, inputs, self._attach, lengths, self._timeout)
+
+    def _take_attach(self, kwargs: dict[str, Any]) -> Self:
+        if any(parameter.name == "attach" for parameter in self.signature.inputs):
+            return self
+        return self.using(attach={**self._attach, **(kwargs.pop("attach") or {})})
+
+    def _attach_for(self, tensors: _native.HostInputs) -> list[_native.Attachment]:
+        device = self._device or _attachments.device_of(self._attach)
+        if not device:
+            device = _native.resolve_on_host(self._client, self._target, tensors, self._timeout)[0]
+        return _attachments.handles(self._client, device, self._attach)
 
     def _gather(self, args: Sequence[Any], kwargs: dict[str, Any]) -> dict[str, Any]:
         inputs = self._name(args, self.signature.inputs, "inputs") if args else {}
@@ -188,3 +239,27 @@ class Model:
 
     def __repr__(self) -> str:
         return f"<shunter.Model {self.info.label}/{self._entry}>"
+
+
+class ModelSequence(Model):
+    """A model whose calls keep their state, from `Model.sequence`. What `using` gives shares it.
+
+    The calls run one at a time, on the device of the first. The state is freed by `close`, at the
+    end of a `with` block, or when nothing refers to it.
+    """
+
+    _sequence: _native.CallSequence
+
+    def __init__(self, model: Model) -> None:
+        vars(self).update(vars(model))
+        self._sequence = _native.create_sequence()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Frees the state once the calls made so far are over. Later ones fail."""
+        _native.end_sequence(self._sequence)

@@ -1,5 +1,5 @@
 # The C++ client. Structures cross as tuples of their fields, and handles as opaque objects.
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NewType, TypeAlias
 
 from numpy.typing import NDArray
@@ -10,9 +10,12 @@ Timeline = NewType("Timeline", object)
 Queue = NewType("Queue", object)
 Submission = NewType("Submission", object)
 Notice = NewType("Notice", object)
+File = NewType("File", object)
+Callback = NewType("Callback", object)
+CallSequence = NewType("CallSequence", object)
 
 Device: TypeAlias = tuple[str, str, str, str, str, int, int, bool, int]
-Parameter: TypeAlias = tuple[str, int, tuple[str, ...], int]
+Parameter: TypeAlias = tuple[str, int, tuple[str, ...], int, bool, str]
 Signature: TypeAlias = tuple[
     str, tuple[tuple[str, int, int], ...], tuple[Parameter, ...], tuple[Parameter, ...]
 ]
@@ -20,6 +23,10 @@ Module: TypeAlias = tuple[
     str, str, tuple[str, ...], int, tuple[str, ...], tuple[Signature, ...], tuple[str, ...]
 ]
 Binding: TypeAlias = tuple[str, Buffer, int, int, Sequence[int]]
+Attachment: TypeAlias = tuple[str, File | Callback]
+# A module, an entry point, a device and a sequence.
+Target: TypeAlias = tuple[str, str, str, CallSequence | None]
+HostInputs: TypeAlias = Sequence[tuple[str, int, Sequence[int], NDArray[Any]]]
 Stream: TypeAlias = tuple[int, int]
 # An address and a size.
 Span: TypeAlias = tuple[int, int]
@@ -36,10 +43,9 @@ def list_modules(client: Client, /) -> tuple[Module, ...]: ...
 def unload_module(client: Client, module: str, /) -> None: ...
 def invoke(
     client: Client,
-    module: str,
-    entry_point: str,
-    device: str,
-    inputs: Sequence[tuple[str, int, Sequence[int], NDArray[Any]]],
+    target: Target,
+    inputs: HostInputs,
+    attachments: Sequence[Attachment],
     timeout: float | None,
     /,
 ) -> Outputs: ...
@@ -52,10 +58,10 @@ def signal(timeline: Timeline, value: int, /) -> None: ...
 def fail(timeline: Timeline, reason: str, /) -> None: ...
 def wait_timeline(timeline: Timeline, value: int, timeout: float | None, /) -> int: ...
 def release_timeline(timeline: Timeline, /) -> None: ...
-def create_queue(client: Client, device: str, priority: int, /) -> Queue: ...
+def create_queue(client: Client, device: str, priority: int, debug: int, /) -> Queue: ...
 def submit_call(
     queue: Queue,
-    call: tuple[str, str, Sequence[Binding], Sequence[Binding]],
+    call: tuple[str, str, Sequence[Binding], Sequence[Binding], Sequence[Attachment]],
     waits: Points,
     signals: Points,
     timeout: float | None,
@@ -88,7 +94,7 @@ def is_local(client: Client, /) -> bool: ...
 def resolve(
     client: Client,
     stream: Stream,
-    target: tuple[str, str, str],
+    target: Target,
     inputs: DeviceInputs,
     timeout: float | None,
     /,
@@ -96,9 +102,10 @@ def resolve(
 def invoke_on(
     client: Client,
     stream: Stream,
-    target: tuple[str, str, str],
+    target: Target,
     inputs: DeviceInputs,
     outputs: Sequence[Span],
+    attachments: Sequence[Attachment],
     timeout: float | None,
     /,
 ) -> Submission: ...
@@ -122,3 +129,30 @@ def signal_from(timeline: Timeline, stream: Stream, value: int, /) -> None: ...
 def wait_on(timeline: Timeline, stream: Stream, value: int, /) -> None: ...
 def notify_submission(submission: Submission, /) -> Notice: ...
 def notice_fd(notice: Notice, /) -> int: ...
+def resolve_on_host(
+    client: Client, target: Target, inputs: HostInputs, timeout: float | None, /
+) -> tuple[str, Outputs]: ...
+def create_sequence() -> CallSequence: ...
+def end_sequence(sequence: CallSequence, /) -> None: ...
+def create_pooled_buffer(client: Client, device: str, size: int, /) -> Buffer: ...
+def submit_allocate(
+    queue: Queue, buffer: tuple[Buffer], waits: Points, signals: Points, timeout: float | None, /
+) -> Submission: ...
+def submit_free(
+    queue: Queue, buffer: tuple[Buffer], waits: Points, signals: Points, timeout: float | None, /
+) -> Submission: ...
+def import_file(client: Client, device: str, fd: int, /) -> File: ...
+def submit_file_transfer(
+    queue: Queue,
+    transfer: tuple[int, File, int, Buffer, int, int],
+    waits: Points,
+    signals: Points,
+    timeout: float | None,
+    /,
+) -> Submission: ...
+def release_file(file: File, /) -> None: ...
+def create_callback(
+    client: Client, device: str, answer: Callable[..., bytes | None], /
+) -> Callback: ...
+def release_callback(callback: Callback, /) -> None: ...
+def stop_callbacks() -> None: ...

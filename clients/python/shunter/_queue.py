@@ -6,9 +6,12 @@ import asyncio
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
-from shunter import _gpu_arrays, _native, _waiting
+from shunter import _attachments, _gpu_arrays, _native, _waiting
+from shunter._attachments import Attach, File
 from shunter._buffer import Buffer, Tensor
 from shunter._model import Model
+
+_READ, _WRITE = 0, 1
 
 
 class Notice:
@@ -119,6 +122,14 @@ def _bindings(model: Model, tensors: Tensors, kind: str) -> list[_native.Binding
         raise TypeError(f"a queue's {kind} must be Tensors, as Daemon.upload makes") from None
 
 
+def _transfer(
+    direction: int, file: File, position: int, buffer: Buffer, offset: int, size: int | None
+) -> tuple[int, _native.File, int, _native.Buffer, int, int]:
+    if not isinstance(file, File):
+        raise TypeError(f"expected a File, as Daemon.file makes, not {type(file).__name__}")
+    return direction, file._handle, position, buffer._handle, offset, buffer._rest(offset, size)
+
+
 class Queue:
     """Runs work on `device` in the order submitted, from `Daemon.queue`.
 
@@ -127,7 +138,8 @@ class Queue:
     fails them if it failed. It fails if the device does not get it within `timeout` seconds.
     """
 
-    def __init__(self, handle: _native.Queue, device: str) -> None:
+    def __init__(self, client: _native.Client, handle: _native.Queue, device: str) -> None:
+        self._client = client
         self._handle = handle
         self.device = device
 
@@ -137,13 +149,21 @@ class Queue:
         inputs: Tensors,
         outputs: Tensors,
         *,
+        attach: Attach | None = None,
         wait: Points = (),
         signal: Points = (),
         timeout: float | None = None,
     ) -> Submission:
-        """Runs the model's entry point on tensors given by name, or in the signature's order."""
+        """Runs the model's entry point on tensors given by name, or in the signature's order.
+
+        States are among the outputs. `attach` adds to the model's own files and callbacks.
+        """
         bindings = _bindings(model, inputs, "inputs"), _bindings(model, outputs, "outputs")
-        call = (model._reference, model._entry, *bindings)
+        attachments: Sequence[_native.Attachment] = ()
+        if attach or model._attach:
+            everything = {**model._attach, **(attach or {})}
+            attachments = _attachments.handles(self._client, self.device, everything)
+        call = (model._reference, model._entry, *bindings, attachments)
         return Submission(
             _native.submit_call(self._handle, call, _points(wait), _points(signal), timeout)
         )
@@ -182,6 +202,81 @@ class Queue:
         fill = (buffer._handle, offset, buffer._rest(offset, size), byte)
         return Submission(
             _native.submit_fill(self._handle, fill, _points(wait), _points(signal), timeout)
+        )
+
+    def allocate(
+        self,
+        size_or_buffer: int | Buffer,
+        /,
+        *,
+        wait: Points = (),
+        signal: Points = (),
+        timeout: float | None = None,
+    ) -> Buffer:
+        """Gives memory, as zeros, to a new pooled buffer of that size or to one that was freed.
+
+        It returns the buffer. If the allocation fails, so does later work on the buffer.
+        """
+        buffer = size_or_buffer
+        if not isinstance(buffer, Buffer):
+            buffer = Buffer(_native.create_pooled_buffer(self._client, self.device, buffer))
+        _native.submit_allocate(
+            self._handle, (buffer._handle,), _points(wait), _points(signal), timeout
+        )
+        return buffer
+
+    def free(
+        self,
+        buffer: Buffer,
+        *,
+        wait: Points = (),
+        signal: Points = (),
+        timeout: float | None = None,
+    ) -> Submission:
+        """Gives a pooled buffer's memory back. It can be allocated again."""
+        free = (buffer._handle,)
+        return Submission(
+            _native.submit_free(self._handle, free, _points(wait), _points(signal), timeout)
+        )
+
+    def read_file(
+        self,
+        file: File,
+        buffer: Buffer,
+        position: int = 0,
+        offset: int = 0,
+        size: int | None = None,
+        *,
+        wait: Points = (),
+        signal: Points = (),
+        timeout: float | None = None,
+    ) -> Submission:
+        """Fills `size` bytes, or the rest of `buffer`, from `position`. A short file fails it."""
+        transfer = _transfer(_READ, file, position, buffer, offset, size)
+        return Submission(
+            _native.submit_file_transfer(
+                self._handle, transfer, _points(wait), _points(signal), timeout
+            )
+        )
+
+    def write_file(
+        self,
+        file: File,
+        buffer: Buffer,
+        position: int = 0,
+        offset: int = 0,
+        size: int | None = None,
+        *,
+        wait: Points = (),
+        signal: Points = (),
+        timeout: float | None = None,
+    ) -> Submission:
+        """Writes `size` bytes, or the rest of `buffer`, to the file at `position`."""
+        transfer = _transfer(_WRITE, file, position, buffer, offset, size)
+        return Submission(
+            _native.submit_file_transfer(
+                self._handle, transfer, _points(wait), _points(signal), timeout
+            )
         )
 
     def barrier(

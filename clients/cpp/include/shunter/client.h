@@ -1,6 +1,6 @@
 // Shunter's C++ client. docs/clients.md is the guide.
 //
-// Client, Buffer, Timeline, Queue and Submission are references: copies share one object, and any
+// Client, Sequence, Submission and each Handle are references: copies share one object, and any
 // thread may use them. None of them can be used in the child of a fork.
 //
 // Calls marked "local" need the daemon to be on this machine, and otherwise fail with
@@ -32,6 +32,7 @@ class Connection;
 struct Event;
 struct Outcome;
 struct Resource;
+class States;
 class Transport;
 }  // namespace internal
 
@@ -72,7 +73,8 @@ class Handle {
   std::shared_ptr<internal::Resource> resource_;
 };
 
-// Bytes on a device. Transfers are not ordered with submissions: wait for those first.
+// Bytes on a device. Transfers are not ordered with submissions: wait for those first. They
+// do wait for the last Allocate of the buffer that has been submitted.
 class Buffer : public Handle {
  public:
   const std::string& device() const;
@@ -101,7 +103,8 @@ class Timeline : public Handle {
   absl::Status Signal(uint64_t value, const Patience& patience = {}) const;
   // Fails every wait above the current value, now and later, with ABORTED and `reason`.
   absl::Status Fail(const std::string& reason, const Patience& patience = {}) const;
-  // Returns the timeline's value once that is at least `value`, so waiting for 0 reads it.
+  // Returns the timeline's value once that is at least `value`, so waiting for 0 reads it. After a
+  // timeout above zero, it spends up to a second asking what holds the value up, and says so.
   absl::StatusOr<uint64_t> Wait(uint64_t value, const Patience& patience = {}) const;
   // For a remote client, each takes a thread until it is readable or dropped.
   absl::StatusOr<Notice> Notify(uint64_t value, const Patience& patience = {}) const;
@@ -123,6 +126,29 @@ class Timeline : public Handle {
   using Handle::Handle;
 };
 
+// An open file that work on one device can read or write. See docs/host-calls.md.
+class File : public Handle {
+ private:
+  friend struct internal::Access;
+  using Handle::Handle;
+};
+
+// A function of this process that programs on one device can call. See docs/host-calls.md.
+class Callback : public Handle {
+ private:
+  friend struct internal::Access;
+  using Handle::Handle;
+};
+
+// If it fails or throws, the submission fails with ABORTED and the message.
+using HostFunction = std::function<absl::Status(const HostCall&)>;
+
+// A file or a callback, under the name that a program knows it by.
+struct Attachment {
+  std::string name;
+  std::variant<File, Callback> handle;
+};
+
 // A dense, row-major tensor in a buffer. An output may leave out its type and shape.
 struct Binding {
   std::string name;
@@ -138,7 +164,9 @@ struct Call {
   // May be empty if the module has one entry point, or one named "forward".
   std::string entry_point;
   std::vector<Binding> inputs;
+  // States are among them.
   std::vector<Binding> outputs;
+  std::vector<Attachment> attachments;
 };
 
 struct Copy {
@@ -156,6 +184,28 @@ struct Fill {
   uint8_t byte = 0;
 };
 
+// Gives a pooled buffer memory, which holds zeros. If that fails, so does later work on the buffer.
+struct Allocate {
+  Buffer buffer;
+};
+
+// Takes a pooled buffer's memory back. It can be allocated again.
+struct Free {
+  Buffer buffer;
+};
+
+// Between `position` in a file and `offset` in a buffer. A read fails if the file ends first.
+struct FileTransfer {
+  enum class Direction { kRead, kWrite };
+
+  Direction direction = Direction::kRead;
+  File file;
+  uint64_t position = 0;
+  Buffer buffer;
+  uint64_t offset = 0;
+  uint64_t size = 0;
+};
+
 struct TimelinePoint {
   Timeline timeline;
   uint64_t value = 0;
@@ -165,7 +215,7 @@ struct TimelinePoint {
 struct Work {
   std::vector<TimelinePoint> waits;
   // With none, it only passes its waits on to its signals.
-  std::variant<std::monostate, Call, Copy, Fill> operation;
+  std::variant<std::monostate, Call, Copy, Fill, Allocate, Free, FileTransfer> operation;
   std::vector<TimelinePoint> signals;
   // It fails with DEADLINE_EXCEEDED unless the device gets it within this time.
   std::optional<std::chrono::nanoseconds> timeout;
@@ -175,7 +225,8 @@ struct Work {
 class Submission {
  public:
   bool done() const;
-  // The work's outcome. Giving up does not cancel the work, and leaves done() false.
+  // The work's outcome. Giving up does not cancel the work, and leaves done() false. After a
+  // timeout above zero, it spends up to a second asking what holds the work up, and says so.
   absl::Status Wait(const Patience& patience = {}) const;
   absl::StatusOr<Notice> Notify() const;
   // Returns at once. Work that the device already has runs to its end.
@@ -214,13 +265,31 @@ struct LoadOptions {
   std::string device;
 };
 
+// The state that a module's calls leave for each other. It starts as zeros, on the device of the
+// first call that has any, and is freed with the last copy. The calls run one at a time.
+class Sequence {
+ public:
+  Sequence();
+
+  // Frees the state once the calls made so far are over. Later ones fail with FAILED_PRECONDITION.
+  void End() const;
+
+ private:
+  friend struct internal::Access;
+  std::shared_ptr<internal::States> states_;
+};
+
 struct Invocation {
   // As in Call.
   std::string module;
   std::string entry_point;
-  // Empty lets the daemon choose, by where the module and the inputs are and by load.
+  // Empty lets the daemon choose, by where the module and the inputs are and by load. A sequence
+  // or an attachment chooses first.
   std::string device;
   std::vector<TensorView> inputs;
+  std::vector<Attachment> attachments;
+  // Without one, any state starts as zeros and is not kept.
+  std::optional<Sequence> sequence;
 };
 
 // A connection to a daemon. It stays open until Close, or until it and all that it made are gone.
@@ -253,14 +322,15 @@ class Client {
 
   // Runs an entry point and returns its outputs in the signature's order; if another client has
   // replaced the module, go by their names. Inputs and outputs may each total 1 GiB; larger tensors
-  // go in buffers.
+  // go in buffers. States are left out, and an output that has a length is cut to it.
   absl::StatusOr<std::vector<Tensor>> Invoke(const Invocation& invocation,
                                              const Patience& patience = {}) const;
 
   // Local. As Invoke, for tensors in the memory of the stream's GPU. It returns at once: the call
   // starts after the stream's earlier work, and its later work waits for the call to end. Only the
   // Submission tells whether it succeeded. `outputs` are as Resolve lists them. Tensors in mapped
-  // buffers are used in place, and the rest are copied on the device.
+  // buffers are used in place, and the rest are copied on the device. No length is known when it
+  // returns, so the caller gets every row, and must check the count before relying on it.
   absl::StatusOr<Submission> InvokeOn(const CudaStream& stream, const Invocation& invocation,
                                       std::span<const std::span<std::byte>> outputs,
                                       const Patience& patience = {}) const;
@@ -268,9 +338,17 @@ class Client {
   absl::StatusOr<Resolution> Resolve(const CudaStream& stream, const Invocation& invocation,
                                      const Patience& patience = {}) const;
 
+  // As above, for Invoke.
+  absl::StatusOr<Resolution> Resolve(const Invocation& invocation,
+                                     const Patience& patience = {}) const;
+
   // New buffers hold zeros.
   absl::StatusOr<Buffer> CreateBuffer(const std::string& device, uint64_t size,
                                       const Patience& patience = {}) const;
+  // It has memory only from an Allocate to a Free. That memory may move, and so cannot be mapped or
+  // exported.
+  absl::StatusOr<Buffer> CreatePooledBuffer(const std::string& device, uint64_t size,
+                                            const Patience& patience = {}) const;
   // Local. Host memory that the device can reach. For a GPU it is pinned, and so is the fastest
   // source and destination for a Copy.
   absl::StatusOr<Buffer> CreateHostBuffer(const std::string& device, uint64_t size,
@@ -286,6 +364,24 @@ class Client {
   absl::StatusOr<Timeline> CreateTimeline(const Patience& patience = {}) const;
   // `priority` is from -100 to 100; higher goes first.
   absl::StatusOr<Queue> CreateQueue(const std::string& device, int32_t priority = 0,
+                                    const Patience& patience = {}) const;
+  absl::StatusOr<Queue> CreateQueue(const std::string& device, int32_t priority, DebugMode debug,
+                                    const Patience& patience = {}) const;
+
+  // Local. `fd` is a regular file, a memfd or a block device, not opened for appending. The caller
+  // keeps it, and its position is neither used nor moved.
+  absl::StatusOr<File> ImportFile(const std::string& device, int fd,
+                                  const Patience& patience = {}) const;
+  // Local. The function gets a thread, which calls it, one call at a time, and destroys it once the
+  // handle is released and no work uses it. Neither Release nor Close waits for that, so it should
+  // own what it refers to. It may use the client.
+  absl::StatusOr<Callback> CreateCallback(const std::string& device, HostFunction function,
+                                          const Patience& patience = {}) const;
+
+  // Records what every device does for `duration`, and returns that in Chrome's JSON trace format.
+  // `begun`, if given, is called on this thread once recording has begun.
+  absl::StatusOr<std::string> Trace(std::chrono::milliseconds duration,
+                                    const std::function<void()>& begun = {},
                                     const Patience& patience = {}) const;
 
  private:

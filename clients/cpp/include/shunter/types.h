@@ -4,6 +4,7 @@
 #include <cstddef>
 #include <cstdint>
 #include <map>
+#include <memory>
 #include <span>
 #include <string>
 #include <vector>
@@ -46,7 +47,34 @@ struct Tensor {
   std::string data;
 };
 
-// Where a call would run, and its outputs without their data.
+// A dense, row-major tensor that a program lends to a callback.
+template <typename Byte>
+struct HostTensor {
+  DataType type = DataType::kUnspecified;
+  std::vector<int64_t> shape;
+  std::span<Byte> data;
+};
+
+// A callback's arguments. Their data is good until it returns, and is then reused.
+struct HostCall {
+  std::vector<HostTensor<const std::byte>> read;
+  // They hold the program's values, and the program takes back what they hold at the return.
+  std::vector<HostTensor<std::byte>> write;
+  // A copy of this keeps the data's addresses mapped.
+  std::shared_ptr<const void> memory;
+};
+
+// Slow ways to run a queue's calls, which find faults. See docs/debugging.md.
+enum class DebugMode : int32_t {
+  kNone = 0,
+  // Each command ends before the next starts, so that a failure names its command.
+  kSynchronous = 1,
+  // Likewise, and a command fails if it writes a NaN.
+  kNans = 2,
+};
+
+// Where a call would run, and its outputs without their data. States are left out, and an output
+// that has a length has all its rows.
 struct Resolution {
   std::string device;
   std::vector<Tensor> outputs;
@@ -114,6 +142,10 @@ struct Parameter {
   std::vector<std::string> shape;
   // A binding's offset must be a multiple of this.
   uint32_t alignment = 0;
+  // For an output: the call also reads it, and a Sequence keeps it from one call to the next.
+  bool state = false;
+  // For an output: the name of another, which says how many of its rows hold results. Or empty.
+  std::string length;
 };
 
 struct Signature {

@@ -1,0 +1,149 @@
+// A call on tensors in host memory that the client binds itself. A local client's go through a
+// shared block. A remote one makes such calls only for a sequence, through a buffer.
+
+#include <algorithm>
+
+#include "absl/strings/str_cat.h"
+#include "base/status.h"
+#include "clients/cpp/direct_calls.h"
+
+namespace shunter::client::internal {
+namespace {
+
+// The call was refused before it ran, as it would be if its module's name had moved on.
+bool IsRefusal(const absl::Status& status) {
+  return absl::IsInvalidArgument(status) || absl::IsNotFound(status) ||
+         absl::IsFailedPrecondition(status) || absl::IsOutOfRange(status);
+}
+
+absl::StatusOr<std::vector<Tensor>> MakeOutputs(const Resolved& resolved) {
+  std::vector<Tensor> outputs = resolved.outputs;
+  uint64_t total = 0;
+  for (Tensor& output : outputs) {
+    if (BytesOf(output.type, {}) == 0) {
+      return absl::UnimplementedError(Quote(output.name) + " has a type from a later release");
+    }
+    const uint64_t size = BytesOf(output.type, output.shape);
+    if ((total += size) >= kMaxMessageBytes) {
+      return absl::ResourceExhaustedError(
+          absl::StrCat("one call returns at most ", FormatBytes(kMaxMessageBytes),
+                       "; put the outputs in buffers and use a queue"));
+    }
+    output.data.resize(size);
+  }
+  return outputs;
+}
+
+}  // namespace
+
+std::optional<absl::StatusOr<std::vector<Tensor>>> DirectCalls::Invoke(
+    const std::shared_ptr<Connection>& connection, const Invocation& invocation,
+    const Patience& patience) {
+  // gRPC's Invoke knows nothing of attachments, nor of a sequence's buffers.
+  bool ours = !invocation.attachments.empty();
+  const auto decline = [&](const absl::Status& cause) {
+    return ours || GaveUp(cause) ? std::optional<absl::StatusOr<std::vector<Tensor>>>(cause)
+                                 : std::nullopt;
+  };
+  const absl::StatusOr<LocalLink*> link = connection_.RequireLocal();
+  const absl::Status health = link.ok() ? (*link)->socket().health() : link.status();
+  if (!health.ok() && !invocation.sequence) return ours ? decline(health) : std::nullopt;
+  ASSIGN_OR_RETURN(const std::string wanted, DeviceFor(invocation));
+  const auto found = Resolve(invocation, wanted, patience);
+  // Only an ONNX model, which has no state, has sizes that cannot be resolved.
+  if (invocation.sequence && !absl::IsFailedPrecondition(found.status())) {
+    ours = ours || !found.ok() || !(*found)->states.empty();
+  }
+  if (!found.ok()) return decline(found.status());
+  if (!health.ok() && !ours) return std::nullopt;
+  const Resolved& resolved = **found;
+
+  absl::StatusOr<std::vector<Tensor>> outputs = MakeOutputs(resolved);
+  if (!outputs.ok()) return decline(outputs.status());
+  absl::InlinedVector<std::span<std::byte>, 4> spans;
+  for (Tensor& output : *outputs) spans.push_back(std::as_writable_bytes(std::span(output.data)));
+
+  Replicas::Choice choice;
+  if (wanted.empty() && health.ok()) {
+    const auto has_data = [&](const std::string& device) {
+      return std::ranges::any_of(invocation.inputs, [&](const TensorView& input) {
+        const std::shared_ptr<Resource> buffer = FindMapped(input.data);
+        return buffer && buffer->device == device;
+      });
+    };
+    // Two first calls of one sequence must agree, so they keep to the device that was resolved.
+    const absl::Status chosen =
+        ours ? absl::OkStatus()
+             : replicas_.Choose((*link)->socket(), invocation.module, has_data, patience, choice);
+    if (!chosen.ok()) return decline(chosen);
+  }
+  const std::string& device = choice.claim ? choice.device : resolved.device;
+  absl::StatusOr<Placement> placement = Place(invocation, resolved, device, spans, -1);
+  if (!placement.ok()) return decline(placement.status());
+  const absl::Status bound =
+      placement->BindStates(connection, invocation, resolved, device, patience);
+  if (!bound.ok()) return decline(bound);
+
+  absl::Status status;
+  if (link.ok()) {
+    auto block = TakeBlock(device, placement->block_size, patience);
+    if (!block.ok()) return decline(block.status());
+    status = RunInBlock(invocation, *placement, *std::move(block), patience);
+  } else {
+    status = RunInBuffer(connection, invocation, *placement, patience);
+  }
+  choice.claim.reset();
+  if (status.ok()) {
+    RETURN_IF_ERROR(resolved.Cut(*outputs));
+    return outputs;
+  }
+  if (!IsRefusal(status)) return status;
+  ForgetResolutions();
+  if (ours) return status;
+  // For CheckResolution to compare with.
+  Resolve(invocation, invocation.device, patience).IgnoreError();
+  return std::nullopt;
+}
+
+absl::Status DirectCalls::RunInBlock(const Invocation& invocation, Placement& placement,
+                                     std::unique_ptr<Block> block, const Patience& patience) {
+  std::byte* const staged = block->memory.get();
+  placement.CopyIn(staged);
+  const auto outcome = std::make_shared<Outcome>();
+  block->ring->Submit(outcome, placement.Encode(invocation, block->handle));
+  const absl::Status status = block->ring->WaitOrCancel(*outcome, patience);
+  if (status.ok()) placement.CopyOut(staged);
+  if (outcome->done) ReturnBlock(std::move(block));
+  return status;
+}
+
+absl::Status DirectCalls::RunInBuffer(const std::shared_ptr<Connection>& connection,
+                                      const Invocation& invocation, Placement& placement,
+                                      const Patience& patience) {
+  if (!invocation.sequence || placement.queue == 0) return connection->RequireLocal().status();
+  States& states = *Access::Of(*invocation.sequence);
+  ASSIGN_OR_RETURN(const Buffer buffer,
+                   states.TakeBuffer(connection, placement.block_size, patience));
+  std::vector<std::byte> staged(placement.block_size);
+  const uint64_t inputs_end =
+      placement.copies_out.empty() ? staged.size() : placement.copies_out.front().offset;
+  const std::span outputs = std::span(staged).subspan(inputs_end);
+  placement.CopyIn(staged.data());
+  RETURN_IF_ERROR(buffer.Write(std::span(staged).first(inputs_end), 0, patience));
+
+  const std::shared_ptr<Transport> stream = connection->TransportTo(buffer.device());
+  const uint64_t handle = Access::Of(buffer)->handle;
+  // What the call leaves unwritten must not show an earlier call's bytes.
+  ipc::Step clear = {.header = {.queue = placement.queue}};
+  stream->Submit(std::make_shared<Outcome>(),
+                 EncodeFill(clear, handle, inputs_end, outputs.size(), 0));
+  const auto outcome = std::make_shared<Outcome>();
+  stream->Submit(outcome, placement.Encode(invocation, handle));
+  RETURN_IF_ERROR(stream->WaitOrCancel(*outcome, patience));
+  RETURN_IF_ERROR(buffer.Read(outputs, inputs_end, patience));
+  placement.CopyOut(staged.data());
+  states.ReturnBuffer(buffer);
+  return absl::OkStatus();
+}
+
+}  // namespace shunter::client::internal
