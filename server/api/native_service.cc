@@ -179,6 +179,25 @@ class NativeService final : public v1::Shunter::CallbackService {
                      [&](control::Session& session) { return session.Release(request->handle()); });
   }
 
+  Unary* ExplainWait(Context* context, const v1::WaitTimelineRequest* request,
+                     v1::ExplainWaitResponse* response) override {
+    const auto session = daemon_.FindSession(request->session());
+    const auto timeline =
+        session.ok() ? (*session)->FindTimeline(request->timeline()) : session.status();
+    if (!timeline.ok()) return Answer(context, "ExplainWait", timeline.status());
+    UnaryReactor* reactor = Defer("ExplainWait");
+    daemon_.services().stalls.Explain(*session, *timeline, request->value(), [=](std::string text) {
+      response->set_explanation(std::move(text));
+      reactor->End(absl::OkStatus());
+    });
+    return reactor;
+  }
+
+  grpc::ServerWriteReactor<v1::TraceResponse>* Trace(Context* /*context*/,
+                                                     const v1::TraceRequest* request) override {
+    return api::Trace({daemon_, "Trace"}, *request);
+  }
+
  private:
   Unary* Answer(Context* context, const char* method, const absl::Status& status) {
     Unary* reactor = context->DefaultReactor();

@@ -88,5 +88,7 @@ grpc::ServerReadReactor<v1::LoadModuleRequest>* LoadModule(CallRecord call, v1::
 grpc::ServerReadReactor<v1::UploadRequest>* Upload(CallRecord call, v1::UploadResponse& response);
 grpc::ServerWriteReactor<v1::DownloadResponse>* Download(CallRecord call,
                                                          const v1::DownloadRequest& request);
+grpc::ServerWriteReactor<v1::TraceResponse>* Trace(CallRecord call,
+                                                   const v1::TraceRequest& request);
 
 }  // namespace shunter::api

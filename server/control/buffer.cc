@@ -84,19 +84,18 @@ void Buffer::Create(const Link& link, uint64_t handle, Source source, const Crea
   buffer->file_ = source.file;
   // A copy of a callback's socket here would hide the worker's death from the client.
   if (is_memory) buffer->fd_ = std::move(source.fd);
+  const bool counts = source.state || ((handle & kOwnHandle) == 0 && !source.pooled);
   const absl::Status sent = link.worker->Call(
       request,
-      [buffer, created](const absl::Status& status) {
+      [buffer, created, counts](const absl::Status& status) {
         if (!status.ok()) return created(WithContext(status, buffer->device()));
-        if ((buffer->handle_ & kOwnHandle) == 0 && !buffer->pooled_) {
-          buffer->link_.worker->buffer_bytes += buffer->counted_ = buffer->size_;
-        }
+        if (counts) buffer->link_.worker->buffer_bytes += buffer->counted_ = buffer->size_;
         created(buffer);
       },
       {&imported, imported >= 0 ? 1U : 0U},
-      [made = buffer.get()](internal::Reply& reply, UniqueFd fd) {
+      [made = buffer.get(), exports = !source.state](internal::Reply& reply, UniqueFd fd) {
         made->memory_ = reply.memory();
-        if (fd.valid()) made->fd_ = std::move(fd);
+        if (fd.valid() && exports) made->fd_ = std::move(fd);
       });
   if (!sent.ok()) created(sent);
 }

@@ -35,6 +35,8 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
     std::optional<local::v1::VulkanAllocation> vulkan;
     // As in shunter.v1.CreateBufferRequest.
     bool pooled = false;
+    // It holds a call's state, and so is never exported.
+    bool state = false;
     // If set, `fd` is a file or a callback, which only the worker keeps.
     local::v1::ImportFile::Kind file = local::v1::ImportFile::KIND_UNSPECIFIED;
   };

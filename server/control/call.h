@@ -3,10 +3,13 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
+#include <string>
 #include <string_view>
 #include <vector>
 
 #include "backends/hal/memory.h"
+#include "base/clock.h"
 #include "base/data_type.h"
 
 namespace shunter::control {
@@ -34,13 +37,26 @@ struct Input {
   Place place;
 };
 
+// As in shunter.v1.Sequence. Nothing about it has been checked.
+struct Sequence {
+  // Each has ids of its own.
+  enum class Origin { kNative, kKServeNumber, kKServeText };
+
+  Origin origin = Origin::kNative;
+  std::string id;
+  bool start = false;
+  bool end = false;
+  // How long its state is kept after this call, if not the usual time.
+  std::optional<Duration> idle;
+};
+
 // All that it points to stays valid until its outcome is known.
 struct Call {
   std::string_view entry_point;
   // Empty lets the daemon choose.
   std::string_view device;
   std::vector<Input> inputs;
-  // The outputs to return, in this order. None means all.
+  // The outputs to return, in this order. None means all but the states.
   std::vector<std::string_view> outputs;
   // None, or for each of those a place on the call's device. An output whose size is known before
   // the call, and fits, is written there and returned without its data.
@@ -48,6 +64,8 @@ struct Call {
   // As in shunter.v1.CreateQueueRequest and shunter.v1.Submission.
   int32_t priority = 0;
   uint64_t timeout_microseconds = 0;
+  // It means nothing to a module that has no state.
+  std::optional<Sequence> sequence;
 };
 
 }  // namespace shunter::control

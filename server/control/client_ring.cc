@@ -5,6 +5,7 @@
 #include "base/log/log.h"
 #include "base/status.h"
 #include "proto/ipc/status_message.h"
+#include "server/control/stalls.h"
 
 namespace shunter::control {
 
@@ -45,6 +46,8 @@ void ClientRing::Take(internal::Report& report) {
                                       count);
   }
   CountUnfinished(report.unfinished());
+  // A report does not say which of them wait.
+  if (report.unfinished() > 0) services_.stalls.Stir();
   if (report.has_question()) {
     session_->Answer(ring_, *report.mutable_question(), ipc::FromMessage(report.refusal()));
     return;

@@ -62,6 +62,14 @@ absl::StatusOr<std::shared_ptr<Session>> Daemon::FindGranter(const std::string& 
   return Session::UnknownToken();
 }
 
+std::vector<std::shared_ptr<Session>> Daemon::ListSessions() const {
+  const std::lock_guard lock(mutex_);
+  std::vector<std::shared_ptr<Session>> list;
+  list.reserve(sessions_.size());
+  for (const auto& [token, session] : sessions_) list.push_back(session);
+  return list;
+}
+
 void Daemon::EndSession(Session& session) {
   session.End();
   const std::lock_guard lock(mutex_);
@@ -73,7 +81,8 @@ std::string Daemon::RenderMetrics() const {
   Metrics::Snapshot snapshot = {.modules = catalog_.size(),
                                 .buffers = handles_.live(HandleKind::kBuffer),
                                 .timelines = handles_.live(HandleKind::kTimeline),
-                                .queues = handles_.live(HandleKind::kQueue)};
+                                .queues = handles_.live(HandleKind::kQueue),
+                                .sequences = sequences_.size()};
   for (const auto& device : supervisor_.devices()) {
     Metrics::Snapshot::Device& seen = snapshot.devices.emplace_back();
     seen.name = device->name();
@@ -83,7 +92,8 @@ std::string Daemon::RenderMetrics() const {
       seen.buffer_bytes = link->worker->buffer_bytes;
       seen.staging_bytes = link->staging->bytes();
       const Worker& worker = *link->worker;
-      const int64_t requests = static_cast<int64_t>(worker.unanswered()) - worker.rings;
+      const int64_t requests =
+          static_cast<int64_t>(worker.unanswered()) - worker.rings - worker.inquiries;
       seen.unanswered = std::max<int64_t>(requests, 0) + worker.ring_submissions;
     }
   }
@@ -100,6 +110,7 @@ void Daemon::Stop() {
   const auto sessions = std::exchange(sessions_, {});
   lock.unlock();
   for (const auto& [token, session] : sessions) session->End();
+  tracer_.Stop();
   supervisor_.Drain(std::chrono::seconds(5));
   supervisor_.Stop();
 }

@@ -11,7 +11,10 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
 #include "base/log/log.h"
+#include "server/control/sequences.h"
 #include "server/control/session.h"
+#include "server/control/stalls.h"
+#include "server/control/tracer.h"
 
 namespace shunter::control {
 
@@ -36,8 +39,11 @@ class Daemon {
   explicit Daemon(Store store) : catalog_(std::move(store), supervisor_) {}
   ~Daemon() { supervisor_.Stop(); }
 
-  Services services() { return {supervisor_, catalog_, handles_, metrics_, copiers_, relays_}; }
+  Services services() {
+    return {supervisor_, catalog_, handles_, metrics_, copiers_, relays_, sequences_, stalls_};
+  }
   Supervisor& supervisor() { return supervisor_; }
+  Tracer& tracer() { return tracer_; }
 
   absl::StatusOr<std::shared_ptr<Session>> OpenSession(std::string_view client_name);
   absl::StatusOr<std::shared_ptr<Session>> FindSession(const std::string& token) const;
@@ -51,9 +57,12 @@ class Daemon {
   void Stop();
 
  private:
+  std::vector<std::shared_ptr<Session>> ListSessions() const;
+
   Metrics metrics_;
   Handles handles_;
   Relays relays_;
+  Sequences sequences_;
   Supervisor supervisor_;
   Catalog catalog_;
 
@@ -61,6 +70,8 @@ class Daemon {
   bool stopping_ = false;
   absl::flat_hash_map<std::string, std::shared_ptr<Session>> sessions_;
   absl::flat_hash_map<std::string, std::weak_ptr<Session>> sessions_by_id_;
+  Stalls stalls_{supervisor_, [this] { return ListSessions(); }};
+  Tracer tracer_{supervisor_};
   TaskRunner copiers_{2};
 };
 

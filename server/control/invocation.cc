@@ -8,7 +8,9 @@
 #include "base/string_tensor.h"
 #include "proto/ipc/submission.h"
 #include "server/control/limits.h"
+#include "server/control/output_length.h"
 #include "server/control/placement.h"
+#include "server/control/sequences.h"
 
 namespace shunter::control {
 namespace {
@@ -32,7 +34,7 @@ void Bind(const module::TensorLayout& tensor, const Place* own, uint64_t block, 
 Invocation::Invocation(Services services, const v1::InvokeRequest& request,
                        v1::InvokeResponse& response)
     : services_(services), call_{request.entry_point(), request.device()}, response_(response) {
-  if (ipc::kHasOwnUnknownField(request) ||
+  if (ipc::kHasOwnUnknownField(request) || ipc::kHasOwnUnknownField(request.sequence()) ||
       std::any_of(request.inputs().begin(), request.inputs().end(), ipc::kHasOwnUnknownField)) {
     refusal_ = absl::UnimplementedError("the request has a field that this daemon does not know");
   }
@@ -41,29 +43,65 @@ Invocation::Invocation(Services services, const v1::InvokeRequest& request,
     call_.inputs.push_back({input.name(), static_cast<DataType>(input.type()),
                             Shape(input.shape().begin(), input.shape().end()), input.data()});
   }
+  if (request.has_sequence()) {
+    const v1::Sequence& sequence = request.sequence();
+    call_.sequence = {.id = sequence.id(), .start = sequence.start(), .end = sequence.end()};
+  }
   auto module = services.catalog.Find(request.module());
   refusal_.Update(module.status());
   if (module.ok()) module_ = *std::move(module);
 }
 
 std::optional<absl::Status> Invocation::Start() {
-  const absl::StatusOr<uint64_t> size = Plan();
-  if (!size.ok()) return size.status();
-  const auto send = [this, &size] {
-    link_.staging->Acquire(*size, [self = shared_from_this(), size = *size](const auto& block) {
-      self->RunCopy(size, [self, held = block]() mutable {
-        const absl::Status sent =
-            held.ok() ? self->Send(*std::exchange(held, nullptr)) : held.status();
-        if (!sent.ok()) self->Finish(sent);
-      });
-    });
-  };
+  RETURN_IF_ERROR(Plan());
+  ASSIGN_OR_RETURN(const bool now, TakeState());
+  if (!now) return std::nullopt;
   if (module_->quick) {
-    link_.worker->Watch(send, finished_, kPatience);
+    link_.worker->Watch([this] { Begin(); }, finished_, kPatience);
   } else {
-    send();
+    Begin();
   }
   return finished_ ? std::optional(outcome_) : std::nullopt;
+}
+
+absl::StatusOr<bool> Invocation::TakeState() {
+  if (!call_.sequence) {
+    if (!states_.empty()) state_ = std::make_shared<State>(link_);
+    return true;
+  }
+  const auto later = [self = shared_from_this()](std::shared_ptr<State> state) {
+    self->link_ = state->link();
+    self->state_ = std::move(state);
+    // A line of calls that each fail at once would otherwise overflow the stack.
+    self->services_.copiers.Post([self] { self->Begin(); });
+  };
+  ASSIGN_OR_RETURN(std::shared_ptr<State> state,
+                   services_.sequences.Join(*module_, *call_.sequence, link_, later));
+  if (!state) return false;
+  link_ = state->link();
+  state_ = std::move(state);
+  return true;
+}
+
+void Invocation::Begin() {
+  if (!state_) return Stage();
+  if (const absl::Status damage = state_->damage(); !damage.ok() && call_.sequence) {
+    return Finish(absl::FailedPreconditionError(absl::StrCat(
+        LabelOf(*call_.sequence), " has lost its state; start it again: ", damage.message())));
+  }
+  state_->Provide(states_, [self = shared_from_this()](const absl::Status& status) {
+    status.ok() ? self->Stage() : self->Finish(status);
+  });
+}
+
+void Invocation::Stage() {
+  link_.staging->Acquire(block_bytes_, [self = shared_from_this()](const auto& block) {
+    self->RunCopy(self->block_bytes_, [self, held = block]() mutable {
+      const absl::Status sent =
+          held.ok() ? self->Send(*std::exchange(held, nullptr)) : held.status();
+      if (!sent.ok()) self->Finish(sent);
+    });
+  });
 }
 
 void Invocation::RunCopy(uint64_t bytes, std::function<void()> copy) {
@@ -73,6 +111,7 @@ void Invocation::RunCopy(uint64_t bytes, std::function<void()> copy) {
 
 absl::Status Invocation::Resolve() {
   RETURN_IF_ERROR(Match());
+  RETURN_IF_ERROR(ChooseDevice());
   const auto unsized = [](const module::TensorLayout& tensor) {
     return tensor.open || tensor.type == DataType::kString;
   };
@@ -83,8 +122,7 @@ absl::Status Invocation::Resolve() {
                                                       Quote(found->name),
                                                       " is not known before a call"));
   }
-  ReadOutputs(nullptr);
-  return absl::OkStatus();
+  return ReadOutputs(nullptr);
 }
 
 absl::Status Invocation::Match() {
@@ -94,16 +132,34 @@ absl::Status Invocation::Match() {
   for (const Input& input : call_.inputs) given.push_back({input.name, input.type, input.shape});
   ASSIGN_OR_RETURN(layout_, entry_point_->Resolve(given));
   for (const std::string_view name : call_.outputs) {
-    const auto found = std::ranges::find(layout_.outputs, name, &module::TensorLayout::name);
-    if (found == layout_.outputs.end()) {
+    const uint32_t index = FindOutput(name);
+    if (index == layout_.outputs.size() || DeclarationOf(index).state()) {
       return absl::InvalidArgumentError(entry_point_->label() + " has no output " + Quote(name));
     }
-    wanted_.push_back(found - layout_.outputs.begin());
+    wanted_.push_back(index);
   }
   for (uint32_t index = 0; index < layout_.outputs.size(); ++index) {
-    if (call_.outputs.empty()) wanted_.push_back(index);
+    if (DeclarationOf(index).state()) {
+      states_.push_back(&layout_.outputs[index]);
+    } else if (call_.outputs.empty()) {
+      wanted_.push_back(index);
+    }
     if (!entry_point_->onnx() || std::ranges::count(wanted_, index) > 0) bound_.push_back(index);
   }
+  if (!module_->has_state()) call_.sequence.reset();
+  return absl::OkStatus();
+}
+
+const v1::Parameter& Invocation::DeclarationOf(uint32_t output) const {
+  return entry_point_->manifest().outputs(static_cast<int>(output));
+}
+
+uint32_t Invocation::FindOutput(std::string_view name) const {
+  return std::ranges::find(layout_.outputs, name, &module::TensorLayout::name) -
+         layout_.outputs.begin();
+}
+
+absl::Status Invocation::ChooseDevice() {
   ASSIGN_OR_RETURN(const Device* device, call_.device.empty()
                                              ? PlaceCall(services_.supervisor, *module_, claim_)
                                              : services_.supervisor.Find(call_.device));
@@ -111,8 +167,10 @@ absl::Status Invocation::Match() {
   return absl::OkStatus();
 }
 
-absl::StatusOr<uint64_t> Invocation::Plan() {
+absl::Status Invocation::Plan() {
   RETURN_IF_ERROR(Match());
+  const bool follows = call_.sequence && !call_.sequence->start && call_.device.empty();
+  if (!follows) RETURN_IF_ERROR(ChooseDevice());
   uint64_t end = 0;
   const auto place = [&](uint64_t size) {
     offsets_.push_back((end + hal::kAlignment - 1) / hal::kAlignment * hal::kAlignment);
@@ -125,7 +183,8 @@ absl::StatusOr<uint64_t> Invocation::Plan() {
   }
   const uint64_t inputs_end = end;
   for (uint32_t index = 0; index < layout_.outputs.size(); ++index) {
-    const bool staged = std::ranges::binary_search(bound_, index) && PlaceOf(index) == nullptr;
+    const bool staged = std::ranges::binary_search(bound_, index) &&
+                        !DeclarationOf(index).state() && PlaceOf(index) == nullptr;
     place(staged ? layout_.outputs[index].size : 0);
   }
   output_bytes_ = end - inputs_end;
@@ -134,7 +193,8 @@ absl::StatusOr<uint64_t> Invocation::Plan() {
         entry_point_->label(), ": the outputs take ", FormatBytes(output_bytes_),
         "; Invoke returns at most ", FormatBytes(kMaxInvokeOutputBytes), ", so use buffers"));
   }
-  return end;
+  block_bytes_ = end;
+  return absl::OkStatus();
 }
 
 absl::Status Invocation::CheckData(const module::TensorLayout& layout, const Input& input) const {
@@ -154,6 +214,9 @@ const Place* Invocation::PlaceOf(uint32_t output) const {
   if (index >= call_.output_places.size()) return nullptr;
   const Place& place = call_.output_places[index];
   const module::TensorLayout& layout = layout_.outputs[output];
+  // A length is read here.
+  const auto& declared = entry_point_->manifest().outputs();
+  if (std::ranges::count(declared, layout.name, &v1::Parameter::length) > 0) return nullptr;
   return place.buffer && !layout.open && layout.size <= place.size ? &place : nullptr;
 }
 
@@ -180,7 +243,9 @@ absl::Status Invocation::Send(const Staging::Lease& block) {
   }
   for (const uint32_t index : bound_) {
     const module::TensorLayout& output = layout_.outputs[index];
-    Bind(output, PlaceOf(index), output.open ? 0 : block->handle, offsets_[inputs + index],
+    const Place* own =
+        DeclarationOf(index).state() ? &state_->PlaceOf(output.name) : PlaceOf(index);
+    Bind(output, own, output.open ? 0 : block->handle, offsets_[inputs + index],
          *call.add_outputs());
   }
   RETURN_IF_ERROR(module_->PlaceOn(link_.worker));
@@ -206,24 +271,36 @@ void Invocation::Conclude(Staging::Lease block) {
   uint64_t bytes = output_bytes_;
   for (const internal::Execution::Output& output : execution_.outputs()) bytes += output.size();
   RunCopy(bytes, [self = shared_from_this(), lease = std::move(block)]() mutable {
-    self->ReadOutputs(lease.get());
+    const absl::Status read = self->ReadOutputs(lease.get());
     // Returned before the client hears, so that its next call gets the same block.
     lease.reset();
-    self->Finish(self->ReadReturned());
+    self->Finish(read.ok() ? self->ReadReturned() : read);
   });
 }
 
-void Invocation::ReadOutputs(const Staging::Block* block) {
+absl::Status Invocation::ReadOutputs(const Staging::Block* block) {
+  const auto data = [&](uint32_t output) {
+    return block->data() + offsets_[layout_.inputs.size() + output];
+  };
   for (const uint32_t index : wanted_) {
     const module::TensorLayout& output = layout_.outputs[index];
     v1::Tensor& tensor = *response_.add_outputs();
     tensor.set_name(output.name.data(), output.name.size());
     tensor.set_type(static_cast<v1::DataType>(output.type));
     tensor.mutable_shape()->Add(output.shape.begin(), output.shape.end());
-    if (block == nullptr || PlaceOf(index) != nullptr) continue;
-    tensor.set_data(block->data() + offsets_[layout_.inputs.size() + index], output.size);
+    if (block == nullptr) continue;
+    uint64_t size = output.size;
+    if (const std::string& length = DeclarationOf(index).length(); !length.empty()) {
+      const uint32_t count = FindOutput(length);
+      const absl::StatusOr<int64_t> rows = ReadLength(output, layout_.outputs[count], data(count));
+      if (!rows.ok()) return WithContext(rows.status(), entry_point_->label());
+      size = *rows == 0 ? 0 : size / output.shape.front() * *rows;
+      tensor.set_shape(0, *rows);
+    }
+    if (PlaceOf(index) == nullptr) tensor.set_data(data(index), size);
   }
   response_.set_device(link_.worker->device());
+  return absl::OkStatus();
 }
 
 absl::Status Invocation::ReadReturned() {
@@ -257,6 +334,7 @@ void Invocation::Finish(const absl::Status& status) {
   const Duration taken = Clock::now() - started_;
   // Before the client hears, so that its next call finds the device free.
   claim_.reset();
+  if (state_) ReleaseState(status);
   module_->quick = taken < kPatience;
   if (status.ok()) services_.metrics.TimeInvoke(link_.worker->device(), taken);
   std::unique_lock lock(mutex_);
@@ -265,6 +343,17 @@ void Invocation::Finish(const absl::Status& status) {
   const Done done = std::move(done_);
   lock.unlock();
   if (done) done(status);
+}
+
+void Invocation::ReleaseState(const absl::Status& status) {
+  std::unique_lock lock(mutex_);
+  const bool cancelled = cancelled_;
+  lock.unlock();
+  // A failure may have written part of it. A caller that has given up cannot know if the call ran.
+  if (!status.ok()) state_->Spoil(WithContext(status, "an earlier call failed"));
+  if (cancelled) state_->Spoil(absl::CancelledError("an earlier call was cancelled"));
+  state_.reset();
+  if (call_.sequence) services_.sequences.Leave(*module_, *call_.sequence);
 }
 
 void Invocation::Then(Done done) {

@@ -9,12 +9,13 @@
 
 #include "server/control/call.h"
 #include "server/control/session.h"
+#include "server/control/state.h"
 #include "server/module/entry_point.h"
 
 namespace shunter::control {
 
 // One Invoke: its tensors go through a block of staging memory as a submission with a queue of its
-// own. Thread-safe.
+// own. One that is part of a sequence first waits for its turn. Thread-safe.
 class Invocation : public std::enable_shared_from_this<Invocation> {
  public:
   // Both messages stay valid until the outcome is known.
@@ -31,7 +32,7 @@ class Invocation : public std::enable_shared_from_this<Invocation> {
   std::optional<absl::Status> Start();
   void Then(Done done);
 
-  // Instead of all that: describes the outputs, without their data.
+  // Instead of all that: describes the outputs at their largest, without their data.
   absl::Status Resolve();
 
   // Has no effect once the device has the work.
@@ -41,22 +42,31 @@ class Invocation : public std::enable_shared_from_this<Invocation> {
   const internal::Execution& execution() const { return execution_; }
 
  private:
-  // Checks the call against its entry point, and chooses the device.
+  // Checks the call against its entry point.
   absl::Status Match();
-  // Lays the tensors out, and returns the staging that they need.
-  absl::StatusOr<uint64_t> Plan();
+  absl::Status ChooseDevice();
+  // Does both, and lays the tensors out.
+  absl::Status Plan();
+  // Whether it can begin now. If not, it does when its turn comes.
+  absl::StatusOr<bool> TakeState();
+  void Begin();
+  void Stage();
+  const v1::Parameter& DeclarationOf(uint32_t output) const;
+  // The place in the signature of the output with this name, which is their count if there is none.
+  uint32_t FindOutput(std::string_view name) const;
   absl::Status CheckData(const module::TensorLayout& layout, const Input& input) const;
   // Null unless the output at this place in the signature is written outside the block.
   const Place* PlaceOf(uint32_t output) const;
   absl::Status Send(const Staging::Lease& block);
   void Conclude(Staging::Lease block);
   // With no block, it leaves their data out.
-  void ReadOutputs(const Staging::Block* block);
+  absl::Status ReadOutputs(const Staging::Block* block);
   // Those that have come back in the reply.
   absl::Status ReadReturned();
   // Does now what takes little time, and the rest on a thread where it holds nobody up.
   void RunCopy(uint64_t bytes, std::function<void()> copy);
   void Finish(const absl::Status& status);
+  void ReleaseState(const absl::Status& status);
 
   const Services services_;
   Call call_;
@@ -74,7 +84,11 @@ class Invocation : public std::enable_shared_from_this<Invocation> {
   absl::InlinedVector<uint32_t, 8> wanted_, bound_;
   // In the block: the inputs, then the outputs.
   absl::InlinedVector<uint64_t, 8> offsets_;
+  uint64_t block_bytes_ = 0;
   uint64_t output_bytes_ = 0;
+  // Those of the outputs that are states, and where they are during its turn.
+  std::vector<const module::TensorLayout*> states_;
+  std::shared_ptr<State> state_;
   internal::Execution execution_;
   UniqueFd returned_;
 

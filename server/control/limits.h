@@ -1,6 +1,7 @@
-// The front's limits. docs/limits.md lists them for users.
+// The front's limits. docs/limits.md, state.md and debugging.md list them for users.
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 
@@ -22,10 +23,26 @@ inline constexpr size_t kMaxSessions = 16384;
 inline constexpr size_t kMaxHandles = 65536;
 inline constexpr size_t kMaxUnfinishedSubmissions = 65536;
 inline constexpr size_t kMaxGrants = 4096;
+// Released queues whose work a chain of waits still names.
+inline constexpr size_t kMaxRememberedQueues = 1024;
 // Per submission.
 inline constexpr int kMaxTimelinePoints = 256;
 inline constexpr size_t kMaxSubmissionBytes = 128 << 10;
 inline constexpr int32_t kMaxPriority = 100;
+
+inline constexpr size_t kMaxSequences = 4096;
+inline constexpr size_t kMaxSequenceIdBytes = 256;
+// Per sequence.
+inline constexpr size_t kMaxWaitingCalls = 1024;
+inline constexpr std::chrono::minutes kUsualSequenceIdle(5);
+
+// What one worker says of its submissions.
+inline constexpr uint64_t kMaxActivityBytes = uint64_t{256} << 20;
+inline constexpr size_t kMaxChainSteps = 64;
+inline constexpr uint32_t kMaxTraceMilliseconds = 600'000;
+// Per device: submissions and slices.
+inline constexpr uint32_t kMaxTraceRecords = 1 << 18;
+inline constexpr size_t kMaxTraceBytes = size_t{256} << 20;
 
 inline constexpr size_t kMaxModules = 4096;
 inline constexpr size_t kMaxModuleNames = 4096;

@@ -86,6 +86,7 @@ std::string Metrics::Render(const Snapshot& snapshot) const {
   };
   gauge("shunter_sessions", "Open sessions.", {}, snapshot.sessions);
   gauge("shunter_modules", "Modules in the store.", {}, snapshot.modules);
+  gauge("shunter_sequences", "Sequences that have not ended.", {}, snapshot.sequences);
   for (const auto& [kind, count] : {std::pair("buffer", snapshot.buffers),
                                     {"timeline", snapshot.timelines},
                                     {"queue", snapshot.queues}}) {

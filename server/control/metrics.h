@@ -30,6 +30,7 @@ class Metrics {
     uint64_t buffers = 0;
     uint64_t timelines = 0;
     uint64_t queues = 0;
+    uint64_t sequences = 0;
   };
 
   Metrics();

@@ -5,6 +5,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
+#include "server/control/chain_text.h"
 #include "server/control/limits.h"
 
 namespace shunter::control {
@@ -69,6 +70,10 @@ absl::Status Session::Release(uint64_t handle) {
   const auto node = objects_.extract(handle);
   if (!node) return services_.handles.ExplainAbsence(handle, Handles::KindOf(handle));
   services_.handles.Retire(handle);
+  if (Handles::KindOf(handle) == HandleKind::kQueue) {
+    released_queues_.push_back(handle);
+    if (released_queues_.size() > kMaxRememberedQueues) released_queues_.pop_front();
+  }
   absl::erase_if(grants_, [&](const auto& grant) { return grant.second.first == handle; });
   for (const Ring& ring : rings_) {
     internal::Request request;
@@ -101,6 +106,19 @@ absl::StatusOr<std::shared_ptr<SharedTimeline>> Session::FindTimelineLocked(uint
   if (right == Right::kWait || held->may_signal) return held->timeline;
   return absl::PermissionDeniedError(
       absl::StrCat("timeline ", handle, " was granted for waiting only"));
+}
+
+Viewer Session::View() const {
+  const std::lock_guard lock(mutex_);
+  Viewer viewer = {.queues = {released_queues_.begin(), released_queues_.end()}};
+  for (const auto& [handle, object] : objects_) {
+    if (const auto* held = std::get_if<std::shared_ptr<HeldTimeline>>(&object)) {
+      viewer.timelines[(*held)->timeline->handle()] = handle;
+    } else if (Handles::KindOf(handle) == HandleKind::kQueue) {
+      viewer.queues.insert(handle);
+    }
+  }
+  return viewer;
 }
 
 absl::Status Session::Join() {

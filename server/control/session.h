@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <deque>
 #include <functional>
 #include <map>
 #include <memory>
@@ -23,6 +24,10 @@
 
 namespace shunter::control {
 
+class Sequences;
+class Stalls;
+struct Viewer;
+
 // What all sessions share. It outlives them.
 struct Services {
   const Supervisor& supervisor;
@@ -32,6 +37,8 @@ struct Services {
   // For copies that would hold up a worker's other replies.
   TaskRunner& copiers;
   Relays& relays;
+  Sequences& sequences;
+  Stalls& stalls;
 };
 
 // One client: the handles that it owns, the modules that it holds and the work that it has pending.
@@ -64,6 +71,9 @@ class Session : public std::enable_shared_from_this<Session> {
   absl::StatusOr<std::shared_ptr<Buffer>> FindBuffer(uint64_t handle) const;
   absl::StatusOr<std::shared_ptr<SharedTimeline>> FindTimeline(uint64_t handle,
                                                                Right right = Right::kWait) const;
+
+  // What it may be told of a chain of waits.
+  Viewer View() const;
 
   // In sharing.cc. `granter` is the session whose id starts the token.
   absl::StatusOr<std::string> Grant(uint64_t handle, bool may_signal);
@@ -140,6 +150,8 @@ class Session : public std::enable_shared_from_this<Session> {
   mutable std::mutex mutex_;
   absl::Status ended_;
   absl::flat_hash_map<uint64_t, Object> objects_;
+  // The latest few. Their work may still be unfinished.
+  std::deque<uint64_t> released_queues_;
   std::map<std::string, size_t> holds_;
   std::map<uint64_t, Pending> pending_;
   uint64_t last_submission_ = 0;

@@ -6,7 +6,16 @@
 
 namespace shunter::control {
 
+StoredModule::StoredModule(uint64_t key, std::shared_ptr<const module::Module> file, UniqueFd fd)
+    : key_(key),
+      file_(std::move(file)),
+      fd_(std::move(fd)),
+      has_state_(std::ranges::any_of(file_->manifest().entry_points(), [](const auto& entry_point) {
+        return std::ranges::any_of(entry_point.outputs(), &v1::Parameter::state);
+      })) {}
+
 StoredModule::~StoredModule() {
+  if (gone_) gone_();
   internal::Request request;
   request.set_unload_module(key_);
   for (const Placement& placement : placements_) {
@@ -16,6 +25,11 @@ StoredModule::~StoredModule() {
   for (const auto& [device, refuser] : refused_) {
     if (const auto worker = refuser.lock()) worker->Send(request);
   }
+}
+
+void StoredModule::WhenGone(std::function<void()> gone) {
+  const std::lock_guard lock(mutex_);
+  gone_ = std::move(gone);
 }
 
 void StoredModule::Configure(internal::Policy policy, std::map<std::string, uint32_t> instances,

@@ -2,6 +2,7 @@
 
 #include <atomic>
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -20,12 +21,16 @@ namespace shunter::control {
 class StoredModule : public std::enable_shared_from_this<StoredModule> {
  public:
   // `key` is one that no other StoredModule has had. `fd` is the module's file, read-only.
-  StoredModule(uint64_t key, std::shared_ptr<const module::Module> file, UniqueFd fd)
-      : key_(key), file_(std::move(file)), fd_(std::move(fd)) {}
+  StoredModule(uint64_t key, std::shared_ptr<const module::Module> file, UniqueFd fd);
   ~StoredModule();
 
   uint64_t key() const { return key_; }
   const module::Module& file() const { return *file_; }
+  // Whether any entry point has a state.
+  bool has_state() const { return has_state_; }
+
+  // Has the destructor call `gone`, in place of any earlier one.
+  void WhenGone(std::function<void()> gone);
 
   // For a module that nobody else has yet. `instances` names the devices that it is meant for, and
   // has the policy's count for each. If `confined`, a call that names no device goes to no other.
@@ -60,10 +65,12 @@ class StoredModule : public std::enable_shared_from_this<StoredModule> {
   const uint64_t key_;
   const std::shared_ptr<const module::Module> file_;
   const UniqueFd fd_;
+  const bool has_state_;
   internal::Policy policy_;
   std::map<std::string, uint32_t> instances_;
   bool confined_ = false;
   mutable std::mutex mutex_;
+  std::function<void()> gone_;
   std::vector<Placement> placements_;
   // The devices on which a load has failed.
   std::map<std::string, std::weak_ptr<Worker>> refused_;

@@ -6,6 +6,7 @@
 #include "proto/ipc/submission.h"
 #include "server/control/limits.h"
 #include "server/control/session.h"
+#include "server/control/stalls.h"
 
 namespace shunter::control {
 namespace {
@@ -141,6 +142,7 @@ absl::Status Session::Forward(uint64_t number, v1::Submission submission, Pendin
       pending.relayed ? services_.relays.Serve(std::move(pending.relayed), pending.worker)
                       : nullptr));
   pending.request = request.id();
+  if (!pending.waits.empty() || !pending.signals.empty()) services_.stalls.Stir();
   return absl::OkStatus();
 }
 

@@ -62,13 +62,15 @@ class Worker {
   void Watch(const std::function<void()>& send, const std::atomic<bool>& finished,
              Duration patience);
 
-  // What clients' buffers take on the device.
+  // What clients' buffers and states take on the device.
   std::atomic<uint64_t> buffer_bytes = 0;
   // The sizes of the modules that it has.
   std::atomic<uint64_t> module_bytes = 0;
   // Clients' rings, each of which is an unanswered request, and the work that has come by them.
   std::atomic<int64_t> rings = 0;
   std::atomic<uint64_t> ring_submissions = 0;
+  // Unanswered requests for its Activity.
+  std::atomic<int64_t> inquiries = 0;
 
  private:
   void SendLocked(const std::string& record);

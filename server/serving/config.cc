@@ -53,6 +53,7 @@ constexpr auto kHonoured = std::to_array<std::string_view>(
      "dynamic_batching.default_priority_level",
      "dynamic_batching.default_queue_policy.default_timeout_microseconds",
      "dynamic_batching.default_queue_policy.allow_timeout_override",
+     "sequence_batching.max_sequence_idle_microseconds",
      "ensemble_scheduling.step.model_name",
      "ensemble_scheduling.step.model_version",
      "ensemble_scheduling.step.input_map",
@@ -135,11 +136,27 @@ absl::Status CheckBatching(const inference::ModelDynamicBatching& batching) {
   return absl::OkStatus();
 }
 
+absl::Status CheckSequences(const inference::ModelSequenceBatching& sequences) {
+  // Ignoring these would give wrong answers.
+  if (!sequences.control_input().empty() || !sequences.state().empty() ||
+      sequences.iterative_sequence()) {
+    return absl::UnimplementedError(
+        "sequence_batching's control_input, state and iterative_sequence are not supported: a "
+        "module declares its own state");
+  }
+  if (sequences.max_sequence_idle_microseconds() <= kMaxSequenceIdleMicroseconds) {
+    return absl::OkStatus();
+  }
+  return Invalid("max_sequence_idle_microseconds is ", sequences.max_sequence_idle_microseconds(),
+                 "; the limit is ", kMaxSequenceIdleMicroseconds);
+}
+
 Shape DimsOf(const v1::Parameter& parameter) {
   Shape dims;
   for (const std::string& axis : parameter.shape()) {
     dims.push_back(module::FixedExtent(axis).value_or(-1));
   }
+  if (!parameter.length().empty()) dims.front() = -1;
   return dims;
 }
 
@@ -234,10 +251,8 @@ std::vector<std::string> ListIgnored(const inference::ModelConfig& config) {
 }
 
 absl::Status CheckConfig(const inference::ModelConfig& config) {
-  // Ignoring these would give wrong answers.
-  if (config.has_sequence_batching()) {
-    return absl::UnimplementedError("sequence_batching is not supported: no model keeps state");
-  }
+  RETURN_IF_ERROR(CheckSequences(config.sequence_batching()));
+  // Ignoring it would give wrong answers.
   if (config.model_transaction_policy().decoupled()) {
     return absl::UnimplementedError("decoupled is not supported: each request has one response");
   }
@@ -274,6 +289,13 @@ absl::Status CompleteProfile(const module::EntryPoint& entry_point, Profile& pro
       config.clear_dynamic_batching();
     }
   }
+  Parameters outputs;
+  for (const v1::Parameter& output : signature.outputs()) {
+    if (!output.state()) *outputs.Add() = output;
+  }
+  if (config.has_sequence_batching() && outputs.size() == signature.outputs_size()) {
+    return Invalid("sequence_batching is set, but the model keeps no state");
+  }
   // An ONNX input that has an initializer keeps that value.
   auto& inputs = *config.mutable_input();
   inputs.erase(std::remove_if(inputs.begin(), inputs.end(),
@@ -285,7 +307,7 @@ absl::Status CompleteProfile(const module::EntryPoint& entry_point, Profile& pro
                inputs.end());
   RETURN_IF_ERROR(
       CompleteTensors("input", signature.inputs(), true, *config.mutable_input(), profile));
-  RETURN_IF_ERROR(CompleteTensors("output", signature.outputs(), config.output().empty(),
+  RETURN_IF_ERROR(CompleteTensors("output", outputs, config.output().empty(),
                                   *config.mutable_output(), profile));
   return CheckBatchSizes(entry_point, config);
 }

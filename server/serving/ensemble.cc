@@ -230,6 +230,12 @@ absl::StatusOr<std::shared_ptr<Ensemble>> Ensemble::Create(std::shared_ptr<Profi
 }
 
 Cancel Ensemble::Run(Request request, Ran ran) {
+  // A step that is not needed, or that follows a failure, would miss a call and never know.
+  if (request.sequence) {
+    ran(absl::UnimplementedError("an ensemble cannot take a sequence; call its models themselves"),
+        {});
+    return nullptr;
+  }
   const auto flow = std::make_shared<Flow>(
       config(), find_, runner_, std::move(request),
       [ran = std::move(ran), start = Clock::now()](absl::StatusOr<Outputs> outputs) {

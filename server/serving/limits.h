@@ -18,6 +18,7 @@ inline constexpr int64_t kMaxLabels = 1 << 20;
 inline constexpr int32_t kMaxBatchSize = 65536;
 inline constexpr int kMaxPreferredSizes = 32;
 inline constexpr uint64_t kMaxDelayMicroseconds = 86'400'000'000;
+inline constexpr uint64_t kMaxSequenceIdleMicroseconds = 86'400'000'000;
 // On one device.
 inline constexpr uint32_t kMaxInstances = 64;
 

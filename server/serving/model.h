@@ -4,6 +4,7 @@
 #include <functional>
 #include <map>
 #include <memory>
+#include <optional>
 #include <set>
 #include <string>
 #include <string_view>
@@ -32,6 +33,7 @@ struct Request {
   uint64_t priority = 0;
   // The longest that it may wait to start. 0 is the model's default.
   uint64_t timeout_microseconds = 0;
+  std::optional<control::Sequence> sequence;
 };
 
 using Outputs = std::vector<v1::Tensor>;

@@ -33,6 +33,10 @@ bool ModuleModel::Binds(const std::string& device) const {
 
 Cancel ModuleModel::Run(Request request, Ran ran) {
   const inference::ModelDynamicBatching& batching = config().dynamic_batching();
+  if (const uint64_t idle = config().sequence_batching().max_sequence_idle_microseconds();
+      request.sequence && idle > 0) {
+    request.sequence->idle = std::chrono::microseconds(idle);
+  }
   const auto response = std::make_shared<v1::InvokeResponse>();
   const auto invocation = std::make_shared<control::Invocation>(
       services_, module_,
@@ -43,7 +47,8 @@ Cancel ModuleModel::Run(Request request, Ran ran) {
                     .output_places = std::move(request.output_places),
                     .priority = PriorityOf(batching, request.priority),
                     .timeout_microseconds =
-                        TimeoutOf(batching.default_queue_policy(), request.timeout_microseconds)},
+                        TimeoutOf(batching.default_queue_policy(), request.timeout_microseconds),
+                    .sequence = std::move(request.sequence)},
       *response);
   // The invocation holds this, and calls it only while it is alive.
   auto done = [&execution = invocation->execution(), response,

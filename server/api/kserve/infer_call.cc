@@ -22,17 +22,6 @@ absl::Status About(const char* kind, std::string_view name, const absl::Status& 
   return status.ok() ? status : WithContext(status, kind + (" " + Quote(name)));
 }
 
-absl::Status CheckNoSequence(const Parameters& parameters) {
-  const inference::InferParameter* id = FindParameter(parameters, "sequence_id");
-  if (id == nullptr ||
-      (id->int64_param() == 0 && id->uint64_param() == 0 && id->string_param().empty())) {
-    return absl::OkStatus();
-  }
-  return absl::UnimplementedError(
-      "the request has a sequence_id, but sequences are not supported: no model keeps state "
-      "between requests");
-}
-
 }  // namespace
 
 std::optional<absl::Status> InferCall::Start(std::span<const std::string_view> raw) {
@@ -71,7 +60,7 @@ absl::Status InferCall::Decode(std::span<const std::string_view> raw) {
                    endpoint_.models().Find(request_.model_name(), request_.model_version()));
 
   if (const Parameters& parameters = request_.parameters(); !parameters.empty()) {
-    RETURN_IF_ERROR(CheckNoSequence(parameters));
+    ASSIGN_OR_RETURN(decoded_.sequence, ReadSequence(parameters));
     ASSIGN_OR_RETURN(decoded_.priority, ReadCount(parameters, "priority"));
     ASSIGN_OR_RETURN(decoded_.timeout_microseconds, ReadCount(parameters, "timeout"));
   }
@@ -81,7 +70,8 @@ absl::Status InferCall::Decode(std::span<const std::string_view> raw) {
     RETURN_IF_ERROR(About("output", request_.outputs(index).name(), DecodeOutput(index)));
   }
   // A client that has given up may be using its region for something else.
-  cheap_ = model_->profile().statistics.cheap() && !model_->MayLoop() && deliveries_.empty();
+  cheap_ = model_->profile().statistics.cheap() && !model_->MayLoop() && deliveries_.empty() &&
+           !decoded_.sequence;
   return PlaceSharedTensors();
 }
 

@@ -1,10 +1,12 @@
 #include "server/api/kserve/infer_stream.h"
 
+#include <algorithm>
 #include <deque>
 #include <mutex>
 #include <vector>
 
 #include "server/api/kserve/infer_call.h"
+#include "server/api/kserve/parameters.h"
 
 namespace shunter::api::kserve {
 namespace {
@@ -26,6 +28,9 @@ class InferStream final : public Reactor<InferStreamReactor> {
     inference::ModelInferRequest request;
     inference::ModelStreamInferResponse response;
     std::shared_ptr<InferCall> call;
+    // The id of its sequence, if any. Such a call starts when the one before it has been answered,
+    // since reading shared memory could otherwise let it overtake.
+    std::string sequence;
     // Of the request, and once it is answered, of the response.
     uint64_t bytes = 0;
     bool answered = false;
@@ -65,12 +70,31 @@ class InferStream final : public Reactor<InferStreamReactor> {
                                                   *exchange.response.mutable_infer_response());
     exchange.call = call;
     exchange.bytes = exchange.request.ByteSizeLong();
+    if (const auto sequence = ReadSequence(exchange.request.parameters());
+        sequence.ok() && *sequence) {
+      exchange.sequence = (*sequence)->id;
+    }
     {
       const std::lock_guard lock(mutex_);
       if (abandoned_) return;
+      const bool held = FindUnanswered(exchange.sequence) != nullptr;
       bytes_ += exchange.bytes;
       exchanges_.push_back(std::move(owned));
+      if (held) return;
     }
+    Launch(exchange);
+  }
+
+  Exchange* FindUnanswered(const std::string& sequence) const {
+    if (sequence.empty()) return nullptr;
+    const auto found = std::ranges::find_if(exchanges_, [&](const auto& other) {
+      return !other->answered && other->sequence == sequence;
+    });
+    return found == exchanges_.end() ? nullptr : found->get();
+  }
+
+  void Launch(Exchange& exchange) {
+    const std::shared_ptr<InferCall> call = exchange.call;
     call->Start();
     call->Then([this, &exchange](const absl::Status& status) { Answer(exchange, status); });
   }
@@ -93,6 +117,9 @@ class InferStream final : public Reactor<InferStreamReactor> {
     bytes_ = bytes_ - exchange.bytes + bytes;
     exchange.bytes = bytes;
     exchange.answered = true;
+    if (Exchange* next = FindUnanswered(exchange.sequence)) {
+      endpoint_.copiers().Post([this, next] { Launch(*next); });
+    }
     Advance(std::move(lock));
   }
 

@@ -44,6 +44,25 @@ absl::StatusOr<bool> ReadFlag(const Parameters& parameters, const char* name, bo
   return Mistyped(name, *value, "true or false");
 }
 
+absl::StatusOr<std::optional<control::Sequence>> ReadSequence(const Parameters& parameters) {
+  control::Sequence sequence = {.origin = control::Sequence::Origin::kKServeNumber};
+  ASSIGN_OR_RETURN(sequence.start, ReadFlag(parameters, "sequence_start"));
+  ASSIGN_OR_RETURN(sequence.end, ReadFlag(parameters, "sequence_end"));
+  const inference::InferParameter* id = FindParameter(parameters, "sequence_id");
+  if (id != nullptr && id->has_string_param()) {
+    sequence.origin = control::Sequence::Origin::kKServeText;
+    sequence.id = id->string_param();
+  } else if (id != nullptr) {
+    const absl::StatusOr<uint64_t> number = ReadCount(parameters, "sequence_id");
+    if (!number.ok()) {
+      return Mistyped("sequence_id", *id, "a string, or an integer that is not negative");
+    }
+    if (*number != 0) sequence.id = absl::StrCat(*number);
+  }
+  if (sequence.id.empty() && !sequence.start && !sequence.end) return std::nullopt;
+  return sequence;
+}
+
 absl::StatusOr<std::optional<RegionRange>> ReadRegionRange(const Parameters& parameters,
                                                            const Regions& regions) {
   const inference::InferParameter* name = FindParameter(parameters, "shared_memory_region");

@@ -19,8 +19,8 @@ namespace {
 // Others are dropped as they are read: no model takes them, and a body could hold millions.
 constexpr auto kKnownParameters = std::to_array<std::string_view>(
     {"binary_data", "binary_data_output", "binary_data_size", "classification", "priority",
-     "sequence_id", "shared_memory_byte_size", "shared_memory_offset", "shared_memory_region",
-     "timeout"});
+     "sequence_end", "sequence_id", "sequence_start", "shared_memory_byte_size",
+     "shared_memory_offset", "shared_memory_region", "timeout"});
 
 absl::Status ReadParameter(JsonReader& reader, inference::InferParameter& parameter) {
   if (reader.Peek() == JsonReader::Kind::kString) {
