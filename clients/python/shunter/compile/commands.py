@@ -11,7 +11,7 @@ from torch._inductor.codegen import wrapper
 from torch._inductor.utils import LineContext
 from torch.utils._python_dispatch import _disable_current_modes
 
-from . import expression, kernels, tuning
+from . import expression, kernels, matvec, tuning
 from .capture import TYPE_NAMES
 from .dimensions import Point
 from .errors import CompileError, unsupported
@@ -50,6 +50,7 @@ class _Allocation:
     # In bytes.
     size: Any
     is_scratch: bool = False
+    type: str | None = None
     # Stored when first used.
     weight: Any = None
 
@@ -88,8 +89,8 @@ class _Translator:
         self._scratch: list[_Allocation] = []
         self._definitions: dict[str, str] = {}
         self._kernels: dict[str, tuple[GeneratedKernel, Variant]] = {}
-        # By the kernel's name and the parameters that are weights.
-        self._binaries: dict[tuple[str, frozenset[str]], list[Any]] = {}
+        # By a generated kernel's name and the parameters that are weights, or by a product.
+        self._binaries: dict[tuple[str, frozenset[str]] | matvec.Product, list[Any]] = {}
 
     def translate(self, outputs: Sequence[str]) -> Message:
         for name, source in (self._lowered.sources | self._graph.constants).items():
@@ -102,7 +103,7 @@ class _Translator:
         results = zip(outputs, self._graph.graph_outputs, strict=True)
         copies = [left for name, node in results if (left := self._bind_output(name, node))]
         self._program["scratch"] += [
-            {"name": allocation.name, "size": self._text(allocation.size)}
+            {"name": allocation.name, "size": self._text(allocation.size), "type": allocation.type}
             for allocation in self._scratch
             if allocation.is_scratch
         ]
@@ -112,6 +113,8 @@ class _Translator:
                 self._program["commands"].append({"label": "zero a workspace", "fill": fill})
             elif isinstance(line, wrapper.KernelCallLine):
                 self._dispatch(line)
+            elif line.node.command == "matvec":
+                self._matvec(line.node)
             else:
                 self._library_call(line.node)
         for name, place, size in copies:
@@ -124,6 +127,7 @@ class _Translator:
         node: Any = getattr(line, "node", None)
         if isinstance(line, wrapper.AllocateLine):
             allocation = _Allocation(f"scratch.{node.get_name()}", self._bytes(node), True)
+            allocation.type = TYPE_NAMES.get(node.get_dtype())
             self._scratch.append(allocation)
             self._places[node.get_name()] = _Place(allocation)
         elif isinstance(line, wrapper.ReuseLine):
@@ -216,6 +220,17 @@ class _Translator:
             views["out"] = self._view(call, call.get_stride())
         label = f"{call.command} {len(self._program['commands'])}"
         self._program["commands"].append({"label": label, call.command: views | call.settings})
+
+    def _matvec(self, call: LibraryCall) -> None:
+        operands = dict(zip(call.operands, call.inputs, strict=True))
+        terms, outputs = map(int, operands["b"].get_size())
+        product = matvec.Product(tuple(operands), terms, outputs, **call.settings)
+        if product not in self._binaries:
+            self._binaries[product] = [*map(product.compile, self._compilation.capabilities)]
+        arguments = [{"read": self._range(self._place(node))} for node in operands.values()]
+        arguments.append({"write": self._range(self._place(call))})
+        binaries, grid = self._binaries[product], [str(product.blocks)]
+        kernels.add_dispatch(self._compilation.contents, self._program, binaries, grid, arguments)
 
     def _dispatch(self, line: Any) -> None:
         if line.kernel_name not in self._kernels:

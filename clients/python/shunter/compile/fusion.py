@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true, sym_eq
 
-from . import library
+from . import library, matvec
 from .errors import unsupported
 from .graph import add_weight, arguments, aten, before, calls, constant, replace, value
 
@@ -185,7 +185,8 @@ def _merge(nodes: list[Any], activation: str) -> None:
     first = nodes[0]
     matrices = [constant(node.args[1]).T for node in nodes]
     rows = torch.cat(matrices)
-    padding = -len(rows) % _VECTOR if rows.numel() >= _MIN_PADDED_WEIGHTS else 0
+    is_padded = rows.numel() >= _MIN_PADDED_WEIGHTS and not matvec.suits(first)
+    padding = -len(rows) % _VECTOR if is_padded else 0
     b = _transposed_weight(first, torch.nn.functional.pad(rows, (0, 0, 0, padding)))
     bias = None
     if any(node.args[BIAS] is not None for node in nodes):

@@ -16,6 +16,7 @@ import torch
 from torch._dispatch.python import enable_python_dispatcher
 from torch._dynamo.source import ConstantSource
 from torch._inductor import config
+from torch._inductor.choices import InductorChoices
 from torch._inductor.codegen.wrapper_fxir import WrapperFxCodegen
 from torch._inductor.debug import DebugContext
 from torch._inductor.decomposition import select_decomp_table
@@ -32,11 +33,11 @@ from torch.utils._sympy.interp import sympy_interp
 from torch.utils._sympy.reference import PythonReferenceAnalysis
 from torch.utils._sympy.value_ranges import ValueRanges
 
-from . import fusion
+from . import fusion, library
 from .capture import Model
 from .dimensions import Point, Ranges
 from .errors import CompileError, unsupported
-from .graph import WEIGHT, aten, run, value
+from .graph import WEIGHT, aten, calls, run, value
 
 _DEVICE = torch.device("cuda", 0)
 _MULTIPROCESSORS = {80: 108, 90: 132, 100: 148, 103: 148}
@@ -68,6 +69,24 @@ _SETTINGS = {
     # Sorts, scans and the like that have no kernel then reach the list, and are refused by name.
     "implicit_fallbacks": True,
 }
+
+# For a model that works on one row. Its kernels are tiny, so their number and latency set its time.
+_ONE_ROW_SETTINGS = {"max_pointwise_cat_inputs": 64}
+_ONE_PASS_TERMS = 1024
+_ONE_PASS_ELEMENTS = 2**21
+
+
+class _OneRowChoices(InductorChoices):  # type: ignore[misc]
+    def should_use_persistent_reduction(self, features: Any, cooperative: bool) -> bool:
+        """Such a kernel starts all its loads at once."""
+        at_most, terms = V.graph.sizevars.statically_known_leq, features.reduction_numel
+        small = at_most(terms, _ONE_PASS_TERMS) and at_most(
+            terms * features.numel, _ONE_PASS_ELEMENTS
+        )
+        fixed = sympy.sympify(terms).is_number
+        return bool(
+            (fixed and small) or super().should_use_persistent_reduction(features, cooperative)
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -156,6 +175,9 @@ def lower(model: Model, ranges: Ranges, example: Point) -> Iterator[Lowered]:
         stack.enter_context(torch.no_grad())
         stack.enter_context(shape_config.patch(backed_size_oblivious=True))
         stack.enter_context(enable_python_dispatcher())
+        if calls(model.graph, library.matvec):
+            stack.enter_context(config.patch(_ONE_ROW_SETTINGS))
+            stack.enter_context(V.set_choices_handler(_OneRowChoices()))
         with fake_mode:
             inputs = [_fake_input(node, symbols) for node in placeholders]
             module = _trace(model, inputs)

@@ -27,9 +27,15 @@ _LIBRARY.define(
     "attention(Tensor query, Tensor key, Tensor value, Tensor? bias, float? scale, bool causal) "
     "-> Tensor"
 )
+_LIBRARY.define(
+    "matvec(Tensor a, Tensor b, Tensor? bias, Tensor? addend, str activation, Tensor? gain, "
+    "Tensor? shift, float epsilon) -> Tensor"
+)
 gemm = torch.ops.shunter.gemm.default
 convolution = torch.ops.shunter.convolution.default
 attention = torch.ops.shunter.attention.default
+# Not a command: it becomes a dispatch of the kernel in matvec.py.
+matvec = torch.ops.shunter.matvec.default
 
 # Attention's result has heads inside queries, which is how the next product wants it.
 _ATTENTION_ORDER = (0, 2, 1, 3)
@@ -198,6 +204,21 @@ def _lower_gemm(a: Any, b: Any, bias: Any, addend: Any, activation: str) -> Any:
     )
 
 
+def _lower_matvec(a: Any, b: Any, bias: Any, addend: Any, *rest: Any) -> Any:
+    activation, gain, shift, epsilon = rest
+    operands = {
+        "a": _dense(a, [0, 1]),
+        "b": _dense(b, [1, 0]),
+        "bias": _dense(bias, [0]),
+        "addend": _dense(addend, [0, 1]),
+        "gain": _dense(gain, [0]),
+        "shift": _dense(shift, [0]),
+    }
+    settings = {"activation": activation, "epsilon": epsilon}
+    shape = [a.get_size()[0], b.get_size()[1]]
+    return ir.TensorBox.create(LibraryCall("matvec", operands, shape, [0, 1], settings))
+
+
 def _lower_convolution(image: Any, weights: Any, bias: Any, addend: Any, *rest: Any) -> Any:
     order = channels_last(len(image.get_size()))
     operands = {
@@ -239,6 +260,7 @@ def _lower_hook(tensor: Any, name: str) -> Any:
 for _operator, _shape, _lowering in (
     (hook, lambda tensor, _: tensor.new_empty(tensor.shape), _lower_hook),
     (gemm, _fake_gemm, _lower_gemm),
+    (matvec, _fake_gemm, _lower_matvec),
     (convolution, _fake_convolution, _lower_convolution),
     (attention, _fake_attention, _lower_attention),
 ):

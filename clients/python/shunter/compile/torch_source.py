@@ -5,7 +5,7 @@ from typing import Any
 
 import sympy
 
-from . import commands, dimensions, fusion, gelu, graph, indices, inductor, kernels
+from . import commands, dimensions, fusion, gelu, graph, indices, inductor, kernels, matvec
 from .attention import use_fused_attention
 from .capture import TYPE_NAMES, Model
 from .convolutions import arrange_convolutions
@@ -78,6 +78,7 @@ def _optimize(model: Model) -> None:
     fusion.fold_batch_norms(model.graph)
     fusion.fuse_epilogues(model.graph)
     fusion.arrange_gemm_weights(model.graph)
+    matvec.use_kernel(model.graph)
     arrange_convolutions(model.graph)
     graph.remove_unused(model.graph)
 
