@@ -1,0 +1,20 @@
+#include "backends/hal/budget.h"
+
+#include "absl/strings/str_cat.h"
+#include "base/status.h"
+
+namespace shunter::hal {
+
+absl::StatusOr<Budget::Charge> Budget::Take(uint64_t bytes) {
+  uint64_t used = used_;
+  do {
+    if (bytes > limit_ - used) {
+      return absl::ResourceExhaustedError(
+          absl::StrCat("needs ", FormatBytes(bytes), "; ", FormatBytes(limit_ - used), " of its ",
+                       FormatBytes(limit_), " budget is free (see --memory-budget)"));
+    }
+  } while (!used_.compare_exchange_weak(used, used + bytes));
+  return Charge(this, {bytes});
+}
+
+}  // namespace shunter::hal

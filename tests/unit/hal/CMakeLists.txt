@@ -1,0 +1,1 @@
+shunter_test(hal unit shunter_hal)
