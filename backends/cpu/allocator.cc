@@ -19,19 +19,20 @@ constexpr uint64_t kMargin = 256 << 20;
 
 }  // namespace
 
-Allocator::Allocator(const Node& node) : node_(node), capacity_(ReadMemoryLimits().total) {
+Allocator::Allocator(const Node& node, hal::Budget& budget)
+    : node_(node), budget_(budget), capacity_(ReadMemoryLimits().total) {
   if (node.memory_bytes() != 0) capacity_ = std::min(capacity_, node.memory_bytes());
 }
 
 absl::StatusOr<std::unique_ptr<HostMemory>> Allocator::Allocate(uint64_t size) {
-  RETURN_IF_ERROR(CheckCapacity(size));
+  ASSIGN_OR_RETURN(hal::Budget::Charge charge, ChargeFor(size));
   ASSIGN_OR_RETURN(Mapping mapping, Mapping::Anonymous(size));
   RETURN_IF_ERROR(Populate(mapping.bytes(), size, /*is_private=*/true));
-  return std::make_unique<HostMemory>(std::move(mapping));
+  return std::make_unique<HostMemory>(std::move(mapping), std::move(charge));
 }
 
 absl::StatusOr<hal::SharedMemory> Allocator::AllocateShared(uint64_t size) {
-  RETURN_IF_ERROR(CheckCapacity(size));
+  ASSIGN_OR_RETURN(hal::Budget::Charge charge, ChargeFor(size));
   hal::SharedMemory shared = {.mapped_size = size};
   if (size > 0) {
     ASSIGN_OR_RETURN(shared.fd, CreateSharedMemory("shunter-buffer", size));
@@ -39,7 +40,7 @@ absl::StatusOr<hal::SharedMemory> Allocator::AllocateShared(uint64_t size) {
   ASSIGN_OR_RETURN(Mapping mapping,
                    Mapping::Shared(shared.fd.get(), size, Mapping::Access::kReadWrite));
   RETURN_IF_ERROR(Populate(mapping.bytes(), size, /*is_private=*/false));
-  shared.memory = std::make_unique<HostMemory>(std::move(mapping));
+  shared.memory = std::make_unique<HostMemory>(std::move(mapping), std::move(charge));
   return shared;
 }
 
@@ -55,6 +56,11 @@ absl::Status Allocator::CheckCapacity(uint64_t size) const {
   return absl::ResourceExhaustedError(absl::StrCat("cannot allocate ", FormatBytes(size),
                                                    ": NUMA node ", node_.number(), " has ",
                                                    FormatBytes(capacity_)));
+}
+
+absl::StatusOr<hal::Budget::Charge> Allocator::ChargeFor(uint64_t size) {
+  RETURN_IF_ERROR(CheckCapacity(size));
+  return budget_.Take((size + kPage - 1) / kPage * kPage);
 }
 
 absl::Status Allocator::Populate(std::span<std::byte> bytes, uint64_t absent, bool is_private) {

@@ -8,6 +8,7 @@
 
 #include "absl/status/statusor.h"
 #include "backends/cpu/node.h"
+#include "backends/hal/budget.h"
 #include "backends/hal/memory.h"
 #include "base/file.h"
 
@@ -16,13 +17,16 @@ namespace shunter::cpu {
 // Every hal::Memory of a CPU device.
 class HostMemory final : public hal::Memory {
  public:
-  explicit HostMemory(std::span<std::byte> borrowed) : bytes_(borrowed) {}
-  explicit HostMemory(Mapping owned) : bytes_(owned.bytes()), owned_(std::move(owned)) {}
+  explicit HostMemory(std::span<std::byte> borrowed, hal::Budget::Charge charge = {})
+      : charge_(std::move(charge)), bytes_(borrowed) {}
+  HostMemory(Mapping owned, hal::Budget::Charge charge)
+      : charge_(std::move(charge)), bytes_(owned.bytes()), owned_(std::move(owned)) {}
 
   uint64_t size() const override { return bytes_.size(); }
   std::byte* data() const { return bytes_.data(); }
 
  private:
+  hal::Budget::Charge charge_;
   std::span<std::byte> bytes_;
   Mapping owned_;
 };
@@ -36,7 +40,7 @@ inline std::byte* AddressOf(const hal::Span& span) {
 // not to exist, so this checks what is available and then takes the pages at once. Thread-safe.
 class Allocator {
  public:
-  explicit Allocator(const Node& node);
+  Allocator(const Node& node, hal::Budget& budget);
 
   uint64_t capacity() const { return capacity_; }
 
@@ -49,11 +53,13 @@ class Allocator {
 
  private:
   absl::Status CheckCapacity(uint64_t size) const;
+  absl::StatusOr<hal::Budget::Charge> ChargeFor(uint64_t size);
   // Takes the pages, of which `absent` bytes are new.
   absl::Status Populate(std::span<std::byte> bytes, uint64_t absent, bool is_private);
   absl::Status Reserve(uint64_t size);
 
   const Node& node_;
+  hal::Budget& budget_;
   uint64_t capacity_;
   std::mutex mutex_;
   // Reserved, but perhaps not yet visible in the system's figures.

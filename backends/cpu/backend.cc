@@ -35,7 +35,10 @@ class Device final : public hal::Device {
   Device(hal::DeviceOptions options, Node node, size_t threads, const std::string& part)
       : options_(std::move(options)),
         node_(std::move(node)),
-        allocator_(node_),
+        budget_(options_.memory_budget),
+        allocator_(node_, budget_),
+        scratch_({.lanes = CountComputeLanes(threads) + 1, .device_bytes = allocator_.capacity()},
+                 budget_, [this](uint32_t /*slot*/, uint64_t size) { return Allocate(size); }),
         pool_(threads, PlaceHelpers(node_, threads)) {
     info_ = {.target = "cpu",
              .description =
@@ -48,9 +51,10 @@ class Device final : public hal::Device {
                               .onnx = true,
                               .shares_host_memory = true,
                               .wakes = true,
-                              .chains_tiles = !options_.plain_replay}};
+                              .chains_tiles = !options_.plain_replay,
+                              .dispatches_indirectly = true}};
     for (uint32_t index = 0; index <= info_.capabilities.compute_lanes; ++index) {
-      lanes_.emplace_back(index, Lane::Shared{options_, node_, allocator_, pool_});
+      lanes_.emplace_back(index, Lane::Shared{options_, node_, scratch_, scratch_turn_, pool_});
     }
   }
 
@@ -77,9 +81,10 @@ class Device final : public hal::Device {
       std::ranges::copy(bytes, copy->data());
       return copy;
     }
+    ASSIGN_OR_RETURN(hal::Budget::Charge charge, budget_.Take(bytes.size()));
     // No plan writes to a weight.
     return std::make_unique<HostMemory>(
-        std::span(const_cast<std::byte*>(bytes.data()), bytes.size()));
+        std::span(const_cast<std::byte*>(bytes.data()), bytes.size()), std::move(charge));
   }
 
   absl::StatusOr<std::unique_ptr<hal::Kernel>> LoadKernel(
@@ -109,12 +114,16 @@ class Device final : public hal::Device {
           plan.label, " needs ", FormatBytes(plan.scratch_size), " of scratch; NUMA node ",
           node_.number(), " has ", FormatBytes(allocator_.capacity())));
     }
-    return Executable::Create(std::move(plan), resources, level_, pool_);
+    return Executable::Create(std::move(plan), resources, level_, pool_, scratch_);
   }
+
+  void Trim() override { scratch_.Trim(); }
+  uint64_t bytes_in_use() const override { return budget_.used(); }
+  void TimeWork(bool on) override { timing_ = on; }
 
   hal::Ticket Issue(uint32_t lane, std::span<const hal::Ticket> /*waits*/,
                     std::span<const hal::Operation> operations) override {
-    return lanes_[lane].Issue(operations);
+    return lanes_[lane].Issue(operations, timing_);
   }
 
   void Poll(std::vector<hal::Completion>& completions) override {
@@ -128,7 +137,11 @@ class Device final : public hal::Device {
   const Node node_;
   const Level level_ = HostLevel();
   hal::DeviceInfo info_;
+  hal::Budget budget_;
   Allocator allocator_;
+  hal::Scratch scratch_;
+  std::mutex scratch_turn_;
+  bool timing_ = false;
   KernelLoader loader_{level_};
   ThreadPool pool_;
   std::mutex runtime_mutex_;

@@ -1,5 +1,8 @@
 #include "backends/cpu/dispatch.h"
 
+#include <algorithm>
+#include <cstring>
+
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "base/status.h"
@@ -35,6 +38,13 @@ BoundDispatch::BoundDispatch(const hal::Dispatch& dispatch, const hal::Resources
       grid_(dispatch.grid) {
   for (const hal::Argument& argument : dispatch.arguments)
     arguments_.push_back(ToAbi(argument, locate));
+  if (!dispatch.counts) return;
+  const std::byte* counts = locate(*dispatch.counts);
+  for (size_t axis = 0; axis < dispatch.counts->size / sizeof(int32_t); ++axis) {
+    int32_t count = 0;
+    std::memcpy(&count, counts + axis * sizeof count, sizeof count);
+    grid_[axis] = std::clamp<int64_t>(count, 0, grid_[axis]);
+  }
 }
 
 absl::Status BoundDispatch::Run(uint64_t begin, uint64_t end) const {

@@ -15,11 +15,13 @@ namespace shunter::cpu {
 
 uint64_t CountWorkgroups(const hal::Dispatch& dispatch);
 
-// A dispatch whose ranges have addresses.
+// A dispatch whose ranges have addresses. Making it reads an indirect one's counts.
 class BoundDispatch {
  public:
   BoundDispatch(const hal::Dispatch& dispatch, const hal::Resources& resources,
                 TiledGemm::Locate locate);
+
+  uint64_t workgroups() const { return uint64_t{grid_[0]} * grid_[1] * grid_[2]; }
 
   // Gives a buffer argument another address.
   void Move(size_t argument, void* data) { arguments_[argument].buffer.data = data; }

@@ -13,7 +13,8 @@ namespace shunter::cpu {
 
 absl::StatusOr<std::unique_ptr<Executable>> Executable::Create(hal::Plan plan,
                                                                hal::Resources resources,
-                                                               Level level, ThreadPool& pool) {
+                                                               Level level, ThreadPool& pool,
+                                                               hal::Scratch& scratch) {
   auto executable = std::make_unique<Executable>(std::move(plan), std::move(resources), pool);
   for (size_t i = 0; i < executable->steps_.size(); ++i) {
     const hal::Command& command = executable->plan_.commands[i];
@@ -25,8 +26,13 @@ absl::StatusOr<std::unique_ptr<Executable>> Executable::Create(hal::Plan plan,
     }
     if (const auto* gemm = std::get_if<hal::Gemm>(&command.operation)) {
       executable->steps_[i].gemm = TiledGemm::Create(*gemm, level, pool.width());
+    } else if (const auto* dispatch = std::get_if<hal::Dispatch>(&command.operation)) {
+      executable->indirect_ |= dispatch->counts.has_value();
     }
   }
+  absl::StatusOr<hal::Scratch::Claim> claim = scratch.Reserve(executable->scratch_size_);
+  RETURN_IF_ERROR(WithContext(claim.status(), executable->plan_.label + ": scratch"));
+  executable->claim_ = *std::move(claim);
   return executable;
 }
 
@@ -81,9 +87,7 @@ absl::Status Executable::Run(std::span<const hal::Span> bindings, std::byte* scr
 absl::Status Executable::RunCommand(const hal::Command& command, Step& step,
                                     TiledGemm::Locate locate) {
   if (const auto* dispatch = std::get_if<hal::Dispatch>(&command.operation)) {
-    const BoundDispatch bound(*dispatch, resources_, locate);
-    return Spread(step, CountWorkgroups(*dispatch),
-                  [&](uint64_t begin, uint64_t end) { return bound.Run(begin, end); });
+    return RunDispatch(*dispatch, step, locate);
   }
   if (const auto* copy = std::get_if<hal::Copy>(&command.operation)) {
     CopyBytes(pool_, locate(copy->from), locate(copy->to), copy->to.size);
@@ -95,6 +99,14 @@ absl::Status Executable::RunCommand(const hal::Command& command, Step& step,
   }
   return Spread(step, step.gemm->tiles(),
                 [&](uint64_t begin, uint64_t end) { return step.gemm->Run(begin, end, locate); });
+}
+
+absl::Status Executable::RunDispatch(const hal::Dispatch& dispatch, Step& step,
+                                     TiledGemm::Locate locate) {
+  const BoundDispatch bound(dispatch, resources_, locate);
+  if (bound.workgroups() == 0) return absl::OkStatus();
+  return Spread(step, bound.workgroups(),
+                [&](uint64_t begin, uint64_t end) { return bound.Run(begin, end); });
 }
 
 absl::Status Executable::RunChain(const hal::TileChain& chain, TiledGemm::Locate locate,

@@ -11,6 +11,7 @@
 #include "backends/cpu/pace.h"
 #include "backends/cpu/thread_pool.h"
 #include "backends/hal/device.h"
+#include "backends/hal/scratch.h"
 #include "kernels/cpu/level.h"
 
 namespace shunter::cpu {
@@ -20,17 +21,16 @@ class Executable final : public hal::Executable {
  public:
   static absl::StatusOr<std::unique_ptr<Executable>> Create(hal::Plan plan,
                                                             hal::Resources resources, Level level,
-                                                            ThreadPool& pool);
+                                                            ThreadPool& pool,
+                                                            hal::Scratch& scratch);
 
   Executable(hal::Plan plan, hal::Resources resources, ThreadPool& pool);
-
-  const hal::Plan& plan() const { return plan_; }
 
   // The plan's, and room for each thread's tiles.
   uint64_t scratch_size() const { return scratch_size_; }
 
   // Whether the next run should take less than kQuick.
-  bool quick() const { return pace_.quick(); }
+  bool quick() const { return !indirect_ && pace_.quick(); }
 
   // `scratch` holds scratch_size(). Stops at the first command that fails.
   absl::Status Run(std::span<const hal::Span> bindings, std::byte* scratch);
@@ -43,6 +43,7 @@ class Executable final : public hal::Executable {
   };
 
   absl::Status RunCommand(const hal::Command& command, Step& step, TiledGemm::Locate locate);
+  absl::Status RunDispatch(const hal::Dispatch& dispatch, Step& step, TiledGemm::Locate locate);
   absl::Status RunChain(const hal::TileChain& chain, TiledGemm::Locate locate, std::byte* scratch);
   uint64_t CountThreads(const hal::TileChain& chain) const;
   absl::Status Spread(Step& step, uint64_t count, ThreadPool::Body body);
@@ -55,6 +56,9 @@ class Executable final : public hal::Executable {
   // Where the threads' tiles start in the scratch.
   const uint64_t tiles_offset_;
   uint64_t scratch_size_;
+  hal::Scratch::Claim claim_;
+  // Its data sets a grid, so its past says nothing of its next run.
+  bool indirect_ = false;
   Pace pace_;
 };
 

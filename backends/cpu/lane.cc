@@ -2,8 +2,10 @@
 
 #include <pthread.h>
 
+#include <algorithm>
 #include <iterator>
 
+#include "backends/cpu/allocator.h"
 #include "backends/cpu/bulk.h"
 #include "backends/cpu/executable.h"
 #include "backends/cpu/model.h"
@@ -20,6 +22,16 @@ constexpr int kQuickRuns = 2;
 constexpr uint64_t kScratchKept = 16 << 20;
 constexpr std::chrono::seconds kIdleTime(5);
 
+uint64_t MostScratchOf(std::span<const hal::Operation> operations) {
+  uint64_t most = 0;
+  for (const hal::Operation& operation : operations) {
+    if (const auto* run = std::get_if<hal::Run>(&operation)) {
+      most = std::max(most, static_cast<const Executable&>(*run->executable).scratch_size());
+    }
+  }
+  return most;
+}
+
 }  // namespace
 
 Lane::Lane(uint32_t index, const Shared& shared)
@@ -34,11 +46,12 @@ Lane::~Lane() {
   thread_.join();
 }
 
-hal::Ticket Lane::Issue(std::span<const hal::Operation> operations) {
-  const Work work = {{index_, ++issued_}, operations};
+hal::Ticket Lane::Issue(std::span<const hal::Operation> operations, bool timed) {
+  const Work work = {{index_, ++issued_}, operations, MostScratchOf(operations), timed};
   std::unique_lock lock(mutex_);
-  if (!busy_ && queue_.empty() && IsQuick(operations)) {
-    Complete(work, lock);
+  const bool now = !busy_ && queue_.empty() && IsQuick(operations);
+  if (std::optional<Room> room = now ? FindRoom(work.scratch_size) : std::nullopt) {
+    Complete(work, std::move(room), lock);
   } else {
     queue_.push_back(work);
     lock.unlock();
@@ -55,13 +68,27 @@ void Lane::Poll(std::vector<hal::Completion>& completions) {
   has_completions_ = false;
 }
 
+std::optional<Lane::Room> Lane::FindRoom(uint64_t size) const {
+  if (size == 0) return Room();
+  if (hal::Scratch::Block own = shared_.scratch.Own(index_, size)) return Room{{}, std::move(own)};
+  std::unique_lock turn(shared_.scratch_turn, std::try_to_lock);
+  if (!turn) return std::nullopt;
+  return Room{std::move(turn), shared_.scratch.shared()};
+}
+
+Lane::Room Lane::AwaitRoom(uint64_t size) const {
+  if (std::optional<Room> room = FindRoom(size)) return *std::move(room);
+  shared_.scratch.Provide(index_, size);
+  if (std::optional<Room> room = FindRoom(size)) return *std::move(room);
+  return {std::unique_lock(shared_.scratch_turn), shared_.scratch.shared()};
+}
+
 bool Lane::IsQuick(std::span<const hal::Operation> operations) const {
   uint64_t bytes = 0;
   int runs = 0;
   for (const hal::Operation& operation : operations) {
     if (const auto* run = std::get_if<hal::Run>(&operation)) {
-      const auto& executable = static_cast<const Executable&>(*run->executable);
-      if (!executable.quick() || executable.scratch_size() > scratch_size()) return false;
+      if (!static_cast<const Executable&>(*run->executable).quick()) return false;
       ++runs;
     } else if (const auto* transfer = std::get_if<hal::Transfer>(&operation)) {
       bytes += transfer->to.size;
@@ -81,39 +108,43 @@ void Lane::Serve() {
   const auto called = [&] { return stopping_ || !queue_.empty(); };
   std::unique_lock lock(mutex_);
   while (true) {
-    // Only this thread replaces the scratch, so it may look at it while Issue is using it.
-    while (scratch_size() > kScratchKept && !changed_.wait_for(lock, kIdleTime, called)) {
-      if (busy_) continue;
-      std::unique_ptr<HostMemory> unwanted = std::move(scratch_);
+    if (shared_.scratch.Own(index_, kScratchKept + 1) != nullptr &&
+        !changed_.wait_for(lock, kIdleTime, called)) {
       lock.unlock();
-      unwanted.reset();
+      shared_.scratch.Withdraw(index_);
       lock.lock();
     }
     changed_.wait(lock, called);
     if (queue_.empty()) return;
     const Work work = queue_.front();
     queue_.pop_front();
-    Complete(work, lock);
+    Complete(work, std::nullopt, lock);
   }
 }
 
-void Lane::Complete(const Work& work, std::unique_lock<std::mutex>& lock) {
+void Lane::Complete(const Work& work, std::optional<Room> room,
+                    std::unique_lock<std::mutex>& lock) {
   busy_ = true;
   lock.unlock();
-  absl::Status status = Execute(work.operations);
+  if (!room) room = AwaitRoom(work.scratch_size);
+  const Time start = work.timed ? Clock::now() : Time();
+  hal::Completion completion = {work.ticket, Execute(work.operations, *room)};
+  if (work.timed) completion.times = {start, Clock::now()};
+  room.reset();
   lock.lock();
   busy_ = false;
-  completions_.push_back({work.ticket, std::move(status)});
+  completions_.push_back(std::move(completion));
   has_completions_ = true;
   lock.unlock();
   shared_.options.wake();
   lock.lock();
 }
 
-absl::Status Lane::Execute(std::span<const hal::Operation> operations) {
+absl::Status Lane::Execute(std::span<const hal::Operation> operations, const Room& room) {
+  std::byte* scratch = room.block ? static_cast<const HostMemory&>(*room.block).data() : nullptr;
   for (const hal::Operation& operation : operations) {
     if (const auto* run = std::get_if<hal::Run>(&operation)) {
-      RETURN_IF_ERROR(Execute(*run));
+      RETURN_IF_ERROR(static_cast<Executable&>(*run->executable).Run(run->bindings, scratch));
     } else if (const auto* transfer = std::get_if<hal::Transfer>(&operation)) {
       CopyBytes(shared_.pool, AddressOf(transfer->from), AddressOf(transfer->to),
                 transfer->to.size);
@@ -125,17 +156,6 @@ absl::Status Lane::Execute(std::span<const hal::Operation> operations) {
     }
   }
   return absl::OkStatus();
-}
-
-absl::Status Lane::Execute(const hal::Run& run) {
-  auto& executable = static_cast<Executable&>(*run.executable);
-  if (executable.scratch_size() > scratch_size()) {
-    scratch_.reset();
-    auto larger = shared_.allocator.Allocate(executable.scratch_size());
-    if (!larger.ok()) return WithContext(larger.status(), executable.plan().label + ": scratch");
-    scratch_ = *std::move(larger);
-  }
-  return executable.Run(run.bindings, scratch_ == nullptr ? nullptr : scratch_->data());
 }
 
 }  // namespace shunter::cpu

@@ -4,20 +4,20 @@
 #include <condition_variable>
 #include <cstdint>
 #include <deque>
-#include <memory>
 #include <mutex>
+#include <optional>
 #include <span>
 #include <thread>
 #include <vector>
 
-#include "backends/cpu/allocator.h"
 #include "backends/cpu/node.h"
 #include "backends/cpu/thread_pool.h"
 #include "backends/hal/device.h"
+#include "backends/hal/scratch.h"
 
 namespace shunter::cpu {
 
-// An ordered queue of work with a thread and scratch memory of its own. When it is idle, work that
+// An ordered queue of work with a thread of its own. When it is idle, work that
 // should be over before that thread could wake is done by the caller of Issue.
 class Lane {
  public:
@@ -25,7 +25,9 @@ class Lane {
   struct Shared {
     const hal::DeviceOptions& options;
     const Node& node;
-    Allocator& allocator;
+    hal::Scratch& scratch;
+    // Held by the lane that is in the shared block.
+    std::mutex& scratch_turn;
     ThreadPool& pool;
   };
 
@@ -33,22 +35,30 @@ class Lane {
   ~Lane();
 
   // As in hal::Device, and from one thread.
-  hal::Ticket Issue(std::span<const hal::Operation> operations);
+  hal::Ticket Issue(std::span<const hal::Operation> operations, bool timed);
   void Poll(std::vector<hal::Completion>& completions);
 
  private:
   struct Work {
     hal::Ticket ticket;
     std::span<const hal::Operation> operations;
+    uint64_t scratch_size = 0;
+    bool timed = false;
   };
 
-  uint64_t scratch_size() const { return scratch_ == nullptr ? 0 : scratch_->size(); }
+  // Scratch that no other lane is using.
+  struct Room {
+    std::unique_lock<std::mutex> turn;
+    hal::Scratch::Block block;
+  };
+
+  std::optional<Room> FindRoom(uint64_t size) const;
+  Room AwaitRoom(uint64_t size) const;
   bool IsQuick(std::span<const hal::Operation> operations) const;
   void Serve();
   // Called with the lock held, which it lets go of meanwhile.
-  void Complete(const Work& work, std::unique_lock<std::mutex>& lock);
-  absl::Status Execute(std::span<const hal::Operation> operations);
-  absl::Status Execute(const hal::Run& run);
+  void Complete(const Work& work, std::optional<Room> room, std::unique_lock<std::mutex>& lock);
+  absl::Status Execute(std::span<const hal::Operation> operations, const Room& room);
 
   const uint32_t index_;
   const Shared shared_;
@@ -57,10 +67,8 @@ class Lane {
   std::mutex mutex_;
   std::condition_variable changed_;
   std::deque<Work> queue_;
-  // Whoever sets this has `scratch_` until clearing it.
   bool busy_ = false;
   bool stopping_ = false;
-  std::unique_ptr<HostMemory> scratch_;
   std::vector<hal::Completion> completions_;
   // Lets Poll pass over the lane without the mutex.
   std::atomic<bool> has_completions_ = false;

@@ -40,6 +40,39 @@ TEST_F(CpuDevice, CallsEachWorkgroupOnce) {
   EXPECT_THAT(counters, Each(20));
 }
 
+TEST_F(CpuDevice, AnIndirectDispatchClampsTheCountsThatItFinds) {
+  kernels_.push_back(driver_.device().LoadKernel(SourceOf("visit")).value());
+  const auto visited = [&](std::vector<int32_t> counts) {
+    const std::vector<int32_t> given = counts;
+    std::vector<int32_t> counters(4 * 3 * 2);
+    const hal::Dispatch dispatch = {
+        0, {4, 3, 2}, {hal::BufferArgument{Binding(0, 96), true}}, Binding(1, 4 * counts.size())};
+    EXPECT_OK(driver_.Run(driver_.Prepare({{"step", dispatch}}, {{kernels_.back().get()}}),
+                          {driver_.Import(counters), driver_.Import(counts)}));
+    EXPECT_EQ(counts, given);
+    // The kernel numbers its workgroup by the grid that it is told of, so they leave no gaps.
+    EXPECT_TRUE(std::ranges::is_sorted(counters, std::greater()));
+    return std::ranges::count(counters, 1);
+  };
+  EXPECT_EQ(visited({3}), 3 * 3 * 2);
+  EXPECT_EQ(visited({INT32_MAX, 2}), 4 * 2 * 2);
+  EXPECT_EQ(visited({2, 9, 1}), 2 * 3 * 1);
+  EXPECT_EQ(visited({0}), 0);
+  EXPECT_EQ(visited({2, 2, -1}), 0);
+}
+
+TEST_F(CpuDevice, OnlyWorkIssuedWhileTimingIsOnHasTimes) {
+  const Time before = Clock::now();
+  for (const bool on : {false, true, false}) {
+    driver_.device().TimeWork(on);
+    ASSERT_OK(driver_.Wait(driver_.Issue(0, {})));
+  }
+  const std::vector<hal::Completion>& ended = driver_.Poll();
+  ASSERT_TRUE(!ended[0].times && ended[1].times && !ended[2].times);
+  EXPECT_TRUE(std::ranges::is_sorted(
+      std::array{before, ended[1].times->first, ended[1].times->second, Clock::now()}));
+}
+
 TEST_F(CpuDevice, PassesEveryKindOfArgument) {
   std::vector<double> seen(8);
   ASSERT_OK(driver_.Run(Dispatch("echo", 64, {1, 1, 1}, {-3, int64_t{1} << 40, 0.5F, 0.1, nullptr}),
@@ -106,7 +139,7 @@ TEST(Pace, TrustComesAfterSeveralQuickRunsAndIsLostAtOnce) {
   EXPECT_EQ(runs_until_quick(), 64);
 }
 
-TEST_F(CpuDevice, EachLaneHasScratchOfItsOwn) {
+TEST_F(CpuDevice, LanesKeepTheirScratchApart) {
   constexpr uint64_t kSize = 3 << 20;
   const hal::Range scratch = {.size = kSize};
   std::vector<uint8_t> words(8);

@@ -17,9 +17,10 @@ namespace shunter::cpu {
 // Drives one CPU device as a worker would, and owns what the device makes.
 class Driver {
  public:
-  explicit Driver(uint32_t index = 0) {
+  explicit Driver(uint32_t index = 0, uint64_t memory_budget = 0) {
     device_ = GetBackend()
                   .open({.index = index,
+                         .memory_budget = memory_budget,
                          .wake =
                              [this] {
                                const std::lock_guard lock(mutex_);
