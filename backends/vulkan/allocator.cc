@@ -2,22 +2,31 @@
 
 #include <algorithm>
 #include <array>
+#include <bit>
 #include <cstring>
 
 namespace shunter::vulkan {
 namespace {
 
-constexpr uint64_t kSlabBytes = 64 << 20;
-constexpr uint64_t kMostCarvedBytes = kSlabBytes / 4;
+constexpr uint64_t kLeastSlabBytes = 256 << 10;
+constexpr uint64_t kMostSlabBytes = 64 << 20;
+constexpr uint64_t kPageBytes = 4096;
 constexpr uint64_t kStagingBytes = 8 << 20;
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Allocator>> Allocator::Create(Context& context) {
-  auto allocator = std::make_unique<Allocator>(context);
+// Only what is carved from a slab counts against the budget, so a slab is small beside that.
+Allocator::Allocator(Context& context, hal::Budget& budget)
+    : context_(context),
+      budget_(budget),
+      slab_bytes_(std::clamp(std::bit_floor(budget.limit() / 16), kLeastSlabBytes, kMostSlabBytes)),
+      heaps_(context) {}
+
+absl::StatusOr<std::unique_ptr<Allocator>> Allocator::Create(Context& context,
+                                                             hal::Budget& budget) {
+  auto allocator = std::make_unique<Allocator>(context, budget);
   constexpr uint64_t kPatternBytes = 256 * Commands::kPatternRun;
-  ASSIGN_OR_RETURN(allocator->patterns_,
-                   allocator->heaps_.Allocate(Heaps::Place::kHost, kPatternBytes));
+  ASSIGN_OR_RETURN(allocator->patterns_, allocator->AllocateMapped(kPatternBytes));
   for (uint64_t i = 0; i < kPatternBytes; ++i) {
     allocator->patterns_->mapped[i] = static_cast<std::byte>(i / Commands::kPatternRun);
   }
@@ -40,12 +49,16 @@ std::unique_ptr<Memory> Allocator::Describe(const std::shared_ptr<Block>& block,
 Allocator::Result Allocator::Allocate(uint64_t size) {
   RETURN_IF_ERROR(context_.health());
   if (size == 0) return Describe(nullptr, 0, 0);
-  if (size <= kMostCarvedBytes) {
-    if (std::unique_ptr<Memory> memory = Carve(size)) return memory;
+  RETURN_IF_ERROR(heaps_.CheckSize(size));
+  ASSIGN_OR_RETURN(hal::Budget::Charge charge, budget_.Take(RoundUp(size, hal::kAlignment)));
+  std::unique_ptr<Memory> memory = size <= slab_bytes_ / 4 ? Carve(size) : nullptr;
+  if (!memory) {
+    ASSIGN_OR_RETURN(const auto block,
+                     Insist([&] { return heaps_.Allocate(Heaps::Place::kDevice, size); }));
+    memory = Describe(block, 0, size);
   }
-  ASSIGN_OR_RETURN(const auto block,
-                   Insist([&] { return heaps_.Allocate(Heaps::Place::kDevice, size); }));
-  return Describe(block, 0, size);
+  memory->charge = std::move(charge);
+  return memory;
 }
 
 std::unique_ptr<Memory> Allocator::Carve(uint64_t size) {
@@ -53,9 +66,9 @@ std::unique_ptr<Memory> Allocator::Carve(uint64_t size) {
   const std::lock_guard lock(slab_mutex_);
   for (auto slab = slabs_.begin();; ++slab) {
     if (slab == slabs_.end()) {
-      auto block = heaps_.Allocate(Heaps::Place::kDevice, kSlabBytes);
+      auto block = heaps_.Allocate(Heaps::Place::kDevice, slab_bytes_);
       if (!block.ok()) return nullptr;
-      slab = slabs_.insert(slab, {*std::move(block), FreeList(kSlabBytes)});
+      slab = slabs_.insert(slab, {*std::move(block), FreeList(slab_bytes_)});
     }
     if (const std::optional<uint64_t> offset = slab->holes.Take(taken)) {
       std::unique_ptr<Memory> memory = Describe(slab->block, *offset, size);
@@ -77,9 +90,18 @@ absl::StatusOr<std::shared_ptr<Block>> Allocator::Insist(
     const std::function<absl::StatusOr<std::shared_ptr<Block>>()>& make) {
   auto block = make();
   if (!absl::IsResourceExhausted(block.status())) return block;
+  return DropUnusedSlabs() ? make() : block;
+}
+
+bool Allocator::DropUnusedSlabs() {
   const std::lock_guard lock(slab_mutex_);
-  const size_t freed = slabs_.remove_if([](const Slab& slab) { return slab.holes.unused(); });
-  return freed > 0 ? make() : block;
+  return slabs_.remove_if([](const Slab& slab) { return slab.holes.unused(); }) > 0;
+}
+
+void Allocator::Trim() {
+  DropUnusedSlabs();
+  const std::lock_guard lock(upload_mutex_);
+  staging_.reset();
 }
 
 Allocator::Result Allocator::AllocateZeroed(uint64_t size) {
@@ -104,7 +126,7 @@ Allocator::Result Allocator::AllocateCopy(std::span<const std::byte> bytes) {
     // For each piece, so that a large weight does not hold up a new buffer.
     const std::lock_guard lock(upload_mutex_);
     if (!staging_) {
-      ASSIGN_OR_RETURN(staging_, heaps_.Allocate(Heaps::Place::kHost, kStagingBytes));
+      ASSIGN_OR_RETURN(staging_, AllocateMapped(kStagingBytes));
     }
     std::memcpy(staging_->mapped, &bytes[offset], size);
     RETURN_IF_ERROR(Upload([&](const Commands& commands) {
@@ -136,10 +158,12 @@ absl::StatusOr<hal::SharedMemory> Allocator::AllocateShared(uint64_t size) {
     return shared;
   }
   RETURN_IF_ERROR(heaps_.CheckSize(size));
+  ASSIGN_OR_RETURN(hal::Budget::Charge charge, budget_.Take(RoundUp(size, kPageBytes)));
   ASSIGN_OR_RETURN(shared.fd, CreateSharedMemory("shunter-buffer", size));
   ASSIGN_OR_RETURN(Mapping pages,
                    Mapping::Shared(shared.fd.get(), size, Mapping::Access::kReadWrite));
   ASSIGN_OR_RETURN(std::unique_ptr<Memory> memory, ImportHost(pages.bytes()));
+  memory->charge = std::move(charge);
   memory->pages = std::move(pages);
   shared.memory = std::move(memory);
   shared.mapped_size = size;
@@ -148,9 +172,12 @@ absl::StatusOr<hal::SharedMemory> Allocator::AllocateShared(uint64_t size) {
 
 absl::StatusOr<hal::SharedMemory> Allocator::AllocateExported(uint64_t size) {
   RETURN_IF_ERROR(context_.health());
+  RETURN_IF_ERROR(heaps_.CheckSize(size));
+  ASSIGN_OR_RETURN(hal::Budget::Charge charge, budget_.Take(RoundUp(size, kPageBytes)));
   ASSIGN_OR_RETURN(const auto block, Insist([&] { return heaps_.AllocateExportable(size); }));
   ASSIGN_OR_RETURN(UniqueFd fd, heaps_.Export(*block));
   std::unique_ptr<Memory> memory = Describe(block, 0, size);
+  memory->charge = std::move(charge);
   memory->external = true;
   const std::lock_guard lock(upload_mutex_);
   RETURN_IF_ERROR(Upload([&](const Commands& commands) {

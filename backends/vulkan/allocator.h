@@ -21,8 +21,8 @@ class Allocator {
  public:
   using Result = absl::StatusOr<std::unique_ptr<Memory>>;
 
-  static absl::StatusOr<std::unique_ptr<Allocator>> Create(Context& context);
-  explicit Allocator(Context& context) : context_(context), heaps_(context) {}
+  static absl::StatusOr<std::unique_ptr<Allocator>> Create(Context& context, hal::Budget& budget);
+  Allocator(Context& context, hal::Budget& budget);
 
   uint64_t device_bytes() const { return heaps_.device_bytes(); }
   absl::Status CheckSize(uint64_t size) const { return heaps_.CheckSize(size); }
@@ -38,6 +38,13 @@ class Allocator {
   Result ImportFd(int fd, uint64_t size, uint32_t memory_type);
   // Has a Shadow if the driver will not take the pages.
   Result ImportHost(std::span<std::byte> bytes);
+  // Host memory for the backend's own needs, so outside the budget.
+  absl::StatusOr<std::shared_ptr<Block>> AllocateMapped(uint64_t size) {
+    return heaps_.Allocate(Heaps::Place::kHost, size);
+  }
+
+  // Frees what is kept for reuse.
+  void Trim();
 
  private:
   struct Slab {
@@ -52,6 +59,8 @@ class Allocator {
   // Null if no slab has room and there is none for another.
   std::unique_ptr<Memory> Carve(uint64_t size);
   void Return(Slabs::iterator slab, uint64_t offset, uint64_t size);
+  // Whether there were any.
+  bool DropUnusedSlabs();
   // Tries again without the slab that is kept for reuse.
   absl::StatusOr<std::shared_ptr<Block>> Insist(
       const std::function<absl::StatusOr<std::shared_ptr<Block>>()>& make);
@@ -59,6 +68,8 @@ class Allocator {
   absl::Status Upload(const std::function<void(const Commands&)>& record);
 
   Context& context_;
+  hal::Budget& budget_;
+  const uint64_t slab_bytes_;
   Heaps heaps_;
   std::shared_ptr<Block> patterns_;
   std::atomic<uint64_t> serial_ = 0;

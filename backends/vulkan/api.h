@@ -32,17 +32,22 @@
   X(vkBindBufferMemory)                  \
   X(vkCmdBindPipeline)                   \
   X(vkCmdCopyBuffer)                     \
+  X(vkCmdCopyQueryPoolResults)           \
   X(vkCmdDispatch)                       \
+  X(vkCmdDispatchIndirect)               \
   X(vkCmdFillBuffer)                     \
   X(vkCmdPipelineBarrier)                \
   X(vkCmdPushConstants)                  \
   X(vkCmdPushDescriptorSetKHR)           \
+  X(vkCmdResetQueryPool)                 \
+  X(vkCmdWriteTimestamp)                 \
   X(vkCreateBuffer)                      \
   X(vkCreateCommandPool)                 \
   X(vkCreateComputePipelines)            \
   X(vkCreateDescriptorSetLayout)         \
   X(vkCreatePipelineCache)               \
   X(vkCreatePipelineLayout)              \
+  X(vkCreateQueryPool)                   \
   X(vkCreateSemaphore)                   \
   X(vkCreateShaderModule)                \
   X(vkDestroyBuffer)                     \
@@ -52,6 +57,7 @@
   X(vkDestroyPipeline)                   \
   X(vkDestroyPipelineCache)              \
   X(vkDestroyPipelineLayout)             \
+  X(vkDestroyQueryPool)                  \
   X(vkDestroySemaphore)                  \
   X(vkDestroyShaderModule)               \
   X(vkEndCommandBuffer)                  \

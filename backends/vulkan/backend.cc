@@ -2,10 +2,10 @@
 
 #include <algorithm>
 #include <atomic>
-#include <bit>
-#include <map>
-#include <mutex>
+#include <optional>
 
+#include "backends/hal/budget.h"
+#include "backends/hal/scratch_turns.h"
 #include "backends/vulkan/allocator.h"
 #include "backends/vulkan/lanes.h"
 #include "backends/vulkan/pipelines.h"
@@ -17,11 +17,14 @@ namespace {
 
 class Device final : public hal::Device {
  public:
-  Device(std::unique_ptr<Context> context, bool plain_replay)
-      : context_(std::move(context)), plain_replay_(plain_replay), lanes_(*context_) {}
+  Device(std::unique_ptr<Context> context, const hal::DeviceOptions& options)
+      : context_(std::move(context)),
+        plain_replay_(options.plain_replay),
+        budget_(options.memory_budget),
+        lanes_(*context_) {}
 
   absl::Status Start(const hal::DeviceOptions& options) {
-    ASSIGN_OR_RETURN(allocator_, Allocator::Create(*context_));
+    ASSIGN_OR_RETURN(allocator_, Allocator::Create(*context_, budget_));
     ASSIGN_OR_RETURN(pipelines_, Pipelines::Create(*context_, options.cache_directory));
     const Card& card = context_->card();
     info_ = {
@@ -38,9 +41,13 @@ class Device final : public hal::Device {
                          .wakes = card.software,
                          .gemm_16_bit = card.Has(kStorageBuffer16BitAccess),
                          .gemm_f64 = card.Has(kFloat64),
-                         .has_limits = true},
+                         .has_limits = true,
+                         .dispatches_indirectly = true},
         .software = card.software,
         .driver_uuid = card.driver_uuid};
+    scratch_.emplace(hal::Scratch::Limits{info_.capabilities.compute_lanes, info_.memory_bytes},
+                     budget_, [this](uint32_t /*slot*/, uint64_t size) { return Allocate(size); });
+    turns_.emplace(*scratch_);
     return lanes_.Open(allocator_->patterns(), plain_replay_,
                        info_.capabilities.wakes ? options.wake : nullptr);
   }
@@ -77,7 +84,7 @@ class Device final : public hal::Device {
     const auto program =
         Program::Translate(plan, resources, context_->card(), *pipelines_, plain_replay_);
     RETURN_IF_ERROR(WithContext(program.status(), plan.label));
-    return WithContext(allocator_->CheckSize(plan.scratch_size), plan.label + ": scratch");
+    return WithContext(allocator_->CheckSize((*program)->scratch_size), plan.label + ": scratch");
   }
 
   absl::StatusOr<std::unique_ptr<hal::Executable>> Prepare(
@@ -85,53 +92,51 @@ class Device final : public hal::Device {
     auto program =
         Program::Translate(plan, resources, context_->card(), *pipelines_, plain_replay_);
     RETURN_IF_ERROR(WithContext(program.status(), plan.label));
-    auto scratch = FindScratch(plan.scratch_size);
-    RETURN_IF_ERROR(WithContext(scratch.status(), plan.label + ": scratch"));
-    (*program)->scratch = *std::move(scratch);
+    auto claim = scratch_->Reserve((*program)->scratch_size);
+    RETURN_IF_ERROR(WithContext(claim.status(), plan.label + ": scratch"));
+    (*program)->claim = *std::move(claim);
     (*program)->id = ++programs_;
     // Here, since by now all of a module's kernels are compiled, and a worker ends without warning.
     pipelines_->Save();
     return program;
   }
 
+  void Trim() override {
+    scratch_->Trim();
+    allocator_->Trim();
+  }
+  uint64_t bytes_in_use() const override { return budget_.used(); }
+  void TimeWork(bool on) override { lanes_.TimeWork(on, *allocator_); }
+
   hal::Ticket Issue(uint32_t lane, std::span<const hal::Ticket> waits,
                     std::span<const hal::Operation> operations) override {
-    return lanes_.Issue(lane, waits, operations);
+    uint64_t scratch_size = 0;
+    for (const hal::Operation& operation : operations) {
+      if (const auto* run = std::get_if<hal::Run>(&operation)) {
+        scratch_size = std::max(scratch_size, static_cast<Program&>(*run->executable).scratch_size);
+      }
+    }
+    if (scratch_size == 0) return lanes_.Issue(lane, waits, operations, nullptr);
+    const auto turn = turns_->Take(lanes_.next(lane), scratch_size, waits);
+    return lanes_.Issue(lane, turn.waits, operations, static_cast<const Memory*>(turn.memory));
   }
-  void Poll(std::vector<hal::Completion>& completions) override { lanes_.Poll(completions); }
+
+  void Poll(std::vector<hal::Completion>& completions) override {
+    const size_t before = completions.size();
+    lanes_.Poll(completions);
+    turns_->Retire(std::span(completions).subspan(before));
+  }
 
  private:
-  // Issue may neither wait nor fail, so every lane gets its scratch now. Programs share the
-  // smallest block that will do, and blocks double, so that all of them take at most twice the
-  // largest.
-  absl::StatusOr<std::shared_ptr<const Program::Scratch>> FindScratch(uint64_t needed) {
-    const std::lock_guard lock(scratch_mutex_);
-    std::erase_if(scratch_, [](const auto& entry) { return entry.second.expired(); });
-    // One that needs none should not keep a large block alive.
-    const auto fits = needed == 0 ? scratch_.find(0) : scratch_.lower_bound(needed);
-    if (auto known = fits == scratch_.end() ? nullptr : fits->second.lock()) return known;
-    auto scratch = MakeScratch(needed == 0 ? 0 : std::bit_ceil(needed));
-    return scratch.ok() ? scratch : MakeScratch(needed);
-  }
-
-  absl::StatusOr<std::shared_ptr<const Program::Scratch>> MakeScratch(uint64_t size) {
-    auto scratch = std::make_shared<Program::Scratch>(info_.capabilities.compute_lanes);
-    for (std::unique_ptr<Memory>& memory : *scratch) {
-      ASSIGN_OR_RETURN(memory, allocator_->AllocateZeroed(size));
-    }
-    scratch_[size] = scratch;
-    return scratch;
-  }
-
   const std::unique_ptr<Context> context_;
   const bool plain_replay_;
   hal::DeviceInfo info_;
+  hal::Budget budget_;
   std::unique_ptr<Allocator> allocator_;
   std::unique_ptr<Pipelines> pipelines_;
   std::atomic<uint64_t> programs_ = 0;
-  std::mutex scratch_mutex_;
-  // By size.
-  std::map<uint64_t, std::weak_ptr<const Program::Scratch>> scratch_;
+  std::optional<hal::Scratch> scratch_;
+  std::optional<hal::ScratchTurns> turns_;
   Lanes lanes_;
 };
 
@@ -143,7 +148,7 @@ absl::StatusOr<uint32_t> CountDevices() {
 // NOLINTNEXTLINE(performance-unnecessary-value-param): the signature is the interface's.
 absl::StatusOr<std::unique_ptr<hal::Device>> OpenDevice(hal::DeviceOptions options) {
   ASSIGN_OR_RETURN(std::unique_ptr<Context> context, Context::Open(options.index));
-  auto device = std::make_unique<Device>(std::move(context), options.plain_replay);
+  auto device = std::make_unique<Device>(std::move(context), options);
   RETURN_IF_ERROR(device->Start(options));
   return device;
 }

@@ -43,20 +43,20 @@ std::vector<VkBuffer> ListExternal(std::span<const hal::Operation> operations) {
 }  // namespace
 
 absl::StatusOr<std::vector<CommandCache::Recorded>> CommandCache::Find(
-    std::span<const hal::Operation> operations) {
+    std::span<const hal::Operation> operations, const Memory* scratch) {
   std::vector<Recorded> found;
   while (!operations.empty()) {
     const size_t count =
         std::max<size_t>(std::ranges::find_if(operations, IsRun) - operations.begin(), 1);
-    ASSIGN_OR_RETURN(found.emplace_back(),
-                     keeps_ ? FindOne(operations.first(count)) : Record(operations.first(count)));
+    const std::span part = operations.first(count);
+    ASSIGN_OR_RETURN(found.emplace_back(), keeps_ ? FindOne(part, scratch) : Record(part, scratch));
     operations = operations.subspan(count);
   }
   return found;
 }
 
 absl::StatusOr<CommandCache::Recorded> CommandCache::FindOne(
-    std::span<const hal::Operation> operations) {
+    std::span<const hal::Operation> operations, const Memory* scratch) {
   Entry entry = {.steps = operations.size()};
   const auto add = [&](const hal::Span& span) {
     entry.key.insert(entry.key.end(), {MemoryOf(span).serial, span.offset, span.size});
@@ -65,6 +65,7 @@ absl::StatusOr<CommandCache::Recorded> CommandCache::FindOne(
     entry.key.push_back(operation.index());
     if (const auto* run = std::get_if<hal::Run>(&operation)) {
       entry.key.push_back(ProgramOf(*run).id);
+      if (ProgramOf(*run).scratch_size > 0) entry.key.push_back(scratch->serial);
       entry.steps = ProgramOf(*run).steps.size();
     } else if (const auto* clear = std::get_if<hal::Clear>(&operation)) {
       entry.key.push_back(clear->byte);
@@ -81,7 +82,7 @@ absl::StatusOr<CommandCache::Recorded> CommandCache::FindOne(
     entries_.erase(recent_.back().key);
     recent_.pop_back();
   }
-  ASSIGN_OR_RETURN(entry.commands, Record(operations));
+  ASSIGN_OR_RETURN(entry.commands, Record(operations, scratch));
   steps_ += entry.steps;
   recent_.push_front(std::move(entry));
   entries_[recent_.front().key] = recent_.begin();
@@ -89,14 +90,14 @@ absl::StatusOr<CommandCache::Recorded> CommandCache::FindOne(
 }
 
 absl::StatusOr<CommandCache::Recorded> CommandCache::Record(
-    std::span<const hal::Operation> operations) {
+    std::span<const hal::Operation> operations, const Memory* scratch) {
   ASSIGN_OR_RETURN(Commands commands, Commands::Begin(context_, pool_.get(), patterns_, keeps_));
   const std::vector<VkBuffer> external = ListExternal(operations);
   commands.Acquire(external);
   for (const hal::Operation& operation : operations) {
     if (&operation != operations.data()) commands.Barrier();
     if (const auto* run = std::get_if<hal::Run>(&operation)) {
-      ProgramOf(*run).Record(run->bindings, lane_, commands);
+      ProgramOf(*run).Record(run->bindings, scratch, commands);
     } else if (const auto* transfer = std::get_if<hal::Transfer>(&operation)) {
       commands.Copy(RegionOf(transfer->from), RegionOf(transfer->to));
     } else if (const auto* clear = std::get_if<hal::Clear>(&operation)) {

@@ -19,17 +19,13 @@ class CommandCache {
   using Recorded = std::shared_ptr<const Commands>;
 
   // Unless `keeps`, everything is recorded afresh.
-  CommandCache(Context& context, Owned<VkCommandPool> pool, VkBuffer patterns, uint32_t lane,
-               bool keeps)
-      : context_(context),
-        pool_(std::move(pool)),
-        patterns_(patterns),
-        lane_(lane),
-        keeps_(keeps) {}
+  CommandCache(Context& context, Owned<VkCommandPool> pool, VkBuffer patterns, bool keeps)
+      : context_(context), pool_(std::move(pool)), patterns_(patterns), keeps_(keeps) {}
 
   // Command buffers that run the operations in order. Each Run has one to itself, so that it is
-  // reused whatever is copied around it.
-  absl::StatusOr<std::vector<Recorded>> Find(std::span<const hal::Operation> operations);
+  // reused whatever is copied around it. `scratch` may be null if none of them needs any.
+  absl::StatusOr<std::vector<Recorded>> Find(std::span<const hal::Operation> operations,
+                                             const Memory* scratch);
 
  private:
   // Made of serial numbers, so the entry of something destroyed is never found again.
@@ -41,13 +37,14 @@ class CommandCache {
     uint64_t steps = 0;
   };
 
-  absl::StatusOr<Recorded> FindOne(std::span<const hal::Operation> operations);
-  absl::StatusOr<Recorded> Record(std::span<const hal::Operation> operations);
+  absl::StatusOr<Recorded> FindOne(std::span<const hal::Operation> operations,
+                                   const Memory* scratch);
+  absl::StatusOr<Recorded> Record(std::span<const hal::Operation> operations,
+                                  const Memory* scratch);
 
   Context& context_;
   Owned<VkCommandPool> pool_;
   VkBuffer patterns_;
-  uint32_t lane_;
   bool keeps_;
   // The most recently used first.
   std::list<Entry> recent_;

@@ -160,7 +160,8 @@ absl::StatusOr<VkMemoryRequirements> Heaps::CreateBuffer(uint64_t size, const vo
       .sType = VK_STRUCTURE_TYPE_BUFFER_CREATE_INFO,
       .pNext = next,
       .size = size,
-      .usage = kBufferUsage,
+      // Scratch, which holds the grids of indirect dispatches, is never external.
+      .usage = next == nullptr ? kBufferUsage | VK_BUFFER_USAGE_INDIRECT_BUFFER_BIT : kBufferUsage,
       .sharingMode = families.size() > 1 ? VK_SHARING_MODE_CONCURRENT : VK_SHARING_MODE_EXCLUSIVE,
       .queueFamilyIndexCount = static_cast<uint32_t>(families.size()),
       .pQueueFamilyIndices = families.data()};

@@ -5,6 +5,7 @@
 
 #include "absl/container/inlined_vector.h"
 #include "backends/vulkan/program.h"
+#include "base/log/log.h"
 
 namespace shunter::vulkan {
 namespace {
@@ -77,9 +78,8 @@ absl::Status Lanes::Open(VkBuffer patterns, bool plain_replay, const std::functi
     ASSIGN_OR_RETURN(Owned<VkSemaphore> progress, context_.CreateTimeline());
     ASSIGN_OR_RETURN(Owned<VkCommandPool> pool, context_.CreateCommandPool(*queue));
     if (wake) watchers_.emplace_back(&Lanes::Watch, this, progress.get(), wake);
-    lanes_.push_back(
-        {*queue, std::move(progress),
-         CommandCache(context_, std::move(pool), patterns, lanes_.size(), !plain_replay)});
+    lanes_.push_back({*queue, std::move(progress),
+                      CommandCache(context_, std::move(pool), patterns, !plain_replay)});
   }
   return absl::OkStatus();
 }
@@ -95,8 +95,18 @@ void Lanes::Watch(VkSemaphore progress, const std::function<void()>& wake) {
   }
 }
 
+void Lanes::TimeWork(bool on, Allocator& allocator) {
+  if (on && !timer_) {
+    absl::StatusOr<std::unique_ptr<Timer>> timer = Timer::Create(context_, allocator);
+    if (!timer.ok()) log::Warning("work cannot be timed: " + timer.status().ToString());
+    timer_ = std::move(timer).value_or(nullptr);
+  }
+  timing_ = on && timer_;
+}
+
 hal::Ticket Lanes::Issue(uint32_t lane, std::span<const hal::Ticket> waits,
-                         std::span<const hal::Operation> operations) {
+                         std::span<const hal::Operation> operations, const Memory* scratch) {
+  const hal::Ticket ticket = next(lane);
   Lane& chosen = lanes_[lane];
   std::vector<hal::Ticket>& latest = chosen.issued.emplace_back().waits;
   for (const hal::Ticket& wait : waits) {
@@ -109,18 +119,29 @@ hal::Ticket Lanes::Issue(uint32_t lane, std::span<const hal::Ticket> waits,
     }
   }
   // Later work may already depend on this, so it cannot fail alone.
-  if (const absl::Status status = Submit(chosen, operations); !status.ok()) context_.Lose(status);
-  return {lane, chosen.retired + chosen.issued.size()};
+  if (const absl::Status status = Submit(ticket, operations, scratch); !status.ok()) {
+    context_.Lose(status);
+  }
+  return ticket;
 }
 
-absl::Status Lanes::Submit(Lane& lane, std::span<const hal::Operation> operations) {
+absl::Status Lanes::Submit(hal::Ticket ticket, std::span<const hal::Operation> operations,
+                           const Memory* scratch) {
   RETURN_IF_ERROR(context_.health());
+  Lane& lane = lanes_[ticket.lane];
   Issued& issued = lane.issued.back();
-  ASSIGN_OR_RETURN(issued.commands, lane.cache.Find(operations));
+  ASSIGN_OR_RETURN(issued.commands, lane.cache.Find(operations, scratch));
   issued.shadowed = PrepareShadows(operations);
   absl::InlinedVector<VkCommandBuffer, 3> handles;
   for (const CommandCache::Recorded& commands : issued.commands) {
     handles.push_back(commands->handle());
+  }
+  if (timing_ && lane.issued.size() <= Timer::kMostLaps) {
+    if (absl::StatusOr<Timer::Lap> lap = timer_->Begin(ticket); lap.ok()) {
+      issued.lap = *std::move(lap);
+      handles.insert(handles.begin(), issued.lap->before.handle());
+      handles.push_back(issued.lap->after.handle());
+    }
   }
   // The work waited for has been submitted, so lanes that share a queue cannot block each other.
   absl::InlinedVector<TimelinePoint, 4> points;
@@ -164,6 +185,9 @@ void Lanes::Poll(std::vector<hal::Completion>& completions) {
       const absl::Status status = context_.health();
       for (const hal::Span& span : lane.issued.front().shadowed) CopyOut(span, status.ok());
       completions.push_back({{index, ++lane.retired}, status});
+      if (const std::optional<Timer::Lap>& lap = lane.issued.front().lap; lap && status.ok()) {
+        completions.back().times = timer_->Read(completions.back().ticket, *lap);
+      }
     }
   }
 }

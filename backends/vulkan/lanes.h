@@ -4,12 +4,15 @@
 #include <cstdint>
 #include <deque>
 #include <functional>
+#include <memory>
+#include <optional>
 #include <span>
 #include <thread>
 #include <vector>
 
 #include "backends/hal/device.h"
 #include "backends/vulkan/command_cache.h"
+#include "backends/vulkan/timer.h"
 
 namespace shunter::vulkan {
 
@@ -24,10 +27,16 @@ class Lanes {
   // Given a `wake`, a thread for each lane calls it as tickets end.
   absl::Status Open(VkBuffer patterns, bool plain_replay, const std::function<void()>& wake);
 
-  // As in hal::Device.
+  // What the lane's next Issue will return.
+  hal::Ticket next(uint32_t lane) const {
+    return {lane, lanes_[lane].retired + lanes_[lane].issued.size() + 1};
+  }
+
+  // As in hal::Device. `scratch` is the operations', if they need any.
   hal::Ticket Issue(uint32_t lane, std::span<const hal::Ticket> waits,
-                    std::span<const hal::Operation> operations);
+                    std::span<const hal::Operation> operations, const Memory* scratch);
   void Poll(std::vector<hal::Completion>& completions);
+  void TimeWork(bool on, Allocator& allocator);
 
  private:
   struct Issued {
@@ -35,6 +44,7 @@ class Lanes {
     std::vector<CommandCache::Recorded> commands;
     // What it writes of memory that has a Shadow.
     std::vector<hal::Span> shadowed;
+    std::optional<Timer::Lap> lap;
   };
 
   struct Lane {
@@ -48,12 +58,16 @@ class Lanes {
     std::deque<Issued> issued;
   };
 
-  absl::Status Submit(Lane& lane, std::span<const hal::Operation> operations);
+  absl::Status Submit(hal::Ticket ticket, std::span<const hal::Operation> operations,
+                      const Memory* scratch);
   // The last ticket that the device has no more to do with.
   uint64_t FindEnded(const Lane& lane);
   void Watch(VkSemaphore progress, const std::function<void()>& wake);
 
   Context& context_;
+  bool timing_ = false;
+  // Made when it is first needed.
+  std::unique_ptr<Timer> timer_;
   std::deque<Lane> lanes_;
   std::atomic<bool> closing_ = false;
   std::vector<std::thread> watchers_;

@@ -6,6 +6,7 @@
 #include <utility>
 #include <vector>
 
+#include "backends/hal/budget.h"
 #include "backends/hal/memory.h"
 #include "backends/vulkan/api.h"
 
@@ -40,6 +41,8 @@ struct Memory final : hal::Memory {
     return {region.buffer, region.offset + offset, size};
   }
 
+  // First, so that it counts until the memory has been freed.
+  hal::Budget::Charge charge;
   // It has no buffer if it is empty.
   Region region;
   // Null unless the host can reach it.

@@ -9,6 +9,7 @@
 #include "backends/vulkan/special_values.h"
 #include "base/file.h"
 #include "base/log/log.h"
+#include "kernels/vulkan/clamp_counts.h"
 
 namespace shunter::vulkan {
 namespace {
@@ -99,7 +100,7 @@ absl::StatusOr<const Kernel*> Pipelines::Gemm(DataType type) {
                            : type == DataType::kBf16 ? GemmType::kBf16
                            : type == DataType::kF32  ? GemmType::kF32
                                                      : GemmType::kF64;
-  const std::lock_guard lock(gemm_mutex_);
+  const std::lock_guard lock(built_in_mutex_);
   std::unique_ptr<Kernel>& kernel = gemms_.at(static_cast<size_t>(variant));
   if (kernel) return kernel.get();
   const hal::KernelCode code = {
@@ -118,7 +119,7 @@ absl::StatusOr<const Kernel*> Pipelines::Gemm(DataType type) {
 }
 
 absl::StatusOr<const Kernel*> Pipelines::MatrixGemm(MatrixGemmLayout layout) {
-  const std::lock_guard lock(gemm_mutex_);
+  const std::lock_guard lock(built_in_mutex_);
   std::unique_ptr<Kernel>& kernel =
       matrix_gemms_.at((layout.a_by_terms ? 2 : 0) + (layout.b_by_terms ? 1 : 0));
   if (kernel) return kernel.get();
@@ -129,6 +130,17 @@ absl::StatusOr<const Kernel*> Pipelines::MatrixGemm(MatrixGemmLayout layout) {
       .spirv = {.buffers = kGemmBuffers, .push_constant_bytes = sizeof(GemmConstants)}};
   ASSIGN_OR_RETURN(kernel, Compile(code, kMatrixGemmSubgroup));
   return kernel.get();
+}
+
+absl::StatusOr<const Kernel*> Pipelines::Clamp() {
+  const std::lock_guard lock(built_in_mutex_);
+  if (clamp_) return clamp_.get();
+  const hal::KernelCode code = {
+      .bytes = std::as_bytes(ClampCode()),
+      .symbol = "main",
+      .spirv = {.buffers = kClampBuffers, .push_constant_bytes = sizeof(ClampConstants)}};
+  ASSIGN_OR_RETURN(clamp_, Compile(code));
+  return clamp_.get();
 }
 
 absl::StatusOr<std::unique_ptr<Kernel>> Pipelines::Compile(const hal::KernelCode& code,

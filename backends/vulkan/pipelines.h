@@ -37,6 +37,8 @@ class Pipelines {
   absl::StatusOr<const Kernel*> Gemm(DataType type);
   // Likewise, for a card that has_matrices.
   absl::StatusOr<const Kernel*> MatrixGemm(MatrixGemmLayout layout);
+  // Likewise, for any card.
+  absl::StatusOr<const Kernel*> Clamp();
 
   // Writes the cache, if anything has been compiled since it last was. A failure is only logged.
   void Save();
@@ -55,9 +57,10 @@ class Pipelines {
   // Of the driver's data, as the file holds it.
   size_t saved_hash_ = 0;
 
-  std::mutex gemm_mutex_;
+  std::mutex built_in_mutex_;
   std::array<std::unique_ptr<Kernel>, 4> gemms_;
   std::array<std::unique_ptr<Kernel>, 4> matrix_gemms_;
+  std::unique_ptr<Kernel> clamp_;
 };
 
 }  // namespace shunter::vulkan

@@ -8,6 +8,7 @@
 
 #include "absl/container/inlined_vector.h"
 #include "absl/strings/str_cat.h"
+#include "kernels/vulkan/clamp_counts.h"
 #include "kernels/vulkan/gemm.h"
 
 namespace shunter::vulkan {
@@ -131,6 +132,19 @@ struct Translator {
     return launch;
   }
 
+  // Writes the grid of an indirect dispatch to `to`.
+  absl::StatusOr<Launch> Clamp(const hal::Dispatch& dispatch, const hal::Range& to) const {
+    ASSIGN_OR_RETURN(const Kernel* kernel, pipelines.Clamp());
+    const ClampConstants constants = {
+        .axes = static_cast<uint32_t>(dispatch.counts->size / sizeof(int32_t)),
+        .most = dispatch.grid};
+    const std::span bytes = std::as_bytes(std::span(&constants, 1));
+    return Launch{.kernel = kernel,
+                  .buffers = {*dispatch.counts, to},
+                  .constants = {bytes.begin(), bytes.end()},
+                  .skewed = true};
+  }
+
   absl::Status Add(const hal::BufferArgument& buffer, Launch& launch) const {
     if (launch.buffers.size() == launch.kernel->buffers) return absl::OkStatus();
     const hal::Range& range = launch.buffers.emplace_back(buffer.range);
@@ -219,10 +233,16 @@ struct Recorder {
       api.vkCmdPushConstants(commands.handle(), layout, VK_SHADER_STAGE_COMPUTE_BIT, 0,
                              constants.size(), constants.data());
     }
-    api.vkCmdDispatch(commands.handle(), launch.grid[0], launch.grid[1], launch.grid[2]);
+    if (launch.indirect) {
+      const Region grid = Find(*launch.indirect);
+      api.vkCmdDispatchIndirect(commands.handle(), grid.buffer, grid.offset);
+    } else {
+      api.vkCmdDispatch(commands.handle(), launch.grid[0], launch.grid[1], launch.grid[2]);
+    }
   }
 
   Region Find(const hal::Range& range) const {
+    if (range.size == 0) return {};
     const hal::Span whole = range.space == Space::kBinding  ? bindings[range.index]
                             : range.space == Space::kWeight ? hal::Span{weights[range.index]}
                                                             : hal::Span{scratch};
@@ -244,6 +264,7 @@ absl::StatusOr<std::unique_ptr<Program>> Program::Translate(const hal::Plan& pla
   auto program = std::make_unique<Program>();
   program->parameters = plan.bindings;
   program->weights = resources.weights;
+  program->scratch_size = plan.scratch_size;
   const Translator translator = {plan, resources, card, pipelines};
   // The first command since the last barrier.
   uint32_t open = 0;
@@ -251,17 +272,28 @@ absl::StatusOr<std::unique_ptr<Program>> Program::Translate(const hal::Plan& pla
     const hal::Command& command = plan.commands[i];
     Action action = std::visit(translator, command.operation);
     RETURN_IF_ERROR(WithContext(action.status(), command.label));
-    const bool barrier =
+    bool barrier =
         serial || std::ranges::any_of(command.after, [&](uint32_t other) { return other >= open; });
+    if (const auto* dispatch = std::get_if<hal::Dispatch>(&command.operation);
+        dispatch != nullptr && dispatch->counts) {
+      const hal::Range grid = {.offset = RoundUp(program->scratch_size, hal::kAlignment),
+                               .size = sizeof(VkDispatchIndirectCommand)};
+      program->scratch_size = grid.offset + grid.size;
+      ASSIGN_OR_RETURN(Launch clamp, translator.Clamp(*dispatch, grid));
+      // Always after a barrier, since its binding may cover bytes before the counts.
+      program->steps.push_back({/*barrier=*/true, std::move(clamp)});
+      std::get<Launch>(*action).indirect = grid;
+      barrier = true;
+    }
     if (barrier) open = i;
     program->steps.push_back({barrier, *std::move(action)});
   }
   return program;
 }
 
-void Program::Record(std::span<const hal::Span> bindings, uint32_t lane,
+void Program::Record(std::span<const hal::Span> bindings, const Memory* scratch,
                      const Commands& commands) const {
-  const Recorder recorder = {commands, bindings, weights, (*scratch)[lane].get()};
+  const Recorder recorder = {commands, bindings, weights, scratch};
   for (const Step& step : steps) {
     if (step.barrier) commands.Barrier();
     std::visit(recorder, step.action);

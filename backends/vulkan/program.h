@@ -4,11 +4,13 @@
 #include <cstddef>
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <span>
 #include <variant>
 #include <vector>
 
 #include "backends/hal/device.h"
+#include "backends/hal/scratch.h"
 #include "backends/vulkan/commands.h"
 #include "backends/vulkan/pipelines.h"
 
@@ -23,6 +25,8 @@ struct Launch {
   // The buffers may start anywhere. Each is bound from the aligned place before it, and the first
   // constants, one word for each, are set to the distance.
   bool skewed = false;
+  // A VkDispatchIndirectCommand in scratch, which takes the place of `grid`.
+  std::optional<hal::Range> indirect;
 };
 
 // A plan that has been checked against the device, and lacks only its buffers.
@@ -33,9 +37,6 @@ struct Program final : hal::Executable {
     std::variant<Launch, hal::Copy, hal::Fill> action;
   };
 
-  // A lane's scratch, by lane.
-  using Scratch = std::vector<std::unique_ptr<Memory>>;
-
   // FAILED_PRECONDITION names the command that the device cannot run. If `serial`, no commands
   // overlap.
   static absl::StatusOr<std::unique_ptr<Program>> Translate(const hal::Plan& plan,
@@ -43,12 +44,16 @@ struct Program final : hal::Executable {
                                                             const Card& card, Pipelines& pipelines,
                                                             bool serial);
 
-  void Record(std::span<const hal::Span> bindings, uint32_t lane, const Commands& commands) const;
+  // `scratch` may be null if it needs none.
+  void Record(std::span<const hal::Span> bindings, const Memory* scratch,
+              const Commands& commands) const;
 
   std::vector<Step> steps;
   std::vector<hal::Plan::Binding> parameters;
   std::vector<const hal::Memory*> weights;
-  std::shared_ptr<const Scratch> scratch;
+  // The plan's, and then the grids of its indirect dispatches.
+  uint64_t scratch_size = 0;
+  hal::Scratch::Claim claim;
   // Never used again, unlike an address.
   uint64_t id = 0;
 };

@@ -23,6 +23,7 @@ foreach(a false true)
     embed_spirv(matrix_gemm_${a}_${b} matrix_gemm.comp -DF16 -DA_BY_TERMS=${a} -DB_BY_TERMS=${b})
   endforeach()
 endforeach()
+embed_spirv(clamp_counts clamp_counts.comp)
 add_custom_target(generated_spirv DEPENDS ${outputs})
 add_dependencies(generated_code generated_spirv)
 

@@ -15,3 +15,16 @@ if(TARGET shunter_example_renderer)
   target_compile_options(vulkan_application PRIVATE -O0)
   set_target_properties(vulkan_application PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)
 endif()
+
+# test_backend.py runs it, with a choice of driver.
+add_custom_command(OUTPUT count.inc
+  COMMAND ${GLSLC} --target-env=vulkan1.2 -mfmt=num -o count.inc ${CMAKE_CURRENT_SOURCE_DIR}/count.comp
+  DEPENDS count.comp VERBATIM)
+add_custom_target(generated_test_spirv DEPENDS count.inc)
+add_dependencies(generated_code generated_test_spirv)
+add_executable(vulkan_device device_test.cc)
+add_dependencies(vulkan_device generated_test_spirv)
+target_include_directories(vulkan_device PRIVATE ${CMAKE_CURRENT_BINARY_DIR})
+target_link_libraries(vulkan_device PRIVATE shunter_vulkan GTest::gmock GTest::gtest_main)
+target_compile_options(vulkan_device PRIVATE -O0)
+set_target_properties(vulkan_device PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR}/tests/bin)

@@ -30,7 +30,9 @@ namespace {
 
 constexpr VkQueueFlags kCompute = VK_QUEUE_COMPUTE_BIT | VK_QUEUE_TRANSFER_BIT;
 constexpr std::array<VkQueueFamilyProperties, 3> kFamilies = {
-    {{kCompute | VK_QUEUE_GRAPHICS_BIT, 16}, {VK_QUEUE_TRANSFER_BIT, 2}, {kCompute, 8}}};
+    {{kCompute | VK_QUEUE_GRAPHICS_BIT, 16, 64},
+     {VK_QUEUE_TRANSFER_BIT, 2, 64},
+     {kCompute, 8, 40}}};
 
 constexpr VkMemoryPropertyFlags kLocal = VK_MEMORY_PROPERTY_DEVICE_LOCAL_BIT;
 constexpr VkMemoryPropertyFlags kVisible = VK_MEMORY_PROPERTY_HOST_VISIBLE_BIT;
