@@ -36,6 +36,8 @@ using Shape = absl::InlinedVector<int64_t, 5>;
 // Zero for strings, and for anything that is not a type.
 uint32_t SizeOf(DataType type);
 
+constexpr bool IsFloat(DataType type) { return type >= DataType::kF16 && type <= DataType::kF64; }
+
 // Of a shape whose size has been checked.
 uint64_t CountElements(std::span<const int64_t> shape);
 

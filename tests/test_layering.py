@@ -32,8 +32,9 @@ ALLOWED = {
 }
 EXCEPTIONS = {
     "server/api/kserve/elements.h": ("kernels/cpu/element.h",),
-    "server/worker/main.cc": tuple(
-        f"backends/{name}/backend.h" for name in ("cpu", "cuda", "vulkan")
+    "server/worker/main.cc": (
+        *(f"backends/{name}/backend.h" for name in ("cpu", "cuda", "vulkan")),
+        "backends/cpu/plugin.h",
     ),
     "server/module/onnx_import.cc": ("shunter/internal/onnx.pb.h",),
 }

@@ -89,6 +89,7 @@ struct AccessLister {
         accesses.push_back({&buffer->range, buffer->written});
       }
     }
+    if (dispatch.counts) accesses.push_back({&*dispatch.counts});
   }
   void operator()(hal::Copy& copy) { accesses = {{&copy.from}, {&copy.to, true}}; }
   void operator()(hal::Fill& fill) { accesses = {{&fill.to, true}}; }

@@ -70,8 +70,10 @@ absl::Status CheckCallTensors(
 
 absl::Status Functions::Add(const v1::EntryPoint& function) {
   if (function.has_onnx()) return Invalid("an ONNX model cannot be called from a program");
-  if (std::ranges::any_of(function.programs(), HasHostSteps)) {
-    return Invalid("it has a read, an if or a while, so it cannot be called from a program");
+  for (const v1::Program& program : function.programs()) {
+    if (const char* step = NameHostStep(program.commands())) {
+      return Invalid("it has ", step, ", so it cannot be called from a program");
+    }
   }
   ASSIGN_OR_RETURN(Hooks hooks, HooksOf(function));
   int64_t parts = 0;
@@ -154,8 +156,8 @@ absl::StatusOr<Hooks> Functions::HooksOf(const v1::Program& program) const {
 }
 
 absl::Status CheckSpliceAlone(const v1::Splice& splice) {
-  if (std::ranges::any_of(splice.commands(), IsHostStep)) {
-    return Invalid("a splice cannot have a read, an if or a while");
+  if (const char* step = NameHostStep(splice.commands())) {
+    return Invalid("a splice cannot have ", step);
   }
   for (const std::string& name : splice.dimensions()) {
     const auto sets = [&](const auto& tensor) {

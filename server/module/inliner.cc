@@ -18,23 +18,6 @@ absl::Status CheckOneRequirement(Frame& frame, const v1::Requirement& requiremen
   return holds == 0 ? Invalid(requirement.message()) : absl::OkStatus();
 }
 
-// Of a call or a hook, those that are only read first.
-absl::StatusOr<std::vector<hal::View>> PlanTensors(Frame& frame, const v1::Command& command) {
-  const std::vector<Operand> operands = OperandsOf(command);
-  std::vector<hal::View> tensors;
-  for (const Operand& operand : operands) {
-    absl::StatusOr<hal::View> tensor = frame.PlanView(*operand.view);
-    if (!tensor.ok()) return WithContext(tensor.status(), operand.role);
-    for (size_t earlier = 0; operand.written && earlier < tensors.size(); ++earlier) {
-      if (!Overlap(tensors[earlier].range, tensor->range)) continue;
-      return Invalid(operand.role, " overlaps ", operands[earlier].role, " in ",
-                     Quote(operand.buffer()));
-    }
-    tensors.push_back(*std::move(tensor));
-  }
-  return tensors;
-}
-
 // What every call of it evaluates, whichever program it then runs.
 uint64_t SignatureBytes(const v1::EntryPoint& function) {
   uint64_t bytes = 0;
@@ -50,6 +33,22 @@ absl::Status TooMuchExpanded(const std::string& limit) {
 }
 
 }  // namespace
+
+absl::StatusOr<std::vector<hal::View>> PlanTensors(Frame& frame, const v1::Command& command) {
+  const std::vector<Operand> operands = OperandsOf(command);
+  std::vector<hal::View> tensors;
+  for (const Operand& operand : operands) {
+    absl::StatusOr<hal::View> tensor = frame.PlanView(*operand.view);
+    if (!tensor.ok()) return WithContext(tensor.status(), operand.role);
+    for (size_t earlier = 0; operand.written && earlier < tensors.size(); ++earlier) {
+      if (!Overlap(tensors[earlier].range, tensor->range)) continue;
+      return Invalid(operand.role, " overlaps ", operands[earlier].role, " in ",
+                     Quote(operand.buffer()));
+    }
+    tensors.push_back(*std::move(tensor));
+  }
+  return tensors;
+}
 
 absl::Status CheckRequirements(Frame& frame, const v1::Program& program) {
   for (const auto& each : program.requirements()) RETURN_IF_ERROR(CheckOneRequirement(frame, each));
@@ -70,6 +69,7 @@ absl::Status Inliner::AddScratch(Frame& frame, const v1::Scratch& scratch) {
   ASSIGN_OR_RETURN(const uint64_t size, frame.SizeOfScratch(scratch));
   frame.Bind(scratch.name(), {.index = static_cast<uint32_t>(scratch_sizes_.size()), .size = size});
   scratch_sizes_.push_back(size);
+  scratch_types_.push_back(static_cast<DataType>(scratch.type()));
   return absl::OkStatus();
 }
 

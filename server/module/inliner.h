@@ -14,6 +14,9 @@
 
 namespace shunter::module {
 
+// Of a call, a hook or a host call, those that are only read first.
+absl::StatusOr<std::vector<hal::View>> PlanTensors(Frame& frame, const v1::Command& command);
+
 // These come before all else, since they say best what is wrong.
 absl::Status CheckRequirements(Frame& frame, const v1::Program& program);
 absl::Status CheckRequirements(Frame& frame, std::span<const ListedCommand> commands);
@@ -33,6 +36,7 @@ class Inliner {
   }
 
   const std::vector<uint64_t>& scratch_sizes() const { return scratch_sizes_; }
+  const std::vector<DataType>& scratch_types() const { return scratch_types_; }
 
  private:
   // Where a list of commands stands.
@@ -69,6 +73,7 @@ class Inliner {
   const std::string_view target_;
   hal::Plan& plan_;
   std::vector<uint64_t> scratch_sizes_;
+  std::vector<DataType> scratch_types_;
   int depth_ = 0;
   int commands_ = 0;
   uint64_t expanded_bytes_ = 0;

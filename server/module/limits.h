@@ -41,6 +41,13 @@ inline constexpr uint32_t kHookAlignment = 16;
 inline constexpr int kMaxNesting = 16;
 // Of the functions and splices that are under way at once.
 inline constexpr int kMaxCallDepth = 32;
+// Of a host call. Its tensors are counted together.
+inline constexpr int kMaxHostTensors = 64;
+inline constexpr uint64_t kMaxHostBytes = uint64_t{1} << 30;
+inline constexpr uint32_t kDefaultHostMilliseconds = 10'000;
+inline constexpr uint32_t kMaxHostMilliseconds = 3'600'000;
+// An entry point's files and callbacks.
+inline constexpr size_t kMaxAttachments = 64;
 // A longer tile chain is cut in two.
 inline constexpr size_t kMaxChainBuffers = 256;
 

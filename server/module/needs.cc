@@ -66,6 +66,10 @@ absl::Status AddNeeds(const Module& module, const v1::Command& command,
       needs.kernels[index] = SourceOf(module, module.manifest().kernels(index), device.target);
     }
   }
+  if (const std::string& plugin = command.host_call().plugin(); !plugin.empty()) {
+    const int index = static_cast<int>(*module.FindKernel(plugin));
+    needs.plugins[plugin] = SourceOf(module, module.manifest().kernels(index), "cpu");
+  }
   for (const Operand& operand : OperandsOf(command)) {
     if (const std::optional<uint32_t> index = module.FindWeight(operand.buffer())) {
       needs.weights[*index] =

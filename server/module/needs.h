@@ -2,8 +2,10 @@
 #pragma once
 
 #include <cstddef>
+#include <map>
 #include <optional>
 #include <span>
+#include <string>
 #include <utility>
 #include <vector>
 
@@ -21,6 +23,8 @@ inline constexpr char kNoOnnxHere[] =
 // the indices that plans use. The bytes point into the Module.
 struct Needs {
   std::vector<std::optional<hal::KernelSource>> kernels;
+  // Kernels for the CPU, by name.
+  std::map<std::string, hal::KernelSource> plugins;
   std::vector<std::optional<std::span<const std::byte>>> weights;
   std::vector<std::pair<const EntryPoint*, hal::ModelSource>> models;
 };

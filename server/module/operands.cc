@@ -43,6 +43,7 @@ std::vector<Operand> OperandsOf(const v1::Command& command) {
                             .range = argument.has_read() ? &argument.read() : &argument.write(),
                             .written = argument.has_write()});
       }
+      read("counts", command.dispatch().counts(), command.dispatch().has_counts());
       break;
     case v1::Command::kCopy:
       operands.push_back({.role = "from", .range = &command.copy().from()});
@@ -89,6 +90,16 @@ std::vector<Operand> OperandsOf(const v1::Command& command) {
       list("read", command.hook().read(), false);
       list("write", command.hook().write(), true);
       break;
+    case v1::Command::kHostCall:
+      list("read", command.host_call().read(), false);
+      list("write", command.host_call().write(), true);
+      break;
+    case v1::Command::kReadFile:
+      operands.push_back({.role = "range", .range = &command.read_file().range(), .written = true});
+      break;
+    case v1::Command::kWriteFile:
+      operands.push_back({.role = "range", .range = &command.write_file().range()});
+      break;
     case v1::Command::kRequire:
     case v1::Command::OPERATION_NOT_SET:
       break;
@@ -127,6 +138,11 @@ std::vector<ListedCommand> ListOuterCommands(
     number += static_cast<int>(ListCommands(command).size());
   }
   return outer;
+}
+
+const v1::FileTransfer* FileTransferOf(const v1::Command& command) {
+  if (command.has_read_file()) return &command.read_file();
+  return command.has_write_file() ? &command.write_file() : nullptr;
 }
 
 bool ListsTarget(const v1::Program& program, std::string_view target) {

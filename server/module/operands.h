@@ -39,6 +39,9 @@ std::vector<ListedCommand> ListCommands(const v1::Command& command);
 std::vector<ListedCommand> ListOuterCommands(
     const google::protobuf::RepeatedPtrField<v1::Command>& block);
 
+// Null unless it reads or writes a file.
+const v1::FileTransfer* FileTransferOf(const v1::Command& command);
+
 bool ListsTarget(const v1::Program& program, std::string_view target);
 
 }  // namespace shunter::module

@@ -23,6 +23,9 @@ PlannedOperation PlanDispatch(const Module& module, Frame& frame, const v1::Disp
     return Invalid("grid [", absl::StrJoin(dispatch.grid, ","), "] is over the limit of ",
                    kMaxWorkgroups, " workgroups");
   }
+  if (declared.has_counts()) {
+    ASSIGN_OR_RETURN(dispatch.counts, PlanCounts(frame, declared));
+  }
   dispatch.arguments.reserve(declared.arguments_size());
   for (int i = 0; i < declared.arguments_size(); ++i) {
     const absl::StatusOr<hal::Argument> argument = frame.PlanArgument(declared.arguments(i));
@@ -48,6 +51,14 @@ PlannedOperation PlanCopy(Frame& frame, const v1::Copy& copy) {
 }
 
 }  // namespace
+
+absl::StatusOr<hal::Range> PlanCounts(Frame& frame, const v1::Dispatch& dispatch) {
+  const absl::StatusOr<hal::View> counts = frame.PlanView(dispatch.counts());
+  RETURN_IF_ERROR(WithContext(counts.status(), "counts"));
+  if (counts->shape.front() == dispatch.grid_size()) return counts->range;
+  return Invalid("there are ", counts->shape.front(), " counts for a grid of ",
+                 dispatch.grid_size(), " axes");
+}
 
 PlannedOperation PlanOperation(const Module& module, Frame& frame, const v1::Command& command) {
   if (command.has_dispatch()) return PlanDispatch(module, frame, command.dispatch());

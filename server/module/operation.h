@@ -14,4 +14,7 @@ using PlannedOperation = absl::StatusOr<std::optional<decltype(hal::Command::ope
 // For a dispatch, a copy, a fill or a library call.
 PlannedOperation PlanOperation(const Module& module, Frame& frame, const v1::Command& command);
 
+// Where an indirect dispatch's counts lie.
+absl::StatusOr<hal::Range> PlanCounts(Frame& frame, const v1::Dispatch& dispatch);
+
 }  // namespace shunter::module

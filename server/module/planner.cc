@@ -10,6 +10,7 @@
 #include "server/module/inliner.h"
 #include "server/module/invalid.h"
 #include "server/module/limits.h"
+#include "server/module/operation.h"
 #include "server/module/scratch_layout.h"
 #include "server/module/tile_chains.h"
 
@@ -67,11 +68,12 @@ class Planner {
     for (const auto* tensors : {&layout.inputs, &layout.outputs}) {
       for (const TensorLayout& tensor : *tensors) {
         frame_.Bind(tensor.name, {Space::kBinding, binding++, 0, tensor.size});
+        types_.bindings.push_back(tensor.type);
       }
     }
     if (at_.script->kept_buffers > kMaxKeptBuffers) {
       return Invalid(at_.script->kept_buffers,
-                     " scratch buffers outlast a read, an if or a pass of a while; the limit is ",
+                     " scratch buffers outlast a host step or a pass of a while; the limit is ",
                      kMaxKeptBuffers);
     }
     if (at_.stage == 0) RETURN_IF_ERROR(CheckRequirements(frame_, *at_.script->program));
@@ -81,24 +83,84 @@ class Planner {
                                    : inliner_.AddScratch(frame_, *scratch.declared));
     }
     RETURN_IF_ERROR(inliner_.AddCommands(frame_, stage_.commands));
-    for (const auto& [listed, variable] : stage_.reads) {
-      RETURN_IF_ERROR(WithContext(AddFetch(*listed.command), listed.Label()));
+    if (stage_.grid) SetGrid(*stage_.grid);
+    for (const auto& [listed, variable, axis] : stage_.reads) {
+      const v1::Command& command = *listed.command;
+      RETURN_IF_ERROR(
+          WithContext(command.has_read() ? AddFetch(command) : AddCount(command.dispatch(), axis),
+                      listed.Label()));
+    }
+    if (const std::optional<ListedCommand>& action = stage_.action) {
+      RETURN_IF_ERROR(WithContext(AddAction(*action->command), action->Label()));
     }
     if (const std::optional<ListedCommand>& test = stage_.test) {
       RETURN_IF_ERROR(WithContext(AddFetch(*test->command), test->Label()));
     }
-    if (target_.chains_tiles) RETURN_IF_ERROR(ChainTiles(result_.plan));
-    RETURN_IF_ERROR(PlaceScratch(inliner_.scratch_sizes(), result_.plan));
-    FindDependencies(result_.plan.commands);
+    RETURN_IF_ERROR(target_.one_by_one ? LayOutInPieces() : LayOutWhole());
     return std::move(result_);
   }
 
  private:
+  absl::Status LayOutWhole() {
+    if (target_.chains_tiles) RETURN_IF_ERROR(ChainTiles(result_.plan));
+    RETURN_IF_ERROR(PlaceScratch(inliner_.scratch_sizes(), result_.plan));
+    FindDependencies(result_.plan.commands);
+    return absl::OkStatus();
+  }
+
+  absl::Status LayOutInPieces() {
+    types_.scratch = inliner_.scratch_types();
+    std::vector<WrittenTypes> written;
+    if (target_.watches) written = PrepareToWatch(types_, inliner_.scratch_sizes(), result_.plan);
+    RETURN_IF_ERROR(PlaceScratch(inliner_.scratch_sizes(), result_.plan));
+    result_.pieces = TakeApart(result_.plan, written);
+    return absl::OkStatus();
+  }
+
+  // Makes the first command direct, with the counts that the host has read.
+  void SetGrid(uint32_t variable) {
+    std::vector<hal::Command>& commands = result_.plan.commands;
+    auto* dispatch =
+        commands.empty() ? nullptr : std::get_if<hal::Dispatch>(&commands[0].operation);
+    // It has been left out if its grid is empty.
+    if (dispatch == nullptr || !dispatch->counts) return;
+    const size_t axes = dispatch->counts->size / sizeof(int32_t);
+    std::copy_n(at_.values.begin() + variable, axes, dispatch->grid.begin());
+    dispatch->counts.reset();
+    if (std::ranges::count(dispatch->grid, 0) != 0) commands.erase(commands.begin());
+  }
+
+  absl::Status AddCount(const v1::Dispatch& dispatch, int axis) {
+    ASSIGN_OR_RETURN(hal::Range count, PlanCounts(frame_, dispatch));
+    count.size = sizeof(int32_t);
+    count.offset += axis * count.size;
+    ASSIGN_OR_RETURN(const int64_t most,
+                     frame_.Evaluate("grid axis", dispatch.grid(axis), 0, kMaxGridAxis));
+    result_.step.fetches.push_back({count, DataType::kI32, 0, most});
+    return absl::OkStatus();
+  }
+
+  absl::Status AddAction(const v1::Command& command) {
+    HostStep& step = result_.step;
+    if (const v1::FileTransfer* transfer = FileTransferOf(command)) {
+      ASSIGN_OR_RETURN(step.tensors.emplace_back().range, frame_.PlanRange(transfer->range()));
+      ASSIGN_OR_RETURN(step.position,
+                       frame_.Evaluate("position", transfer->position(), 0, INT64_MAX - kMaxBytes));
+      return absl::OkStatus();
+    }
+    ASSIGN_OR_RETURN(step.tensors, PlanTensors(frame_, command));
+    uint64_t bytes = 0;
+    for (const hal::View& tensor : step.tensors) bytes += tensor.range.size;
+    if (bytes <= kMaxHostBytes) return absl::OkStatus();
+    return Invalid("its tensors have ", bytes, " bytes; the limit is ", FormatBytes(kMaxHostBytes));
+  }
+
   absl::Status AddKeptScratch(const v1::Scratch& scratch, uint32_t buffer) {
     ASSIGN_OR_RETURN(const uint64_t size, frame_.SizeOfScratch(scratch));
     std::vector<hal::Plan::Binding>& bindings = result_.plan.bindings;
     frame_.Bind(scratch.name(), {Space::kBinding, static_cast<uint32_t>(bindings.size()), 0, size});
     bindings.push_back({size, hal::kAlignment, true});
+    types_.bindings.push_back(static_cast<DataType>(scratch.type()));
     result_.step.kept.push_back({buffer, size});
     return absl::OkStatus();
   }
@@ -106,8 +168,9 @@ class Planner {
   absl::Status AddFetch(const v1::Command& command) {
     HostStep& step = result_.step;
     ASSIGN_OR_RETURN(
-        step.fetches.emplace_back(),
+        const hal::View element,
         frame_.PlanView(command.has_read() ? command.read().from() : ConditionOf(command)));
+    step.fetches.push_back({element.range, element.type});
     if (command.has_while_()) {
       ASSIGN_OR_RETURN(step.cap, frame_.Evaluate("cap", command.while_().cap(), 0, INT64_MAX));
     }
@@ -118,6 +181,7 @@ class Planner {
   const Script::Stage& stage_;
   const Target target_;
   StagePlan result_;
+  BufferTypes types_;
   Frame frame_;
   Inliner inliner_;
 };
@@ -174,11 +238,11 @@ absl::StatusOr<hal::Plan> MakePlan(const Module& module, const EntryPoint& entry
                                    const CallLayout& layout, Target target) {
   ASSIGN_OR_RETURN(const v1::Program* program, ChooseProgram(entry_point, layout, target.name));
   if (program == nullptr) return EmptyPlan(entry_point, layout);
-  if (HasHostSteps(*program)) {
+  if (const char* step = NameHostStep(program->commands(), target.dispatches_indirectly)) {
     return absl::FailedPreconditionError(entry_point.LabelAt(layout.dimensions) +
-                                         ": the program has a read, an if or a while");
+                                         ": the program has " + step);
   }
-  const Script script = Script::Of(entry_point, *program);
+  const Script script = Script::Of(entry_point, *program, target.dispatches_indirectly);
   ASSIGN_OR_RETURN(StagePlan planned,
                    PlanStage(module, entry_point, layout, {&script, 0, layout.dimensions}, target));
   return std::move(planned.plan);

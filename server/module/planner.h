@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 #include "backends/hal/device.h"
 #include "server/module/module.h"
+#include "server/module/pieces.h"
 #include "server/module/script.h"
 
 namespace shunter::module {
@@ -15,11 +16,17 @@ namespace shunter::module {
 // The device that a plan is for.
 struct Target {
   static Target Of(const hal::DeviceInfo& device) {
-    return {device.target, device.capabilities.chains_tiles};
+    return {device.target, device.capabilities.chains_tiles,
+            device.capabilities.dispatches_indirectly};
   }
 
   std::string_view name;
   bool chains_tiles = false;
+  bool dispatches_indirectly = false;
+  // Stages come as pieces, and not as one plan.
+  bool one_by_one = false;
+  // With `one_by_one`: the pieces say where to look for NaNs.
+  bool watches = false;
 };
 
 bool OutputsAreEmpty(const CallLayout& layout);
@@ -47,10 +54,23 @@ struct HostStep {
     uint64_t size = 0;
   };
 
+  // An element of a binding, whose value is clamped.
+  struct Fetch {
+    hal::Range range;
+    DataType type = DataType::kUnspecified;
+    int64_t least = INT64_MIN;
+    int64_t most = INT64_MAX;
+  };
+
   // The plan's bindings after the inputs and the outputs.
   std::vector<Kept> kept;
-  // The elements of its reads, and then that of its test. Each lies in a binding.
-  std::vector<hal::View> fetches;
+  // Those of its reads, and then that of its test.
+  std::vector<Fetch> fetches;
+  // Its action's, in bindings or weights: a host call's tensors, those that it only reads first, or
+  // the bytes of a file transfer.
+  std::vector<hal::View> tensors;
+  // In the file.
+  uint64_t position = 0;
   // If the test is a loop's.
   int64_t cap = 0;
 };
@@ -58,6 +78,8 @@ struct HostStep {
 struct StagePlan {
   hal::Plan plan;
   HostStep step;
+  // They take the place of the plan's commands, if the target asks for that.
+  std::vector<Piece> pieces;
 };
 
 // Evaluates the stage and the functions that it calls, checks every range, lays out scratch by

@@ -7,6 +7,7 @@
 #include "absl/container/flat_hash_set.h"
 #include "absl/strings/ascii.h"
 #include "absl/strings/str_split.h"
+#include "backends/hal/device.h"
 
 namespace shunter::module {
 namespace {
@@ -32,7 +33,10 @@ void AddWords(const google::protobuf::Message& message, WordSet& words) {
   reflection.ListFields(message, &fields);
   for (const Field* field : fields) {
     const std::string& name = field->name();
-    if (name == "label" || name == "buffer" || name == "kernel" || name == "message") continue;
+    if (name == "label" || name == "buffer" || name == "kernel" || name == "message" ||
+        name == "callback" || name == "plugin" || name == "file") {
+      continue;
+    }
     const bool repeated = field->is_repeated();
     for (int i = 0; i < (repeated ? reflection.FieldSize(message, field) : 1); ++i) {
       if (field->type() == Field::TYPE_STRING) {
@@ -50,7 +54,10 @@ void AddWords(const google::protobuf::Message& message, WordSet& words) {
 
 class Cutter {
  public:
-  explicit Cutter(Script& script) : script_(script), dimensions_(script.names.size()) {}
+  Cutter(Script& script, bool dispatches_indirectly)
+      : script_(script),
+        dimensions_(script.names.size()),
+        dispatches_indirectly_(dispatches_indirectly) {}
 
   void Cut() {
     Open();
@@ -66,6 +73,7 @@ class Cutter {
       for (const uint32_t stage : use.stages) script_.stages[stage].scratch.push_back(scratch);
     }
     for (Script::Stage& stage : script_.stages) FindVariables(stage);
+    for (uint32_t place = 0; place < script_.stages.size(); ++place) FindReach(place);
   }
 
  private:
@@ -82,6 +90,25 @@ class Cutter {
   uint32_t Open() {
     script_.stages.emplace_back();
     return current();
+  }
+
+  void Follow() {
+    script_.stages.back().next = current() + 1;
+    Open();
+  }
+
+  // Whether the command can join the current stage. Reads in a row share one step.
+  bool Fits(const v1::Command& command) const {
+    const Script::Stage& stage = script_.stages.back();
+    if (!stage.reads.empty()) return command.has_read();
+    return !stage.action || command.has_if_() || command.has_while_();
+  }
+
+  uint32_t VariableNamed(const std::string& name) {
+    std::vector<std::string>& names = script_.names;
+    const uint32_t variable = std::ranges::find(names, name) - names.begin();
+    if (variable == names.size()) names.push_back(name);
+    return variable;
   }
 
   void AddBlock(const google::protobuf::RepeatedPtrField<v1::Command>& commands,
@@ -106,18 +133,17 @@ class Cutter {
   void Add(const google::protobuf::RepeatedPtrField<v1::Command>& block) {
     for (const v1::Command& command : block) {
       const ListedCommand listed = {&command, count_++};
-      // Reads in a row share one step.
-      if (!command.has_read() && !script_.stages.back().reads.empty()) {
-        script_.stages.back().next = current() + 1;
-        Open();
-      }
+      if (!Fits(command)) Follow();
       if (command.has_read()) {
         AddRead(listed);
       } else if (command.has_if_()) {
         AddIf(listed);
       } else if (command.has_while_()) {
         AddWhile(listed);
+      } else if (command.has_host_call() || FileTransferOf(command) != nullptr) {
+        AddAction(listed);
       } else {
+        if (command.dispatch().has_counts() && !dispatches_indirectly_) ReadCounts(listed);
         script_.stages.back().commands.push_back(listed);
         const std::vector<ListedCommand> with_splices = ListCommands(command);
         count_ += static_cast<int>(with_splices.size()) - 1;
@@ -133,14 +159,31 @@ class Cutter {
     // Its offset may use what the reads before it have found.
     if (!script_.stages.back().reads.empty() &&
         !std::ranges::all_of(read.from().offset(), absl::ascii_isdigit)) {
-      script_.stages.back().next = current() + 1;
-      Open();
+      Follow();
     }
-    std::vector<std::string>& names = script_.names;
-    const uint32_t variable = std::ranges::find(names, read.name()) - names.begin();
-    if (variable == names.size()) names.push_back(read.name());
-    script_.stages.back().reads.push_back({listed, variable});
+    script_.stages.back().reads.push_back({listed, VariableNamed(read.name())});
     Note(read.from().buffer(), true);
+  }
+
+  void ReadCounts(const ListedCommand& listed) {
+    // No expression can have these names.
+    const uint32_t first = VariableNamed("counts[0]");
+    VariableNamed("counts[1]");
+    VariableNamed("counts[2]");
+    const v1::Dispatch& dispatch = listed.command->dispatch();
+    for (int axis = 0; axis < dispatch.grid_size(); ++axis) {
+      script_.stages.back().reads.push_back({listed, first + axis, axis});
+    }
+    Note(dispatch.counts().buffer(), true);
+    Follow();
+    script_.stages.back().grid = first;
+  }
+
+  void AddAction(const ListedCommand& listed) {
+    script_.stages.back().action = listed;
+    const std::vector<Operand> operands = OperandsOf(*listed.command);
+    for (const Operand& operand : operands) Note(operand.buffer(), true);
+    if (std::ranges::any_of(operands, &Operand::written)) Follow();
   }
 
   // Ends the current stage with the test, and returns that stage.
@@ -181,7 +224,7 @@ class Cutter {
   uint32_t SkipIdle(uint32_t place) const {
     while (place != Script::kEnd) {
       const Script::Stage& stage = script_.stages[place];
-      if (!stage.commands.empty() || !stage.reads.empty() || stage.test) break;
+      if (!stage.commands.empty() || !stage.reads.empty() || stage.action || stage.test) break;
       place = stage.next;
     }
     return place;
@@ -193,7 +236,14 @@ class Cutter {
     WordSet words;
     for (const ListedCommand& listed : stage.commands) AddWords(*listed.command, words);
     for (const Script::Read& read : stage.reads) {
-      AddWords(read.command.command->read().from().offset(), words);
+      const v1::Command& command = *read.command.command;
+      AddWords(command.read().from().offset(), words);
+      AddWords(command.dispatch(), words);
+    }
+    if (stage.action) AddWords(*stage.action->command, words);
+    for (int axis = 0; stage.grid && axis < stage.commands[0].command->dispatch().grid_size();
+         ++axis) {
+      words.insert(script_.names[*stage.grid + axis]);
     }
     for (const Script::Scratch& scratch : stage.scratch) AddWords(scratch.declared->size(), words);
     if (stage.test) {
@@ -205,8 +255,38 @@ class Cutter {
     }
   }
 
+  void FindReach(uint32_t start) {
+    std::vector<uint32_t> reach;
+    std::set<int> loops;
+    std::set<uint32_t> variables;
+    bool leads_on = false;
+    const auto add = [&](uint32_t place) {
+      if (place == Script::kEnd) return false;
+      if (std::ranges::count(reach, place) > 0) return true;
+      const Script::Stage& stage = script_.stages[place];
+      if (!stage.reads.empty() || stage.action || reach.size() == hal::Flow::kMaxStages ||
+          loops.size() == hal::Flow::kMaxLoops) {
+        return false;
+      }
+      if (stage.test && stage.test->command->has_while_()) loops.insert(stage.test->number);
+      variables.insert(stage.variables.begin(), stage.variables.end());
+      reach.push_back(place);
+      return true;
+    };
+    if (script_.stages[start].test) add(start);
+    // It grows meanwhile.
+    for (size_t done = 0; done != reach.size();) {
+      const Script::Stage& stage = script_.stages[reach[done++]];
+      for (const uint32_t successor : {stage.next, stage.otherwise}) leads_on |= add(successor);
+    }
+    if (!leads_on) return;
+    script_.stages[start].reach = std::move(reach);
+    script_.stages[start].reach_variables.assign(variables.begin(), variables.end());
+  }
+
   Script& script_;
   const uint32_t dimensions_;
+  const bool dispatches_indirectly_;
   std::vector<Use> uses_;
   // In `uses_`, of the scratch that is in scope.
   absl::flat_hash_map<std::string_view, size_t> places_;
@@ -216,10 +296,11 @@ class Cutter {
 
 }  // namespace
 
-Script Script::Of(const EntryPoint& entry_point, const v1::Program& program) {
+Script Script::Of(const EntryPoint& entry_point, const v1::Program& program,
+                  bool dispatches_indirectly) {
   Script script = {&program, entry_point.dimension_names()};
-  if (HasHostSteps(program)) {
-    Cutter(script).Cut();
+  if (NameHostStep(program.commands(), dispatches_indirectly) != nullptr) {
+    Cutter(script, dispatches_indirectly).Cut();
     return script;
   }
   Stage& stage = script.stages.emplace_back(Stage{ListOuterCommands(program.commands())});
@@ -227,12 +308,21 @@ Script Script::Of(const EntryPoint& entry_point, const v1::Program& program) {
   return script;
 }
 
-bool IsHostStep(const v1::Command& command) {
-  return command.has_read() || command.has_if_() || command.has_while_();
+const char* NameHostStep(const google::protobuf::RepeatedPtrField<v1::Command>& commands,
+                         bool dispatches_indirectly) {
+  for (const v1::Command& command : commands) {
+    if (command.has_read() || command.has_if_() || command.has_while_()) {
+      return "a read, an if or a while";
+    }
+    if (command.has_host_call()) return "a host call";
+    if (FileTransferOf(command) != nullptr) return "a file transfer";
+    if (command.dispatch().has_counts() && !dispatches_indirectly) return "an indirect dispatch";
+  }
+  return nullptr;
 }
 
 bool HasHostSteps(const v1::Program& program) {
-  return std::ranges::any_of(program.commands(), IsHostStep);
+  return NameHostStep(program.commands()) != nullptr;
 }
 
 bool HasLoop(const v1::Program& program) {

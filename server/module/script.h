@@ -12,7 +12,7 @@
 namespace shunter::module {
 
 // It depends on no shape, and points into the Module. A call starts at stage 0, which is all of a
-// program that has no `read`, `if` or `while`.
+// program that has no host step.
 struct Script {
   static constexpr uint32_t kEnd = UINT32_MAX;
 
@@ -23,16 +23,23 @@ struct Script {
   };
 
   struct Read {
+    // A `read`, or an indirect dispatch that the device cannot do by itself.
     ListedCommand command;
     // Its place in `names`.
     uint32_t variable = 0;
+    // Which of that dispatch's counts it is.
+    int axis = 0;
   };
 
   // Work that a device can do with no help, and then what the host does before any more.
   struct Stage {
     // With any `require` among them.
     std::vector<ListedCommand> commands;
+    // If the first command is such a dispatch: the first of the variables that hold its grid.
+    std::optional<uint32_t> grid;
     std::vector<Read> reads;
+    // A host call or a file transfer. It rules out reads, and a test too if it writes a buffer.
+    std::optional<ListedCommand> action;
     // An `if` or a `while`. The call goes to `next` if there is none or its condition holds.
     std::optional<ListedCommand> test;
     // The test of a `while` comes once before its body, and again at the end of it.
@@ -43,10 +50,16 @@ struct Script {
     // What it names, as places in `names`. It may list more variables than it needs.
     std::vector<uint32_t> variables;
     std::vector<Scratch> scratch;
+
+    // Itself, and then the stages that can follow with only tests between, as far as a hal::Flow
+    // holds them. Empty unless it has a test which leads to one.
+    std::vector<uint32_t> reach;
+    std::vector<uint32_t> reach_variables;
   };
 
   // `program` is one of the entry point's.
-  static Script Of(const EntryPoint& entry_point, const v1::Program& program);
+  static Script Of(const EntryPoint& entry_point, const v1::Program& program,
+                   bool dispatches_indirectly = false);
 
   const v1::Program* program = nullptr;
   // The dimensions, and then the variables.
@@ -55,8 +68,11 @@ struct Script {
   uint32_t kept_buffers = 0;
 };
 
-// Whether it is, or has, a `read`, an `if` or a `while`.
-bool IsHostStep(const v1::Command& command);
+// The kind of the first command that needs the host, such as "a host call", or null if none does.
+// An indirect dispatch is one unless the device does it.
+const char* NameHostStep(const google::protobuf::RepeatedPtrField<v1::Command>& commands,
+                         bool dispatches_indirectly = false);
+// On some device.
 bool HasHostSteps(const v1::Program& program);
 
 bool HasLoop(const v1::Program& program);

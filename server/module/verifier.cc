@@ -11,16 +11,19 @@
 #include "absl/strings/str_cat.h"
 #include "base/data_type.h"
 #include "base/status.h"
+#include "server/module/checks.h"
 #include "server/module/code.h"
 #include "server/module/container.h"
 #include "server/module/entry_point.h"
 #include "server/module/expression.h"
 #include "server/module/functions.h"
+#include "server/module/host_commands.h"
 #include "server/module/invalid.h"
 #include "server/module/library_call.h"
 #include "server/module/limits.h"
 #include "server/module/onnx_signature.h"
 #include "server/module/operands.h"
+#include "server/module/output_roles.h"
 
 namespace shunter::module {
 namespace {
@@ -54,44 +57,6 @@ absl::Status CheckKnownFields(const google::protobuf::Message& message) {
       RETURN_IF_ERROR(CheckKnownFields(reflection.GetRepeatedMessage(message, field, i)));
     }
   }
-  return absl::OkStatus();
-}
-
-absl::Status CheckLength(const char* what, const std::string& text, size_t limit) {
-  if (text.size() <= limit) return absl::OkStatus();
-  return Invalid(what, " has ", text.size(), " characters; the limit is ", limit);
-}
-
-// For text that is shown in messages as it is.
-absl::Status CheckText(const char* what, const std::string& text) {
-  RETURN_IF_ERROR(CheckLength(what, text, kMaxTextLength));
-  if (std::ranges::all_of(text, absl::ascii_isprint)) return absl::OkStatus();
-  return Invalid(what, " is ", Quote(text), "; it may hold only printable ASCII characters");
-}
-
-// For names that stay within the module.
-absl::Status CheckPrivateName(const std::string& name) {
-  return name.empty() ? Invalid("name is missing") : CheckText("name", name);
-}
-
-// For names that callers use, which become file names and metric labels.
-absl::Status CheckPublicName(const std::string& name, size_t limit = kMaxPublicNameLength) {
-  if (name.empty()) return Invalid("name is missing");
-  RETURN_IF_ERROR(CheckLength("name", name, limit));
-  const auto allowed = [](char c) {
-    return absl::ascii_isalnum(c) || c == '_' || c == '.' || c == '-';
-  };
-  if (std::ranges::all_of(name, allowed) && name.front() != '.' && name.front() != '-') {
-    return absl::OkStatus();
-  }
-  return Invalid("name ", Quote(name),
-                 " may hold only ASCII letters, digits, \"_\", \".\" and \"-\", and may not start "
-                 "with \".\" or \"-\"");
-}
-
-absl::Status CheckCount(const char* noun, int count, int least, int most) {
-  if (count < least) return Invalid("there is no ", noun, "; at least one is needed");
-  if (count > most) return Invalid("the ", noun, " count is ", count, "; the limit is ", most);
   return absl::OkStatus();
 }
 
@@ -221,12 +186,14 @@ class Verifier {
 
   absl::Status CheckEntryPoint(const v1::EntryPoint& entry_point) {
     RETURN_IF_ERROR(CheckPublicName(entry_point.name()));
-    return CheckDefinition(entry_point);
+    RETURN_IF_ERROR(CheckDefinition(entry_point));
+    return CheckStatesAgree(entry_point, states_);
   }
 
   absl::Status CheckDefinition(const v1::EntryPoint& entry_point) {
     using Fields = v1::EntryPoint;
     if (!entry_points_.insert(entry_point.name()).second) return Invalid("the name is used twice");
+    RETURN_IF_ERROR(CheckOutputRoles(entry_point));
     if (entry_point.has_onnx()) return VerifyOnnxEntryPoint(*manifest_, entry_point);
     entry_point_ = &entry_point;
     names_.clear();
@@ -249,6 +216,7 @@ class Verifier {
       return Invalid("the last program for ", target,
                      " has a `when`, so some calls would have none");
     }
+    RETURN_IF_ERROR(ListAttachments(entry_point).status());
     Forget(entry_point.inputs());
     Forget(entry_point.outputs());
     return functions_.HooksOf(entry_point).status();
@@ -326,8 +294,8 @@ class Verifier {
     RETURN_IF_ERROR(CheckBlock(program.commands(), v1::Program::kCommandsFieldNumber,
                                program.scratch(), v1::Program::kScratchFieldNumber));
     for (const Parameter& output : entry_point_->outputs()) {
-      const bool always_empty = std::ranges::count(output.shape(), "0") != 0;
-      if (!std::exchange(buffers_.at(output.name()).written, false) && !always_empty) {
+      const bool optional = output.state() || std::ranges::count(output.shape(), "0") != 0;
+      if (!std::exchange(buffers_.at(output.name()).written, false) && !optional) {
         return Invalid("no command writes output ", Quote(output.name()));
       }
     }
@@ -365,6 +333,7 @@ class Verifier {
 
   absl::Status CheckScratch(const v1::Scratch& scratch) {
     RETURN_IF_ERROR(CheckPrivateName(scratch.name()));
+    if (scratch.type() == shunter::v1::STRING) return Invalid("scratch cannot hold strings");
     Buffer buffer = {"a scratch buffer", true};
     if (absl::Status status = CheckExpression("size", scratch.size()); !status.ok()) {
       if (std::ranges::none_of(*block_, &v1::Command::has_read)) return status;
@@ -442,6 +411,8 @@ class Verifier {
                          &Verifier::CheckInput));
     RETURN_IF_ERROR(Each(splice.write(), {"write", Fields::kWriteFieldNumber, 0, kMaxParameters},
                          &Verifier::CheckOutput));
+    RETURN_IF_ERROR(CheckNoRoles(splice.read()));
+    RETURN_IF_ERROR(CheckNoRoles(splice.write()));
     RETURN_IF_ERROR(CheckSpliceAlone(splice));
     RETURN_IF_ERROR(CheckBlock(splice.commands(), Fields::kCommandsFieldNumber, splice.scratch(),
                                Fields::kScratchFieldNumber, splice.dimensions_size()));
@@ -462,7 +433,9 @@ class Verifier {
       RETURN_IF_ERROR(WithContext(CheckOperand(operand), operand.role));
       // A hook may stay empty.
       if (operand.written && !command.has_hook()) buffers_.at(operand.buffer()).written = true;
-      if ((command.has_call() || command.has_hook()) && !operand.view->strides().empty()) {
+      const bool dense = command.has_call() || command.has_hook() || command.has_host_call() ||
+                         command.has_dispatch();
+      if (dense && operand.view != nullptr && !operand.view->strides().empty()) {
         return Invalid(operand.role, " has strides, but must be dense");
       }
     }
@@ -488,6 +461,15 @@ class Verifier {
         return CheckCall(command.call());
       case v1::Command::kHook:
         return CheckHook(command.hook());
+      case v1::Command::kHostCall: {
+        const auto plugin = kernels_.find(command.host_call().plugin());
+        return CheckHostCall(command.host_call(),
+                             plugin != kernels_.end() ? plugin->second : nullptr);
+      }
+      case v1::Command::kReadFile:
+      case v1::Command::kWriteFile:
+        RETURN_IF_ERROR(WithContext(CheckPublicName(FileTransferOf(command)->file()), "file"));
+        return CheckOptionalExpression("position", FileTransferOf(command)->position());
       default:
         return VerifyLibraryCall(command);
     }
@@ -525,6 +507,20 @@ class Verifier {
     return CheckExpressions("strides", view.strides());
   }
 
+  absl::Status CheckIndirect(const v1::Dispatch& dispatch) const {
+    const v1::View& counts = dispatch.counts();
+    if (counts.type() != shunter::v1::I32 || counts.shape_size() != 1 || dispatch.grid().empty()) {
+      return Invalid("counts must be an i32 vector, and there must be a grid to clamp them to");
+    }
+    if (buffers_.at(counts.buffer()).weight) {
+      return Invalid("counts: ", Quote(counts.buffer()),
+                     " is a weight, which is the same in every call");
+    }
+    const auto untiled = [](const v1::Argument& argument) { return argument.tile().empty(); };
+    if (std::ranges::all_of(dispatch.arguments(), untiled)) return absl::OkStatus();
+    return Invalid("an indirect dispatch cannot have tiles");
+  }
+
   absl::Status CheckDispatch(const v1::Dispatch& dispatch) {
     const auto kernel = kernels_.find(dispatch.kernel());
     if (kernel == kernels_.end()) return Invalid("no kernel is named ", Quote(dispatch.kernel()));
@@ -537,6 +533,7 @@ class Verifier {
       return Invalid("grid has ", dispatch.grid_size(), " axes; the limit is 3");
     }
     RETURN_IF_ERROR(CheckExpressions("grid", dispatch.grid()));
+    if (dispatch.has_counts()) RETURN_IF_ERROR(CheckIndirect(dispatch));
     RETURN_IF_ERROR(CheckCount("argument", dispatch.arguments_size(), 0, kMaxArguments));
     for (int i = 0; i < dispatch.arguments_size(); ++i) {
       const v1::Argument& argument = dispatch.arguments(i);
@@ -562,6 +559,7 @@ class Verifier {
   // With the functions.
   std::set<std::string_view> entry_points_;
   Functions functions_;
+  States states_;
   // The weights, and the buffers of the entry point and program being checked.
   absl::flat_hash_map<std::string_view, Buffer> buffers_;
 

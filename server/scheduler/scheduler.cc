@@ -13,7 +13,7 @@ bool SignalSameTimeline(const Submission& first, const Submission& second) {
 
 // Nothing is chained behind such work.
 bool RunsAlone(const Submission& submission) {
-  return submission.kind == WorkKind::kModel || submission.kind == WorkKind::kSteps;
+  return submission.kind == WorkKind::kModel || submission.in_steps;
 }
 
 }  // namespace
@@ -45,7 +45,7 @@ void Scheduler::Prepared(SubmissionId id, absl::Status status,
 }
 
 void Scheduler::PreparedInSteps(SubmissionId id, std::shared_ptr<const Membership> membership) {
-  if (Entry* entry = FindWaiting(id)) entry->submission.kind = WorkKind::kSteps;
+  if (Entry* entry = FindWaiting(id)) entry->submission.in_steps = true;
   Prepared(id, absl::OkStatus(), std::move(membership));
 }
 
@@ -82,7 +82,7 @@ void Scheduler::Cancel(SubmissionId id, absl::Status cause) {
     End(entry, std::move(cause), Report::kPromptly);
   } else if (entry.state == Entry::State::kPaused) {
     Conclude(id, std::move(cause));
-  } else if (entry.state == Entry::State::kIssued && entry.submission.kind == WorkKind::kSteps) {
+  } else if (entry.state == Entry::State::kIssued && entry.submission.in_steps) {
     entry.result.Update(std::move(cause));
   }
 }

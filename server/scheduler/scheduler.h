@@ -107,6 +107,8 @@ class Scheduler {
                     deadlines_.empty() ? kNever : deadlines_.begin()->first);
   }
   bool device_busy() const { return lanes_.busy(); }
+  // Until the owner's Finish for it returns.
+  const Submission& SubmissionOf(SubmissionId id) const { return entries_.at(id).submission; }
   size_t unfinished() const { return entries_.size(); }
 
  private:

@@ -31,8 +31,6 @@ enum class WorkKind {
   kCopy,
   // For a model lane. It is submitted as kCompute, and found to be this when it is prepared.
   kModel,
-  // Goes to the compute lanes a step at a time. It is found to be this in the same way.
-  kSteps,
 };
 
 struct Submission {
@@ -44,6 +42,8 @@ struct Submission {
   Points signals;
   // It fails if it has not been issued by then.
   Time deadline = kNever;
+  // It goes to its lanes a step at a time. That is found when it is prepared.
+  bool in_steps = false;
 };
 
 }  // namespace shunter::scheduler

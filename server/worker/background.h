@@ -1,56 +1,97 @@
 #pragma once
 
 #include <atomic>
+#include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
 #include <mutex>
 #include <utility>
 #include <vector>
 
+#include "base/clock.h"
 #include "base/task_runner.h"
+#include "server/worker/eventual.h"
 
 namespace shunter::worker {
 
-// Keeps slow work, and slow destructors, off the scheduler thread.
+// Keeps slow work, and slow destructors, off the scheduler thread, and brings the results back.
 class Background {
  public:
   // Memory has its own thread so that a transfer never waits behind algorithm tuning, and so that a
   // release comes before the allocation that follows it. A module's load has one too, and so do
-  // programs that no call is waiting for.
-  enum class Kind { kMemory, kModules, kPrograms, kBuckets };
+  // programs that no call is waiting for. Plug-ins and files can hang, so each has many.
+  enum class Kind { kMemory, kModules, kPrograms, kBuckets, kPlugins, kFiles };
+  static constexpr int kHostThreads = 16;
+
+  // Frees memory for a need of `bytes`, lightly or with all its might, and later calls `then`.
+  // Returns false at once if that could not help.
+  using Relieve = std::function<bool(uint64_t bytes, bool deep, std::function<void()> then)>;
+  // Letting it go cancels it.
+  using Timer = std::shared_ptr<void>;
 
   // `wake` makes the scheduler thread call Deliver.
-  explicit Background(std::function<void()> wake) : wake_(std::move(wake)) {}
+  Background(std::function<void()> wake, Relieve relieve)
+      : wake_(std::move(wake)), relieve_(std::move(relieve)) {}
 
   // Runs `slow` on another thread, then `then` with its result from Deliver.
   template <typename Slow, typename Then>
   void Run(Kind kind, Slow slow, Then then) {
-    TaskRunner& runner = kind == Kind::kMemory     ? memory_
-                         : kind == Kind::kModules  ? modules_
-                         : kind == Kind::kPrograms ? programs_
-                                                   : buckets_;
-    runner.Post([this, slow = std::move(slow), then = std::move(then)]() mutable {
-      Return([result = slow(), then = std::move(then)]() mutable { then(std::move(result)); });
+    RunnerFor(kind).Post([this, slow = std::move(slow), then = std::move(then)]() mutable {
+      Defer([result = slow(), then = std::move(then)]() mutable { then(std::move(result)); });
     });
   }
 
-  // Shares `object`, to be destroyed on the memory thread. It must not outlive this.
-  template <typename T>
-  std::shared_ptr<T> Share(std::unique_ptr<T> object) {
-    return {object.release(),
-            [this](T* unused) { memory_.Post([unused] { std::default_delete<T>()(unused); }); }};
+  // As Run, for work that takes the device's memory: `bytes` of it, or 0 if that is not known. If
+  // it lacks some, it is tried again after each kind of relief.
+  template <typename Slow, typename Then>
+  void Insist(Kind kind, uint64_t bytes, Slow slow, Then then, int attempt = 0) {
+    Run(kind, slow, [=, this, then = std::move(then)](auto result) mutable {
+      if (attempt == 2 || !absl::IsResourceExhausted(result.status()) ||
+          !relieve_(bytes, attempt == 1,
+                    [=, this] { Insist(kind, bytes, slow, then, attempt + 1); })) {
+        then(std::move(result));
+      }
+    });
   }
 
-  // Runs the continuations that are due. Returns whether there were any.
-  bool Deliver();
+  // The outcome is DEADLINE_EXCEEDED if `slow` takes longer, though it runs on. `used` is held for
+  // as long as it does, and let go on the scheduler thread.
+  Outcome RunWithin(Kind kind, Duration timeout, std::function<absl::Status()> slow,
+                    std::shared_ptr<const void> used);
 
-  // Waits for running tasks, and drops the continuations.
-  ~Background();
+  // Shares `object`, to be destroyed on a thread of that kind. It must not outlive this.
+  template <typename T>
+  std::shared_ptr<T> Share(std::unique_ptr<T> object, Kind kind = Kind::kMemory) {
+    return {object.release(), [&runner = RunnerFor(kind)](T* unused) {
+              runner.Post([unused] { std::default_delete<T>()(unused); });
+            }};
+  }
+
+  // Has the next Deliver call it. From any thread.
+  void Defer(std::function<void()> continuation);
+  // Has Deliver call it after that time, counted from the last.
+  Timer After(Duration delay, std::function<void()> continuation);
+  Time next_deadline() const { return timers_.empty() ? kNever : timers_.begin()->first.first; }
+
+  // Runs the continuations that are due. Returns whether there were any.
+  bool Deliver(Time now);
+
+  // Waits for plug-ins, and drops every continuation from now on.
+  void Close();
+  // Waits for running tasks.
+  ~Background() { Close(); }
 
  private:
-  void Return(std::function<void()> continuation);
+  // The threads of plug-ins and files start at their first use, which is on the scheduler thread.
+  TaskRunner& RunnerFor(Kind kind);
 
   const std::function<void()> wake_;
+  const Relieve relieve_;
+  std::map<std::pair<Time, uint64_t>, std::function<void()>> timers_;
+  uint64_t last_timer_ = 0;
+  Time now_;
+
   std::mutex mutex_;
   std::vector<std::function<void()>> due_;
   // Spares the scheduler thread the lock on most turns.
@@ -58,6 +99,8 @@ class Background {
   bool closing_ = false;
   // Destroyed last, since the others' tasks post to it.
   TaskRunner memory_{1};
+  std::unique_ptr<TaskRunner> files_;
+  std::unique_ptr<TaskRunner> plugins_;
   TaskRunner modules_{1};
   TaskRunner programs_{2};
   TaskRunner buckets_{1};

@@ -51,6 +51,8 @@ class Buckets {
   std::shared_ptr<Bucket> Find(const Work& leader, uint32_t rows);
 
   void Unload(uint64_t module);
+  // They come back as batches ask for them.
+  void Clear() { buckets_.clear(); }
 
  private:
   // The module, the membership's key and the rows.

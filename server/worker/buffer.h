@@ -5,17 +5,24 @@
 #include "absl/status/statusor.h"
 #include "backends/hal/device.h"
 #include "base/file.h"
+#include "server/worker/pool.h"
 #include "shunter/internal/worker.pb.h"
 
 namespace shunter::worker {
 
-// A client's buffer, or a block of staging memory. Making one is slow.
+class Callback;
+struct ClientFile;
+
+// What a client's handle stands for: a buffer, a file or a callback. Or a block of staging memory.
 struct Buffer {
-  // `fd` is the memory to import, if the request says so. The front has checked its kind and size.
+  // It is slow. `fd` is the memory to import, if the request says so. The front has checked its
+  // kind and size.
   static absl::StatusOr<std::unique_ptr<Buffer>> Create(hal::Device& device,
                                                         const internal::CreateBuffer& request,
                                                         int fd);
 
+  // No other has had it.
+  uint64_t handle = 0;
   bool staging = false;
   Mapping mapping;
   std::unique_ptr<hal::Memory> memory;
@@ -25,7 +32,12 @@ struct Buffer {
   local::v1::Memory description;
   // For new memory, until the front has it.
   UniqueFd fd;
-  // See Executor::census_.
+  // `memory`, if it is a pooled buffer's.
+  Pool::Pooled* pooled = nullptr;
+  // In place of memory.
+  std::shared_ptr<const ClientFile> file;
+  std::shared_ptr<Callback> callback;
+  // See BufferTable::census_.
   std::shared_ptr<void> census;
 };
 

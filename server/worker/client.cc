@@ -67,12 +67,15 @@ bool Client::TrySubmit(const ipc::Step& step, Time now) {
   auto& remembered = remembered_[static_cast<size_t>(header.kind) - 1];
   const absl::string_view payload(step.payload.data(), step.payload.size());
   const auto known = remembered.find(payload);
-  std::shared_ptr<Work> work = known != remembered.end() ? known->second : nullptr;
+  const v1::DebugMode debug = header.queue != 0 ? queue->second.debug : v1::NO_DEBUGGING;
+  const bool plain = debug == v1::NO_DEBUGGING;
+  std::shared_ptr<Work> work = plain && known != remembered.end() ? known->second : nullptr;
   if (work == nullptr || !work->ready) {
     work = TranslateWork(step);
     if (work == nullptr) return false;
+    work->debug = debug;
     if (remembered.size() >= kMaxRemembered) remembered.clear();
-    remembered[payload] = work;
+    if (plain) remembered[payload] = work;
   }
   const uint64_t id = submission.id = executor_.NewId();
   submission.queue = header.queue;
@@ -105,7 +108,8 @@ bool Client::TranslatePoints(const ipc::Step& step, scheduler::Submission& submi
 
 std::shared_ptr<Work> Client::TranslateWork(const ipc::Step& step) const {
   absl::StatusOr<v1::Submission> submission = step.ToSubmission();
-  if (!submission.ok() || ipc::HasUnknownField(*submission)) return nullptr;
+  if (!submission.ok() || submission->has_refusal() || ipc::HasUnknownField(*submission))
+    return nullptr;
   bool all_known = true;
   ipc::TranslateBuffers(*submission, [&](uint64_t handle) {
     const auto known = buffers_.find(handle);
@@ -159,7 +163,7 @@ void Client::Take(const internal::Answer& answer, uint64_t generation) {
   events_answered_ = events_reported_;
   if (!asked_ || !asked_->sent) return;
   const auto learn = [](KnownMap& map, const internal::Answer::Known& known) {
-    map[known.handle()] = {known.object(), known.priority(), known.may_signal()};
+    map[known.handle()] = {known.object(), known.priority(), known.may_signal(), known.debug()};
   };
   for (const auto& buffer : answer.buffers()) learn(buffers_, buffer);
   for (const auto& timeline : answer.timelines()) learn(timelines_, timeline);

@@ -70,6 +70,7 @@ class Client final : public Executor::Listener {
     uint64_t object = 0;
     int32_t priority = 0;
     bool may_signal = false;
+    v1::DebugMode debug = v1::NO_DEBUGGING;
   };
   using KnownMap = absl::flat_hash_map<uint64_t, Known>;
 
@@ -128,7 +129,7 @@ class Client final : public Executor::Listener {
   KnownMap buffers_, timelines_, queues_;
   absl::flat_hash_map<std::string, uint64_t> modules_;
   // Work that has been validated, by kind and payload. Most clients repeat themselves.
-  std::array<absl::flat_hash_map<std::string, std::shared_ptr<Work>>, 4> remembered_;
+  std::array<absl::flat_hash_map<std::string, std::shared_ptr<Work>>, 8> remembered_;
 
   // By the executor's id, and that id by the client's.
   absl::flat_hash_map<uint64_t, Running> running_;

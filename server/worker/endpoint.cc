@@ -35,19 +35,23 @@ constexpr int kRequestsPerTurn = 64;
 }  // namespace
 
 Endpoint::Endpoint(hal::Device& device, ipc::Channel& front, int socket,
-                   std::atomic<uint32_t>* load)
+                   std::atomic<uint32_t>* load, Executor::Settings settings)
     : device_(device),
       front_(front),
       socket_(socket),
-      executor_(device, {.reply = std::bind_front(&Endpoint::Reply, this),
-                         .executed = std::bind_front(&Endpoint::ReplyToInvoke, this),
-                         .take_fd = [socket]() -> absl::StatusOr<UniqueFd> {
-                           ASSIGN_OR_RETURN(auto fds, ipc::ReceiveFds(socket, 1));
-                           return std::move(fds[0]);
-                         },
-                         .wake = [&front] { front.Wake(); },
-                         .relay = std::bind_front(&Endpoint::ReportTurn, this),
-                         .load = load}),
+      executor_(device,
+                {.reply = std::bind_front(&Endpoint::Reply, this),
+                 .executed = std::bind_front(&Endpoint::ReplyToInvoke, this),
+                 .take_fd = [socket]() -> absl::StatusOr<UniqueFd> {
+                   ASSIGN_OR_RETURN(auto fds, ipc::ReceiveFds(socket, 1));
+                   return std::move(fds[0]);
+                 },
+                 .wake = [&front] { front.Wake(); },
+                 .relay = std::bind_front(&Endpoint::ReportTurn, this),
+                 .reply_with_file = std::bind_front(&Endpoint::ReplyWithFile, this),
+                 .running = std::bind_front(&Endpoint::SayRunning, this),
+                 .load = load},
+                std::move(settings)),
       semaphores_(device, executor_,
                   {std::bind_front(&Endpoint::Send, this), [&front] { front.Wake(); }}),
       doorbells_([&front] { front.Wake(); }) {}
@@ -237,6 +241,18 @@ void Endpoint::ReplyToInvoke(uint64_t id, internal::Execution execution, UniqueF
   reply.set_id(id);
   *reply.mutable_execution() = std::move(execution);
   Send(std::move(reply), std::move(outputs));
+}
+
+void Endpoint::ReplyWithFile(uint64_t id, UniqueFd file) {
+  internal::Reply reply;
+  reply.set_id(id);
+  Send(std::move(reply), std::move(file));
+}
+
+void Endpoint::SayRunning(std::string commands) {
+  internal::Reply reply;
+  reply.set_running(std::move(commands));
+  Send(std::move(reply), {});
 }
 
 void Endpoint::ReportTurn(uint64_t id) {

@@ -24,7 +24,7 @@ class Endpoint {
   // `front` and `socket` lead to the front. The device must wake `front`. `load` is the device's
   // place on the LoadBoard, if it has one.
   Endpoint(hal::Device& device, ipc::Channel& front, int socket,
-           std::atomic<uint32_t>* load = nullptr);
+           std::atomic<uint32_t>* load = nullptr, Executor::Settings settings = {});
 
   // Does what can be done now, and returns whether there was anything. Fails if the front's ring is
   // corrupt.
@@ -59,7 +59,9 @@ class Endpoint {
   bool Park(Attached& attached, Time alarm);
   void Reply(uint64_t id, const absl::Status& status, Buffer* buffer = nullptr);
   void ReplyToInvoke(uint64_t id, internal::Execution execution, UniqueFd outputs);
+  void ReplyWithFile(uint64_t id, UniqueFd file);
   void ReportTurn(uint64_t id);
+  void SayRunning(std::string commands);
   void Send(internal::Reply reply, UniqueFd fd);
   // As many as the socket has room for.
   void SendRepliesWithFds();

@@ -18,6 +18,8 @@ class Eventual {
 
   bool pending() const { return !result_; }
   bool failed() const { return result_ && !result_->ok(); }
+  // Unless it is pending.
+  const Result& result() const { return *result_; }
 
   // Calls `use` with the result: at once if there is one.
   template <typename Use>
@@ -38,5 +40,12 @@ class Eventual {
   std::optional<Result> result_;
   std::vector<std::function<void(const Result&)>> waiting_;
 };
+
+// Of something that only succeeds or fails.
+using Outcome = std::shared_ptr<Eventual<void>>;
+
+inline void Settle(Eventual<void>& outcome, const absl::Status& status) {
+  outcome.Set(status.ok() ? Eventual<void>::Result(std::shared_ptr<void>()) : status);
+}
 
 }  // namespace shunter::worker

@@ -1,11 +1,7 @@
 #include "server/worker/executor.h"
 
-#include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "proto/ipc/status_message.h"
-#include "server/module/needs.h"
-#include "server/module/planner.h"
-#include "server/worker/validator.h"
 
 namespace shunter::worker {
 namespace {
@@ -17,14 +13,6 @@ scheduler::Points ToPoints(const google::protobuf::RepeatedPtrField<v1::Timeline
     converted.push_back({point.timeline(), point.value()});
   }
   return converted;
-}
-
-void SetProgram(Work& work, const std::shared_ptr<Program>& program) {
-  work.program = program;
-  for (hal::Operation& operation : work.operations) {
-    if (auto* run = std::get_if<hal::Run>(&operation)) run->executable = program->executable.get();
-  }
-  work.ready = true;
 }
 
 void Describe(hal::ModelOutcome& outcome, internal::Execution& execution) {
@@ -39,8 +27,9 @@ void Describe(hal::ModelOutcome& outcome, internal::Execution& execution) {
 
 scheduler::WorkKind KindOf(const v1::Submission& submission) {
   if (submission.has_call()) return scheduler::WorkKind::kCompute;
-  return submission.has_copy() || submission.has_fill() ? scheduler::WorkKind::kCopy
-                                                        : scheduler::WorkKind::kNone;
+  const bool idle =
+      submission.work_case() == v1::Submission::WORK_NOT_SET || submission.has_refusal();
+  return idle ? scheduler::WorkKind::kNone : scheduler::WorkKind::kCopy;
 }
 
 }  // namespace
@@ -52,14 +41,30 @@ Time DeadlineAfter(Time now, uint64_t timeout_microseconds) {
   return now + std::chrono::microseconds(timeout_microseconds);
 }
 
-Executor::Executor(hal::Device& device, Hooks hooks)
+Executor::Executor(hal::Device& device, Hooks hooks, Settings settings)
     : device_(device),
       hooks_(std::move(hooks)),
-      background_(hooks_.wake),
-      programs_(device, background_),
+      debug_(settings.debug),
+      capacity_(settings.memory_budget == 0
+                    ? device.info().memory_bytes
+                    : std::min(settings.memory_budget, device.info().memory_bytes)),
+      background_(hooks_.wake, std::bind_front(&Executor::Relieve, this)),
+      programs_(device, background_, std::move(settings.load_plugin)),
       buckets_(device, background_, programs_),
       loans_(device, background_),
-      scheduler_(device.info().capabilities, *this) {}
+      pool_(device, background_, capacity_),
+      flows_(device, background_),
+      relief_(device, background_, pool_,
+              {std::bind_front(&Executor::DropCaches, this),
+               std::bind_front(&Executor::MarkIssued, this),
+               std::bind_front(&Executor::SubmitMoves, this)}),
+      callbacks_(background_, hooks_.wake),
+      buffers_(device, background_, callbacks_),
+      scheduler_(device.info().capabilities, *this) {
+  const hal::Capabilities& lanes = device.info().capabilities;
+  last_issued_.resize(lanes.compute_lanes + 1 + lanes.model_lanes);
+  last_ended_ = last_issued_;
+}
 
 void Executor::Handle(internal::Request request, Time now, Listener* listener) {
   now_ = now;
@@ -70,13 +75,14 @@ void Executor::Handle(internal::Request request, Time now, Listener* listener) {
     case internal::Request::kUnloadModule:
       programs_.Unload(request.unload_module());
       buckets_.Unload(request.unload_module());
+      flows_.Unload(request.unload_module());
       loans_.DropIdle();
       break;
     case internal::Request::kCreateBuffer:
       CreateBuffer(request.id(), request.create_buffer());
       break;
     case internal::Request::kReleaseBuffer:
-      buffers_.erase(request.release_buffer());
+      buffers_.Release(request.release_buffer());
       break;
     case internal::Request::kSubmit:
       Submit(request.id(), *request.mutable_submit(), now, listener);
@@ -97,6 +103,21 @@ void Executor::Handle(internal::Request request, Time now, Listener* listener) {
     case internal::Request::kForgetTimeline:
       scheduler_.Forget(request.forget_timeline());
       break;
+    case internal::Request::kStartTrace:
+      StartTrace(request.start_trace());
+      break;
+    case internal::Request::kEndTrace:
+      EndTrace(request.id());
+      break;
+    case internal::Request::kListUnfinished:
+      ListUnfinished(request.id());
+      break;
+    case internal::Request::kAbandon:
+      if (const auto found = entries_.find(request.abandon().id());
+          found != entries_.end() && !found->second.steps) {
+        Cancel(found->first, ipc::FromMessage(request.abandon().cause()));
+      }
+      break;
     default:
       hooks_.reply(request.id(), absl::UnimplementedError("the worker does not know this request"),
                    nullptr);
@@ -106,13 +127,15 @@ void Executor::Handle(internal::Request request, Time now, Listener* listener) {
 
 bool Executor::Step(Time now) {
   now_ = now;
-  const bool delivered = background_.Deliver();
+  bool delivered = background_.Deliver(now);
+  delivered = callbacks_.Listen() || delivered;
   completions_.clear();
   if (scheduler_.device_busy()) device_.Poll(completions_);
   for (const hal::Completion& completion : completions_) Complete(completion);
   issued_ = false;
   scheduler_.Run(now);
   if (!barred_.empty()) FailBarred(now);
+  relief_.Look();
   return delivered || issued_ || !completions_.empty();
 }
 
@@ -123,26 +146,12 @@ void Executor::LoadModule(uint64_t id, const internal::LoadModule& request) {
 }
 
 void Executor::CreateBuffer(uint64_t id, const internal::CreateBuffer& create) {
-  using Result = absl::StatusOr<std::shared_ptr<Buffer>>;
-  const bool imports = create.imported() != local::v1::Memory::KIND_UNSPECIFIED;
-  auto fd = std::make_shared<absl::StatusOr<UniqueFd>>(imports ? hooks_.take_fd() : UniqueFd());
-  background_.Run(
-      Background::Kind::kMemory,
-      [this, fd, create]() -> Result {
-        RETURN_IF_ERROR(fd->status());
-        if (census_.use_count() > (create.staging() ? kMaxBuffersWithStaging : kMaxBuffers)) {
-          return absl::ResourceExhaustedError(
-              absl::StrCat("the device has its limit of ", kMaxBuffers,
-                           " buffers, counting released ones that work still uses"));
-        }
-        ASSIGN_OR_RETURN(auto buffer, Buffer::Create(device_, create, (*fd)->get()));
-        buffer->census = census_;
-        return background_.Share(std::move(buffer));
-      },
-      [this, id, handle = create.handle()](const Result& buffer) {
-        hooks_.reply(id, buffer.status(), buffer.ok() ? buffer->get() : nullptr);
-        if (buffer.ok()) buffers_[handle] = *buffer;
-      });
+  const bool has_fd = create.imported() != local::v1::Memory::KIND_UNSPECIFIED ||
+                      create.file() != local::v1::ImportFile::KIND_UNSPECIFIED;
+  buffers_.Create(create, has_fd ? hooks_.take_fd() : UniqueFd(),
+                  [this, id](const BufferTable::Result& buffer) {
+                    hooks_.reply(id, buffer.status(), buffer.ok() ? buffer->get() : nullptr);
+                  });
 }
 
 void Executor::Submit(uint64_t id, internal::Submit& submit, Time now, Listener* listener) {
@@ -157,6 +166,7 @@ void Executor::Submit(uint64_t id, internal::Submit& submit, Time now, Listener*
   auto work = std::make_shared<Work>();
   work->submission = std::move(*submit.mutable_submission());
   work->module = submit.module();
+  work->debug = submit.debug();
   if (submit.has_invoke()) work->invoke = std::move(*submit.mutable_invoke());
   if (!submit.has_refusal()) return Submit(std::move(submission), std::move(work), listener);
   Enqueue(std::move(submission), std::move(work), listener);
@@ -171,8 +181,8 @@ void Executor::Submit(scheduler::Submission submission, std::shared_ptr<Work> wo
 
 Work& Executor::Enqueue(scheduler::Submission submission, std::shared_ptr<Work> work,
                         Listener* listener) {
-  submission.kind = KindOf(work->submission);
-  Entry& entry = entries_[submission.id] = {std::move(work), listener, now_};
+  if (submission.kind == scheduler::WorkKind::kNone) submission.kind = KindOf(work->submission);
+  Entry& entry = entries_[submission.id] = {std::move(work), listener, now_, ++last_number_};
   // A queue's work may wait for long on a timeline, so it counts only once it is issued.
   if (submission.queue == 0) {
     submission.queue = kOwnQueue | submission.id;
@@ -182,156 +192,40 @@ Work& Executor::Enqueue(scheduler::Submission submission, std::shared_ptr<Work> 
   return *entry.work;
 }
 
-void Executor::Prepare(uint64_t id, Work& work) {
-  if (work.script != nullptr) {
-    scheduler_.PreparedInSteps(id, work.membership);
-  } else if (work.ready) {
-    scheduler_.Prepared(id, absl::OkStatus(), work.membership);
-  } else if (!work.submission.has_call()) {
-    const absl::Status status = PrepareTransfer(work);
-    work.ready = status.ok();
-    scheduler_.Prepared(id, status);
-  } else if (absl::Status status = PrepareCall(id, work); !status.ok()) {
-    scheduler_.Prepared(id, std::move(status));
-  }
-}
-
 void Executor::Count(Entry& entry, bool counted) {
   if (std::exchange(entry.counted, counted) == counted) return;
   load_ = counted ? load_ + 1 : load_ - 1;
   if (hooks_.load != nullptr) hooks_.load->store(load_, std::memory_order_relaxed);
 }
 
-void Executor::Cancel(uint64_t id) {
+void Executor::Cancel(uint64_t id, absl::Status cause) {
   if (const auto found = entries_.find(id); found != entries_.end() && found->second.gate != 0) {
     id = found->second.gate;
   }
-  scheduler_.Cancel(id, absl::CancelledError("the submission was cancelled"));
-}
-
-absl::Status Executor::HoldBuffer(uint64_t handle, Work& work) {
-  const auto found = buffers_.find(handle);
-  if (found == buffers_.end()) {
-    return absl::NotFoundError(absl::StrCat("the device has no buffer ", handle));
-  }
-  work.buffers.push_back(found->second);
-  return absl::OkStatus();
-}
-
-absl::Status Executor::PrepareTransfer(Work& work) {
-  if (work.submission.has_copy()) {
-    const v1::Copy& copy = work.submission.copy();
-    RETURN_IF_ERROR(HoldBuffer(copy.source(), work));
-    RETURN_IF_ERROR(HoldBuffer(copy.destination(), work));
-    ASSIGN_OR_RETURN(work.operations.emplace_back(),
-                     ValidateCopy(copy, *work.buffers[0], *work.buffers[1]));
-  } else if (work.submission.has_fill()) {
-    const v1::Fill& fill = work.submission.fill();
-    RETURN_IF_ERROR(HoldBuffer(fill.buffer(), work));
-    ASSIGN_OR_RETURN(work.operations.emplace_back(), ValidateFill(fill, *work.buffers[0]));
-  }
-  return absl::OkStatus();
-}
-
-absl::Status Executor::PrepareCall(uint64_t id, Work& work) {
-  const v1::Call& call = work.submission.call();
-  for (const v1::Binding& input : call.inputs()) RETURN_IF_ERROR(HoldBuffer(input.buffer(), work));
-  for (const v1::Binding& output : call.outputs()) {
-    if (work.invoke && output.buffer() == 0) {
-      work.buffers.emplace_back();
-    } else {
-      RETURN_IF_ERROR(HoldBuffer(output.buffer(), work));
-    }
-  }
-  Eventual<LoadedModule>* module = programs_.FindModule(work.module);
-  if (module == nullptr) {
-    return absl::UnavailableError("the module is no longer on the device; try again");
-  }
-  module->Then([this, id](const Eventual<LoadedModule>::Result& loaded) {
-    absl::Status status = loaded.ok() ? PrepareProgram(id, *loaded) : loaded.status();
-    if (!status.ok()) scheduler_.Prepared(id, std::move(status));
-  });
-  return absl::OkStatus();
-}
-
-absl::Status Executor::PrepareProgram(uint64_t id, const std::shared_ptr<LoadedModule>& module) {
-  // It may be cancelled while its module loads, and again while its program is prepared.
-  const auto found = entries_.find(id);
-  if (found == entries_.end()) return absl::OkStatus();
-  Work& work = *found->second.work;
-  const v1::Call& call = work.submission.call();
-  ASSIGN_OR_RETURN(work.entry_point, module->file->FindEntryPoint(call.entry_point()));
-  const module::EntryPoint& entry_point = *work.entry_point;
-  ASSIGN_OR_RETURN(work.call, ValidateCall(call, entry_point, work.buffers,
-                                           work.invoke ? &*work.invoke : nullptr));
-  work.loaded = module;
-  work.operations = std::move(work.call.operations);
-  if (!module->scripts.empty() && !entry_point.onnx()) {
-    ASSIGN_OR_RETURN(const module::v1::Program* chosen,
-                     module::ChooseProgram(entry_point, work.call.layout, device_.info().target));
-    if (const auto script = module->scripts.find(chosen); script != module->scripts.end()) {
-      work.script = &script->second;
-      work.membership = module->batching.in_steps;
-      work.ready = true;
-      scheduler_.PreparedInSteps(id, work.membership);
-      return absl::OkStatus();
-    }
-  }
-  work.membership = module->batching.Join(entry_point, work.call);
-  if (entry_point.onnx()) {
-    if (!module->models.contains(&entry_point)) {
-      return WithContext(absl::FailedPreconditionError(module::kNoOnnxHere), entry_point.label());
-    }
-    work.ready = true;
-    scheduler_.Prepared(id, absl::OkStatus(), work.membership);
-    return absl::OkStatus();
-  }
-  programs_.FindProgram(module, entry_point, work.call.layout, work.interest)
-      ->Then([this, id, membership = work.membership](const Eventual<Program>::Result& program) {
-        const auto waiting = entries_.find(id);
-        if (waiting != entries_.end() && program.ok()) SetProgram(*waiting->second.work, *program);
-        scheduler_.Prepared(id, program.status(), membership);
-      });
-  if (work.membership && !work.membership->key.empty()) buckets_.Anticipate(work);
-  return absl::OkStatus();
+  scheduler_.Cancel(id, std::move(cause));
 }
 
 hal::Ticket Executor::Issue(uint64_t id, uint32_t lane, std::span<const hal::Ticket> waits) {
   issued_ = true;
   Entry& entry = entries_.at(id);
-  if (!entry.stepper) entry.issued = now_;
+  if (!entry.steps) entry.issued = now_;
   Count(entry, true);
   const Work& work = *entry.work;
-  if (work.script != nullptr) return IssueStep(id, entry, lane);
+  if (work.in_steps) return IssueStep(id, entry, lane);
   if (work.entry_point == nullptr || !work.entry_point->onnx()) {
-    return device_.Issue(lane, waits, work.operations);
+    return IssueOnDevice(id, lane, waits, work.operations);
   }
   return Launch(std::make_unique<Batch>(std::vector<Batch::Member>{{id, &work}}, nullptr), lane,
                 waits);
 }
 
-hal::Ticket Executor::IssueStep(uint64_t id, Entry& entry, uint32_t lane) {
-  if (!entry.stepper) {
-    const auto ready = [this, id](const absl::Status& status) {
-      const Stepper& stepper = *entries_.at(id).stepper;
-      if (status.ok() && !(stepper.last() && stepper.operations().empty())) {
-        scheduler_.Resume(id);
-      } else {
-        scheduler_.Conclude(id, status);
-      }
-    };
-    entry.stepper = std::make_shared<Stepper>(entry.work, programs_, loans_, ready);
-  }
-  const hal::Ticket ticket = device_.Issue(lane, {}, entry.stepper->operations());
-  if (!entry.stepper->last()) steps_[{ticket.lane, ticket.sequence}] = id;
+hal::Ticket Executor::IssueOnDevice(uint64_t id, uint32_t lane, std::span<const hal::Ticket> waits,
+                                    std::span<const hal::Operation> operations,
+                                    std::string_view label) {
+  const hal::Ticket ticket = device_.Issue(lane, waits, operations);
+  last_issued_[ticket.lane] = ticket.sequence;
+  if (tracer_) tracer_->Issued(id, ticket, std::string(label), now_);
   return ticket;
-}
-
-bool Executor::CompleteStep(const hal::Completion& completion) {
-  const auto step = steps_.extract({completion.ticket.lane, completion.ticket.sequence});
-  if (!step || !completion.status.ok()) return false;
-  if (scheduler_.Pause(completion.ticket)) entries_.at(step.mapped()).stepper->Advance();
-  return true;
 }
 
 uint32_t Executor::Admit(uint64_t leader, uint32_t rows) {
@@ -357,12 +251,15 @@ hal::Ticket Executor::IssueBatch(const scheduler::Batcher::Batch& calls, uint32_
 
 hal::Ticket Executor::Launch(std::unique_ptr<Batch> batch, uint32_t lane,
                              std::span<const hal::Ticket> waits) {
-  const hal::Ticket ticket = device_.Issue(lane, waits, batch->operations());
+  const hal::Ticket ticket =
+      IssueOnDevice(batch->members().front().id, lane, waits, batch->operations());
   batches_[{ticket.lane, ticket.sequence}] = std::move(batch);
   return ticket;
 }
 
 void Executor::Complete(const hal::Completion& completion) {
+  last_ended_[completion.ticket.lane] = completion.ticket.sequence;
+  if (tracer_) tracer_->Ended(completion, now_);
   if (!steps_.empty() && CompleteStep(completion)) return;
   auto found = batches_.extract({completion.ticket.lane, completion.ticket.sequence});
   if (!found) return scheduler_.Complete(completion);
@@ -386,7 +283,10 @@ void Executor::Finish(uint64_t id, const absl::Status& status) {
   // Its memory is let go first, so that a client which sees the reply can allocate it again.
   Entry entry = std::move(entries_.extract(id).mapped());
   Count(entry, false);
-  entry.stepper = nullptr;
+  if (tracer_) Record(*tracer_, id, entry, &status);
+  entry.steps = nullptr;
+  if (!running_.empty()) SayRunning(id, "");
+  if (entry.ended) background_.Defer([ended = entry.ended, status] { Settle(*ended, status); });
   if (entry.guards != 0) PassGate(entry.guards, status);
   const bool invoked = std::exchange(entry.work, nullptr)->invoke.has_value();
   if (invoked && status.ok()) {

@@ -3,7 +3,9 @@
 #include <atomic>
 #include <cstdint>
 #include <functional>
+#include <map>
 #include <memory>
+#include <string>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
@@ -13,8 +15,10 @@
 #include "server/scheduler/scheduler.h"
 #include "server/worker/background.h"
 #include "server/worker/batch.h"
-#include "server/worker/loans.h"
-#include "server/worker/stepper.h"
+#include "server/worker/buffer_table.h"
+#include "server/worker/performer.h"
+#include "server/worker/relief.h"
+#include "server/worker/tracer.h"
 #include "server/worker/work.h"
 #include "shunter/internal/worker.pb.h"
 
@@ -28,10 +32,13 @@ Time DeadlineAfter(Time now, uint64_t timeout_microseconds);
 // that thread.
 class Executor : private scheduler::Scheduler::Owner {
  public:
-  // Each buffer is a mapping, of which Linux allows 65,530 by default, and the worker needs some of
-  // its own. Staging gets more room, so that transfers still work.
-  static constexpr long kMaxBuffers = 32768;
-  static constexpr long kMaxBuffersWithStaging = 49152;
+  struct Settings {
+    v1::DebugMode debug = v1::NO_DEBUGGING;
+    // As in hal::DeviceOptions.
+    uint64_t memory_budget = 0;
+    // May be null.
+    hal::PluginLoader load_plugin;
+  };
 
   struct Hooks {
     // With the buffer, if the request has made one. It takes the buffer's fd.
@@ -44,6 +51,10 @@ class Executor : private scheduler::Scheduler::Owner {
     std::function<void()> wake;
     // A relayed submission's turn has come.
     std::function<void(uint64_t id)> relay;
+    // As `reply`, for a request whose answer is in a file.
+    std::function<void(uint64_t id, UniqueFd file)> reply_with_file;
+    // As Reply.running, in worker.proto.
+    std::function<void(std::string commands)> running;
     // Where to show the device's load, as ipc::LoadSlot defines it. May be null.
     std::atomic<uint32_t>* load = nullptr;
   };
@@ -56,7 +67,8 @@ class Executor : private scheduler::Scheduler::Owner {
   };
 
   // The device must have no unfinished work when the executor is destroyed.
-  Executor(hal::Device& device, Hooks hooks);
+  Executor(hal::Device& device, Hooks hooks, Settings settings);
+  ~Executor() override { background_.Close(); }
 
   // For a Submit, `listener` hears of its end after the reply.
   void Handle(internal::Request request, Time now, Listener* listener = nullptr);
@@ -65,12 +77,15 @@ class Executor : private scheduler::Scheduler::Owner {
   // queue 0 is a queue of its own.
   uint64_t NewId() { return kOwnId | ++last_id_; }
   void Submit(scheduler::Submission submission, std::shared_ptr<Work> work, Listener* listener);
-  void Cancel(uint64_t id);
+  void Cancel(uint64_t id,
+              absl::Status cause = absl::CancelledError("the submission was cancelled"));
 
   // Collects finished work and issues ready work. Returns whether there was any of either.
   bool Step(Time now);
 
-  Time next_deadline() const { return scheduler_.next_deadline(); }
+  Time next_deadline() const {
+    return std::min(scheduler_.next_deadline(), background_.next_deadline());
+  }
   bool device_busy() const { return scheduler_.device_busy(); }
   const Timeline* FindTimeline(uint64_t id) const { return scheduler_.Find(id); }
   // Whether it is loaded or loading.
@@ -89,14 +104,20 @@ class Executor : private scheduler::Scheduler::Owner {
   struct Entry {
     std::shared_ptr<Work> work;
     Listener* listener = nullptr;
-    // These are for an Invoke's reply.
     Time arrived;
+    // Rises in the order of submission.
+    uint64_t number = 0;
+    // The clock's start until it has been.
     Time issued;
+    // These are for an Invoke's reply.
     uint32_t batch_rows = 0;
     bool joined = false;
     std::unique_ptr<hal::ModelOutcome> outcome;
-    // For a call with host steps, once it has started.
-    std::shared_ptr<Stepper> stepper;
+    // For work in steps once it has started, with the end of its last step or wait.
+    std::shared_ptr<Steps> steps;
+    Time stirred;
+    // For the executor's own work.
+    Outcome ended;
     // It is part of the device's load.
     bool counted = false;
     // For a relayed submission, its gate; and for the gate, that submission. See relay.cc.
@@ -108,9 +129,13 @@ class Executor : private scheduler::Scheduler::Owner {
   void CreateBuffer(uint64_t id, const internal::CreateBuffer& create);
   void Submit(uint64_t id, internal::Submit& submit, Time now, Listener* listener);
   Work& Enqueue(scheduler::Submission submission, std::shared_ptr<Work> work, Listener* listener);
+
+  // In preparation.cc.
   void Prepare(uint64_t id, Work& work);
+  void Ready(uint64_t id, Work& work);
   absl::Status HoldBuffer(uint64_t handle, Work& work);
   absl::Status PrepareTransfer(Work& work);
+  absl::Status ChooseScript(Work& work);
   // Unless they fail, these lead to Scheduler::Prepared, now or later.
   absl::Status PrepareCall(uint64_t id, Work& work);
   absl::Status PrepareProgram(uint64_t id, const std::shared_ptr<LoadedModule>& module);
@@ -122,10 +147,28 @@ class Executor : private scheduler::Scheduler::Owner {
   void PassGate(uint64_t relayed, const absl::Status& status);
   void FailBarred(Time now);
 
-  hal::Ticket Issue(uint64_t id, uint32_t lane, std::span<const hal::Ticket> waits) override;
+  // In in_steps.cc.
   hal::Ticket IssueStep(uint64_t id, Entry& entry, uint32_t lane);
   // Returns false if the completion is not that of a step with more to come.
   bool CompleteStep(const hal::Completion& completion);
+  bool Relieve(uint64_t bytes, bool deep, std::function<void()> then);
+  void DropCaches(bool deep);
+  std::function<bool()> MarkIssued() const;
+  Outcome SubmitMoves(std::vector<hal::Operation> moves);
+
+  // In activity.cc.
+  void StartTrace(uint32_t room);
+  void EndTrace(uint64_t id);
+  void ListUnfinished(uint64_t id);
+  void SendActivity(uint64_t id, std::unique_ptr<Tracer> tracer);
+  // `result` is null if it has not finished.
+  void Record(Tracer& tracer, uint64_t id, const Entry& entry, const absl::Status* result) const;
+  void SayRunning(uint64_t id, const std::string& command);
+
+  hal::Ticket Issue(uint64_t id, uint32_t lane, std::span<const hal::Ticket> waits) override;
+  hal::Ticket IssueOnDevice(uint64_t id, uint32_t lane, std::span<const hal::Ticket> waits,
+                            std::span<const hal::Operation> operations,
+                            std::string_view label = {});
   uint32_t Admit(uint64_t leader, uint32_t rows) override;
   hal::Ticket IssueBatch(const scheduler::Batcher::Batch& calls, uint32_t lane) override;
   hal::Ticket Launch(std::unique_ptr<Batch> batch, uint32_t lane,
@@ -135,14 +178,23 @@ class Executor : private scheduler::Scheduler::Owner {
 
   hal::Device& device_;
   const Hooks hooks_;
-  // Every buffer holds a copy, so that its use count counts them.
-  const std::shared_ptr<void> census_ = std::make_shared<bool>();
+  const v1::DebugMode debug_;
+  // The most bytes that the device could hold.
+  const uint64_t capacity_;
+  // For work in steps that need not wait for other such work.
+  const std::shared_ptr<const scheduler::Membership> unlimited_ =
+      std::make_shared<scheduler::Membership>(std::make_shared<scheduler::Policy>(UINT32_MAX));
   // Outlives all that it has shared.
   Background background_;
   ProgramCache programs_;
   Buckets buckets_;
   Loans loans_;
-  absl::flat_hash_map<uint64_t, std::shared_ptr<Buffer>> buffers_;
+  Pool pool_;
+  Flows flows_;
+  const Services services_ = {background_, programs_, loans_, pool_, flows_};
+  Relief relief_;
+  Callbacks callbacks_;
+  BufferTable buffers_;
   absl::flat_hash_map<uint64_t, Entry> entries_;
   // By their tickets' lanes and numbers.
   absl::flat_hash_map<std::pair<uint32_t, uint64_t>, std::unique_ptr<Batch>> batches_;
@@ -152,6 +204,14 @@ class Executor : private scheduler::Scheduler::Owner {
   std::vector<hal::Completion> completions_;
   // Relayed submissions whose gates have failed, and why.
   std::vector<std::pair<uint64_t, absl::Status>> barred_;
+  // The numbers of tickets, by lane.
+  std::vector<uint64_t> last_issued_;
+  std::vector<uint64_t> last_ended_;
+  // Null unless a trace is on.
+  std::unique_ptr<Tracer> tracer_;
+  // The commands that are on the device in a debug mode, by submission.
+  std::map<uint64_t, std::string> running_;
+  uint64_t last_number_ = 0;
   uint32_t load_ = 0;
   uint64_t last_id_ = 0;
   bool issued_ = false;

@@ -29,7 +29,6 @@ absl::StatusOr<std::unique_ptr<Loans::Block>> AllocateBlock(hal::Device& device,
 }  // namespace
 
 Loans::Loan Loans::Take(Need need) {
-  need = Rounded(need);
   const auto found = idle_.find(need);
   if (found == idle_.end()) return nullptr;
   std::shared_ptr<Block> block = std::move(found->second.back());
@@ -40,22 +39,26 @@ Loans::Loan Loans::Take(Need need) {
   return Lend(need, std::move(block));
 }
 
-void Loans::Make(Need need, Lent lent) {
+Loans::Lent Loans::Borrow(Need need) {
   need = Rounded(need);
+  Lent lent = std::make_shared<Eventual<const Block>>();
+  if (Loan idle = Take(need)) {
+    lent->Set(std::move(idle));
+    return lent;
+  }
   using Made = absl::StatusOr<std::shared_ptr<Block>>;
-  background_.Run(
-      Background::Kind::kMemory,
+  background_.Insist(
+      Background::Kind::kMemory, need.size,
       [&device = device_, &background = background_, need]() -> Made {
         ASSIGN_OR_RETURN(auto block, AllocateBlock(device, need));
         return background.Share(std::move(block));
       },
-      [this, need, lent = std::move(lent)](Made block) mutable {
-        if (block.ok()) return lent(Lend(need, *std::move(block)));
-        if (!absl::IsResourceExhausted(block.status()) || idle_.empty())
-          return lent(block.status());
-        DropIdle();
-        Make(need, std::move(lent));
+      [this, need, lent](Made block) {
+        if (!block.ok()) return lent->Set(block.status());
+        (*block)->serial = ++last_serial_;
+        lent->Set(Lend(need, *std::move(block)));
       });
+  return lent;
 }
 
 Loans::Loan Loans::Lend(Need need, std::shared_ptr<Block> block) {

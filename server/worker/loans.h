@@ -1,7 +1,6 @@
 #pragma once
 
 #include <cstdint>
-#include <functional>
 #include <map>
 #include <memory>
 #include <utility>
@@ -25,6 +24,8 @@ class Loans {
     // Empty unless it is host memory.
     Mapping pages;
     std::unique_ptr<hal::Memory> memory;
+    // No other block has had it.
+    uint64_t serial = 0;
   };
 
   struct Need {
@@ -35,17 +36,19 @@ class Loans {
 
   // It has arbitrary contents, and goes back when it is let go, which must be before this is.
   using Loan = std::shared_ptr<const Block>;
-  using Lent = std::function<void(absl::StatusOr<Loan>)>;
+  using Lent = std::shared_ptr<Eventual<const Block>>;
 
   Loans(hal::Device& device, Background& background) : device_(device), background_(background) {}
 
-  // A block of at least that size, or null if none is idle.
-  Loan Take(Need need);
-  // Allocates one, and calls `lent` later.
-  void Make(Need need, Lent lent);
+  // A block of at least that size: at once if one is idle.
+  Lent OnDevice(uint64_t size) { return Borrow({size, false}); }
+  Lent OnHost(uint64_t size) { return Borrow({size, true}); }
   void DropIdle();
 
  private:
+  Lent Borrow(Need need);
+  // Null if none is idle.
+  Loan Take(Need need);
   Loan Lend(Need need, std::shared_ptr<Block> block);
   void Return(Need need, std::shared_ptr<Block> block);
 
@@ -54,6 +57,7 @@ class Loans {
   std::map<Need, std::vector<std::shared_ptr<Block>>> idle_;
   uint64_t idle_bytes_ = 0;
   size_t idle_blocks_ = 0;
+  uint64_t last_serial_ = 0;
 };
 
 }  // namespace shunter::worker

@@ -2,11 +2,13 @@
 #include <fcntl.h>
 
 #include <array>
+#include <csignal>
 #include <cstdio>
 #include <cstdlib>
 #include <thread>
 
 #include "backends/cpu/backend.h"
+#include "backends/cpu/plugin.h"
 #include "backends/cuda/backend.h"
 #include "backends/vulkan/backend.h"
 #include "base/log/log.h"
@@ -26,6 +28,7 @@ absl::StatusOr<std::unique_ptr<hal::Device>> OpenDevice(const internal::Start& s
   const hal::DeviceOptions options = {.index = start.index(),
                                       .cache_directory = start.cache_directory(),
                                       .plain_replay = start.plain_replay(),
+                                      .memory_budget = start.memory_budget(),
                                       .wake = [&channel] { channel.Wake(); }};
   if (start.has_cores()) {
     hello.set_device_count(1);
@@ -88,7 +91,8 @@ absl::Status Run() {
   if (!device.ok()) return absl::OkStatus();
   // It would log each malformed record, which any client can send as fast as it likes.
   google::protobuf::SetLogHandler(nullptr);
-  Endpoint endpoint(**device, channel, kSocket, &board->published(start.slot()));
+  Endpoint endpoint(**device, channel, kSocket, &board->published(start.slot()),
+                    {start.debug(), start.memory_budget(), cpu::MakePluginLoader()});
   log::Error("stopping: " + endpoint.Run().ToString());
   // Work may be stuck on the device, so nothing waits for it. The system takes everything back.
   std::_Exit(EXIT_FAILURE);
@@ -100,6 +104,8 @@ absl::Status Run() {
 int main() {
   // ONNX Runtime's wheel would otherwise report to its makers. No other thread exists yet.
   setenv("ORT_DISABLE_TELEMETRY", "1", 1);
+  // A write to a client's file may pass the limit on sizes.
+  std::signal(SIGXFSZ, SIG_IGN);
   const absl::Status status = shunter::worker::Run();
   if (status.ok()) return EXIT_SUCCESS;
   std::fprintf(stderr, "shunter-worker: %s\n", std::string(status.message()).c_str());

@@ -9,13 +9,18 @@
 namespace shunter::worker {
 namespace {
 
-absl::Status LoadResources(hal::Device& device, LoadedModule& loaded) {
+absl::Status LoadResources(hal::Device& device, const hal::PluginLoader& load_plugin,
+                           LoadedModule& loaded) {
   ASSIGN_OR_RETURN(const module::Needs needs, module::ListNeeds(*loaded.file, device.info()));
   for (const auto& source : needs.kernels) {
     if (source) {
       ASSIGN_OR_RETURN(loaded.kernels.emplace_back(), device.LoadKernel(*source));
     }
     loaded.resources.kernels.push_back(source ? loaded.kernels.back().get() : nullptr);
+  }
+  for (const auto& [name, source] : needs.plugins) {
+    if (!load_plugin) return absl::FailedPreconditionError("this worker runs no plug-ins");
+    ASSIGN_OR_RETURN(loaded.plugins[name], load_plugin(source));
   }
   for (auto [entry_point, source] : needs.models) {
     if (loaded.batching.policy) source.instances = loaded.batching.policy->instances;
@@ -33,10 +38,14 @@ absl::Status LoadResources(hal::Device& device, LoadedModule& loaded) {
     }
     weight = known;
   }
+  const bool indirect = device.info().capabilities.dispatches_indirectly;
   for (const module::EntryPoint& entry_point : loaded.file->entry_points()) {
+    ASSIGN_OR_RETURN(auto attachments, module::ListAttachments(entry_point.manifest()));
+    if (!attachments.empty()) loaded.attachments[&entry_point] = std::move(attachments);
     for (const module::v1::Program& program : entry_point.manifest().programs()) {
-      if (module::ListsTarget(program, device.info().target) && module::HasHostSteps(program)) {
-        loaded.scripts[&program] = module::Script::Of(entry_point, program);
+      if (module::ListsTarget(program, device.info().target) &&
+          module::NameHostStep(program.commands(), indirect) != nullptr) {
+        loaded.scripts[&program] = module::Script::Of(entry_point, program, indirect);
       }
     }
   }
@@ -48,9 +57,9 @@ absl::Status LoadResources(hal::Device& device, LoadedModule& loaded) {
 Eventual<LoadedModule>& ProgramCache::Load(const internal::LoadModule& request,
                                            absl::StatusOr<UniqueFd> file) {
   auto eventual = modules_[request.key()] = std::make_shared<Eventual<LoadedModule>>();
-  background_.Run(
-      Background::Kind::kModules,
-      [&device = device_, &background = background_, request,
+  background_.Insist(
+      Background::Kind::kModules, 0,
+      [&device = device_, &background = background_, load_plugin = load_plugin_, request,
        fd = std::make_shared<absl::StatusOr<UniqueFd>>(
            std::move(file))]() -> Eventual<LoadedModule>::Result {
         RETURN_IF_ERROR(fd->status());
@@ -60,7 +69,7 @@ Eventual<LoadedModule>& ProgramCache::Load(const internal::LoadModule& request,
                          module::Module::Open((*fd)->get(), module::Module::Checksum::kTrust));
         loaded->batching =
             Batching::From(request.policy(), device.info().capabilities, loaded->file->has_onnx());
-        RETURN_IF_ERROR(LoadResources(device, *loaded));
+        RETURN_IF_ERROR(LoadResources(device, load_plugin, *loaded));
         return background.Share(std::move(loaded));
       },
       [eventual](Eventual<LoadedModule>::Result result) { eventual->Set(std::move(result)); });
@@ -74,6 +83,15 @@ void ProgramCache::Unload(uint64_t key) {
       place = std::get<0>(place->key) == key ? Drop(place) : std::next(place);
     }
   }
+}
+
+void ProgramCache::DropReady() {
+  for (Recent* recent : {&recent_, &stages_}) {
+    for (auto place = recent->begin(); place != recent->end();) {
+      place = place->program->pending() ? std::next(place) : Drop(place);
+    }
+  }
+  ++evictions_;
 }
 
 Eventual<LoadedModule>* ProgramCache::FindModule(uint64_t key) {
@@ -99,24 +117,35 @@ std::shared_ptr<Eventual<Program>> ProgramCache::FindProgram(
 
 std::shared_ptr<Eventual<Program>> ProgramCache::FindStage(
     const std::shared_ptr<LoadedModule>& module, const module::EntryPoint& entry_point,
-    const module::CallLayout& layout, const module::StageAt& at, Interest& interest) {
+    const module::CallLayout& layout, const module::StageAt& at, v1::DebugMode debug,
+    Interest& interest) {
   const module::Script::Stage& stage = at.script->stages[at.stage];
   Shape values = layout.dimensions;
   for (const uint32_t variable : stage.variables) values.push_back(at.values[variable]);
+  values.push_back(debug);
   const Key key(module->key, &entry_point, &stage, std::move(values));
   if (auto known = Find(key, interest)) return known;
-  return Make(key, module, interest, Background::Kind::kPrograms,
-              [&device = device_, &entry_point, layout, at](Program& program) -> absl::Status {
-                const LoadedModule& loaded = *program.module;
-                ASSIGN_OR_RETURN(module::StagePlan planned,
-                                 module::PlanStage(*loaded.file, entry_point, layout, at,
-                                                   module::Target::Of(device.info())));
-                program.step = std::move(planned.step);
-                if (planned.plan.commands.empty()) return absl::OkStatus();
-                ASSIGN_OR_RETURN(program.executable,
-                                 device.Prepare(std::move(planned.plan), loaded.resources));
-                return absl::OkStatus();
-              });
+  module::Target target = module::Target::Of(device_.info());
+  target.one_by_one = debug != v1::NO_DEBUGGING;
+  target.watches = debug == v1::CHECK_NANS;
+  return Make(
+      key, module, interest, Background::Kind::kPrograms,
+      [&device = device_, &entry_point, layout, at, target](Program& program) -> absl::Status {
+        const LoadedModule& loaded = *program.module;
+        ASSIGN_OR_RETURN(module::StagePlan planned,
+                         module::PlanStage(*loaded.file, entry_point, layout, at, target));
+        program.step = std::move(planned.step);
+        program.scratch_size = planned.plan.scratch_size;
+        for (auto& [plan, watched] : planned.pieces) {
+          program.pieces.push_back({nullptr, plan.commands[0].label, std::move(watched)});
+          ASSIGN_OR_RETURN(program.pieces.back().executable,
+                           device.Prepare(std::move(plan), loaded.resources));
+        }
+        if (planned.plan.commands.empty()) return absl::OkStatus();
+        ASSIGN_OR_RETURN(program.executable,
+                         device.Prepare(std::move(planned.plan), loaded.resources));
+        return absl::OkStatus();
+      });
 }
 
 std::shared_ptr<Eventual<Program>> ProgramCache::Find(const Key& key, Interest& interest) {
@@ -150,8 +179,9 @@ std::shared_ptr<Eventual<Program>> ProgramCache::Make(const Key& key,
     recent.push_front({key, eventual, interest});
     programs_[key] = recent.begin();
   }
-  background_.Run(
-      kind,
+  // A bucket is not worth the loss of other programs.
+  background_.Insist(
+      kind, kind == Background::Kind::kBuckets ? UINT64_MAX : 0,
       [&background = background_, module, prepare = std::move(prepare),
        wanted = std::weak_ptr(interest)]() -> Eventual<Program>::Result {
         if (wanted.expired()) return absl::CancelledError("no submission needs the program");

@@ -3,14 +3,18 @@
 #include <cstdint>
 #include <functional>
 #include <list>
+#include <map>
 #include <memory>
+#include <string>
 #include <tuple>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/container/node_hash_map.h"
 #include "backends/hal/device.h"
+#include "backends/hal/plugin.h"
 #include "base/file.h"
+#include "server/module/host_commands.h"
 #include "server/module/planner.h"
 #include "server/worker/background.h"
 #include "server/worker/batching.h"
@@ -26,17 +30,30 @@ struct LoadedModule {
   std::vector<std::unique_ptr<hal::Memory>> weights;
   hal::Resources resources;
   absl::flat_hash_map<const module::EntryPoint*, std::unique_ptr<hal::Model>> models;
-  // Of the programs that have host steps.
+  std::map<std::string, hal::Plugin> plugins;
+  // Of the entry points that have any.
+  absl::flat_hash_map<const module::EntryPoint*, module::Attachments> attachments;
+  // Of the programs that have host steps, and of others as the debug modes run them.
   absl::node_hash_map<const module::v1::Program*, module::Script> scripts;
+  absl::node_hash_map<const module::v1::Program*, module::Script> debug_scripts;
   Batching batching;
 };
 
 // An entry point, or one stage of it, made ready at one shape.
 struct Program {
+  struct Piece {
+    std::unique_ptr<hal::Executable> executable;
+    std::string label;
+    std::vector<hal::View> watched;
+  };
+
   std::shared_ptr<LoadedModule> module;
   // Null for a stage that has nothing for the device.
   std::unique_ptr<hal::Executable> executable;
   module::HostStep step;
+  // In a debug mode, in place of `executable`. Their last binding is scratch of that size.
+  std::vector<Piece> pieces;
+  uint64_t scratch_size = 0;
 };
 
 // The device's modules, and the programs most recently used. Whatever is dropped from here lives on
@@ -49,8 +66,8 @@ class ProgramCache {
   // A program that has yet to be started on is made only if somebody still holds one of these.
   using Interest = std::shared_ptr<void>;
 
-  ProgramCache(hal::Device& device, Background& background)
-      : device_(device), background_(background) {}
+  ProgramCache(hal::Device& device, Background& background, hal::PluginLoader load_plugin)
+      : device_(device), background_(background), load_plugin_(std::move(load_plugin)) {}
 
   Eventual<LoadedModule>& Load(const internal::LoadModule& request, absl::StatusOr<UniqueFd> file);
   void Unload(uint64_t key);
@@ -66,7 +83,10 @@ class ProgramCache {
   std::shared_ptr<Eventual<Program>> FindStage(const std::shared_ptr<LoadedModule>& module,
                                                const module::EntryPoint& entry_point,
                                                const module::CallLayout& layout,
-                                               const module::StageAt& at, Interest& interest);
+                                               const module::StageAt& at, v1::DebugMode debug,
+                                               Interest& interest);
+  // All but those that are still being made.
+  void DropReady();
   uint64_t evictions() const { return evictions_; }
 
  private:
@@ -91,6 +111,7 @@ class ProgramCache {
 
   hal::Device& device_;
   Background& background_;
+  const hal::PluginLoader load_plugin_;
   absl::flat_hash_map<uint64_t, std::shared_ptr<Eventual<LoadedModule>>> modules_;
   // The most recent first.
   Recent recent_;

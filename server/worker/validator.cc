@@ -187,6 +187,31 @@ absl::StatusOr<hal::Operation> ValidateFill(const v1::Fill& fill, const Buffer& 
   return hal::Clear{to, static_cast<uint8_t>(fill.byte())};
 }
 
+absl::StatusOr<hal::Span> ValidateFileTransfer(const v1::FileTransfer& transfer,
+                                               const Buffer& buffer) {
+  return SpanOf(buffer, transfer.offset(), transfer.size(), [] { return "the file transfer"; });
+}
+
+absl::Status ValidateAttachments(const module::Attachments& wanted,
+                                 const std::map<std::string, std::shared_ptr<Buffer>>& given) {
+  for (const auto& [name, attached] : given) {
+    if (wanted.contains(name)) continue;
+    return absl::InvalidArgumentError("it has no file or callback named " + Quote(name));
+  }
+  for (const auto& [name, kind] : wanted) {
+    const bool file = kind == module::AttachmentKind::kFile;
+    const std::string what = (file ? "file " : "callback ") + Quote(name);
+    const auto attached = given.find(name);
+    if (attached == given.end()) {
+      return absl::InvalidArgumentError(what + " is missing; a local client must attach it");
+    }
+    if (file != (attached->second->file != nullptr)) {
+      return absl::InvalidArgumentError(what + " is given a " + (file ? "callback" : "file"));
+    }
+  }
+  return absl::OkStatus();
+}
+
 absl::StatusOr<ValidCall> ValidateCall(const v1::Call& call, const module::EntryPoint& entry_point,
                                        std::span<const std::shared_ptr<Buffer>> buffers,
                                        const internal::Invoke* invoke) {

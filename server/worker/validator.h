@@ -9,6 +9,7 @@
 #include "absl/status/statusor.h"
 #include "backends/hal/device.h"
 #include "server/module/entry_point.h"
+#include "server/module/host_commands.h"
 #include "server/worker/buffer.h"
 #include "shunter/internal/worker.pb.h"
 
@@ -18,6 +19,12 @@ absl::StatusOr<hal::Operation> ValidateCopy(const v1::Copy& copy, const Buffer& 
                                             const Buffer& destination);
 
 absl::StatusOr<hal::Operation> ValidateFill(const v1::Fill& fill, const Buffer& buffer);
+
+absl::StatusOr<hal::Span> ValidateFileTransfer(const v1::FileTransfer& transfer,
+                                               const Buffer& buffer);
+
+absl::Status ValidateAttachments(const module::Attachments& wanted,
+                                 const std::map<std::string, std::shared_ptr<Buffer>>& given);
 
 struct ValidCall {
   module::CallLayout layout;

@@ -69,7 +69,9 @@ std::string Describe(const v1::EntryPoint& entry_point, const std::vector<v1::Ho
   const auto list = [&](const char* key, const Parameters& parameters) {
     for (const auto& parameter : parameters) {
       line(key, absl::StrCat(parameter.name(), ": ", TypeOf(parameter), "[",
-                             absl::StrJoin(parameter.shape(), ","), "]"));
+                             absl::StrJoin(parameter.shape(), ","), "]",
+                             parameter.state() ? ", state" : "",
+                             parameter.length().empty() ? "" : ", length ", parameter.length()));
     }
   };
   for (const auto& dimension : entry_point.dimensions()) {
@@ -103,6 +105,8 @@ Json ToJson(const Parameters& parameters) {
                     {"type", TypeOf(parameter)},
                     {"shape", ToJson(parameter.shape())},
                     {"alignment", AlignmentOf(parameter)}});
+    if (parameter.state()) list.back()["state"] = true;
+    if (!parameter.length().empty()) list.back()["length"] = parameter.length();
   }
   return list;
 }

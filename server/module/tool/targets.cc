@@ -14,17 +14,21 @@ void EraseIf(google::protobuf::RepeatedPtrField<Item>& items, Predicate unwanted
   items.erase(std::remove_if(items.begin(), items.end(), unwanted), items.end());
 }
 
-std::set<std::string> BuffersInUse(const v1::Manifest& manifest) {
-  std::set<std::string> names;
+void ForEachCommand(const v1::Manifest& manifest, const auto& visit) {
   for (const auto* list : {&manifest.functions(), &manifest.entry_points()}) {
     for (const v1::EntryPoint& entry_point : *list) {
       for (const v1::Program& program : entry_point.programs()) {
-        for (const auto& [command, number] : ListCommands(program)) {
-          for (const Operand& operand : OperandsOf(*command)) names.insert(operand.buffer());
-        }
+        for (const auto& [command, number] : ListCommands(program)) visit(*command);
       }
     }
   }
+}
+
+std::set<std::string> BuffersInUse(const v1::Manifest& manifest) {
+  std::set<std::string> names;
+  ForEachCommand(manifest, [&](const v1::Command& command) {
+    for (const Operand& operand : OperandsOf(command)) names.insert(operand.buffer());
+  });
   return names;
 }
 
@@ -51,7 +55,11 @@ std::vector<std::string> RemoveTarget(const std::string& target, v1::Manifest& m
   const std::set<std::string> used_before = BuffersInUse(manifest);
   RemovePrograms(target, *manifest.mutable_functions());
   std::vector<std::string> removed = RemovePrograms(target, *manifest.mutable_entry_points());
+  std::set<std::string> plugins;
+  ForEachCommand(manifest,
+                 [&](const v1::Command& command) { plugins.insert(command.host_call().plugin()); });
   for (v1::Kernel& kernel : *manifest.mutable_kernels()) {
+    if (target == "cpu" && plugins.contains(kernel.name())) continue;
     EraseIf(*kernel.mutable_code(), [&](const v1::Code& code) { return TargetOf(code) == target; });
   }
   EraseIf(*manifest.mutable_kernels(),

@@ -1,0 +1,113 @@
+#include "server/worker/buffer_table.h"
+
+#include <string_view>
+
+#include "absl/strings/str_cat.h"
+#include "base/status.h"
+#include "server/module/limits.h"
+#include "server/worker/client_file.h"
+
+namespace shunter::worker {
+namespace {
+
+const char* KindOfHandle(const Buffer& buffer) {
+  if (buffer.file) return "file";
+  return buffer.callback ? "callback" : "buffer";
+}
+
+}  // namespace
+
+void BufferTable::Create(const internal::CreateBuffer& request, absl::StatusOr<UniqueFd> fd,
+                         std::function<void(const Result&)> made) {
+  Made keep = [this, handle = request.handle(), made = std::move(made)](const Result& buffer) {
+    if (buffer.ok()) {
+      (*buffer)->handle = handle;
+      buffers_[handle] = *buffer;
+    }
+    made(buffer);
+  };
+  if (!fd.ok()) return keep(fd.status());
+  if (request.pooled()) return keep(CreatePooled(request.size()));
+  if (request.file() != local::v1::ImportFile::KIND_UNSPECIFIED) {
+    return CreateFile(request.file(), *std::move(fd), std::move(keep));
+  }
+  const auto create = [this, request, fd = std::make_shared<UniqueFd>(*std::move(fd))]() -> Result {
+    RETURN_IF_ERROR(CheckCount(request.staging()));
+    ASSIGN_OR_RETURN(auto buffer, Buffer::Create(device_, request, fd->get()));
+    buffer->census = census_;
+    return background_.Share(std::move(buffer));
+  };
+  const bool imports = request.imported() != local::v1::Memory::KIND_UNSPECIFIED;
+  if (imports && !request.staging()) {
+    return background_.Run(Background::Kind::kMemory, create, std::move(keep));
+  }
+  background_.Insist(Background::Kind::kMemory, request.size(), create, std::move(keep));
+}
+
+absl::Status BufferTable::CheckCount(bool staging) const {
+  if (census_.use_count() <= (staging ? kMaxBuffersWithStaging : kMaxBuffers)) {
+    return absl::OkStatus();
+  }
+  return absl::ResourceExhaustedError(
+      absl::StrCat("the device has its limit of ", kMaxBuffers,
+                   " buffers, counting released ones that work still uses"));
+}
+
+BufferTable::Result BufferTable::CreatePooled(uint64_t size) const {
+  RETURN_IF_ERROR(CheckCount(false));
+  if (size > module::kMaxBytes) {
+    return absl::ResourceExhaustedError(absl::StrCat(
+        "a buffer of ", size, " bytes is over the limit of ", FormatBytes(module::kMaxBytes)));
+  }
+  auto buffer = std::make_shared<Buffer>();
+  auto memory = std::make_unique<Pool::Pooled>(size);
+  buffer->pooled = memory.get();
+  buffer->memory = std::move(memory);
+  buffer->census = census_;
+  return buffer;
+}
+
+void BufferTable::CreateFile(local::v1::ImportFile::Kind kind, UniqueFd fd, Made made) {
+  // Closing what a client has sent can block.
+  const std::shared_ptr<UniqueFd> given =
+      background_.Share(std::make_unique<UniqueFd>(std::move(fd)), Background::Kind::kFiles);
+  if (file_census_.use_count() > kMaxFiles) {
+    return made(absl::ResourceExhaustedError(
+        absl::StrCat("the device has its limit of ", kMaxFiles, " files and callbacks")));
+  }
+  if (kind == local::v1::ImportFile::CALLBACK) {
+    auto callback = callbacks_.Adopt(given);
+    if (!callback.ok()) return made(callback.status());
+    return made(
+        std::make_shared<Buffer>(Buffer{.callback = *std::move(callback), .census = file_census_}));
+  }
+  background_.Run(
+      Background::Kind::kFiles, [given] { return ClientFile::Adopt(given); },
+      [census = file_census_, made = std::move(made)](absl::StatusOr<ClientFile> file) {
+        if (!file.ok()) return made(file.status());
+        made(std::make_shared<Buffer>(
+            Buffer{.file = std::make_shared<ClientFile>(*std::move(file)), .census = census}));
+      });
+}
+
+BufferTable::Result BufferTable::FindBuffer(uint64_t handle) const {
+  return Find(handle, "buffer");
+}
+
+BufferTable::Result BufferTable::FindFile(uint64_t handle) const { return Find(handle, "file"); }
+
+BufferTable::Result BufferTable::FindCallback(uint64_t handle) const {
+  return Find(handle, "callback");
+}
+
+BufferTable::Result BufferTable::Find(uint64_t handle, const char* kind) const {
+  const auto found = buffers_.find(handle);
+  if (found == buffers_.end()) {
+    return absl::NotFoundError(absl::StrCat("the device has no ", kind, " ", handle));
+  }
+  const char* const actual = KindOfHandle(*found->second);
+  if (std::string_view(actual) == kind) return found->second;
+  return absl::InvalidArgumentError(absl::StrCat("a ", actual, " is given in place of a ", kind));
+}
+
+}  // namespace shunter::worker
