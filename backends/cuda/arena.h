@@ -7,6 +7,8 @@
 #include <vector>
 
 #include "backends/cuda/context.h"
+#include "backends/hal/budget.h"
+#include "backends/hal/memory.h"
 
 namespace shunter::cuda {
 
@@ -14,22 +16,29 @@ namespace shunter::cuda {
 // shrinks. Memory is mapped as far as the largest claim reaches. Thread-safe.
 class Arena {
  public:
-  // Keeps the start of an arena mapped. The arena outlives it.
-  using Claim = std::shared_ptr<void>;
-
-  static absl::StatusOr<std::unique_ptr<Arena>> Create(const Context& context);
-  explicit Arena(const Context& context) : context_(context) {}
+  static absl::StatusOr<std::unique_ptr<Arena>> Create(const Context& context, hal::Budget& budget);
+  Arena(const Context& context, hal::Budget& budget) : context_(context), budget_(budget) {}
   ~Arena();
 
   CUdeviceptr address() const { return address_; }
 
-  absl::StatusOr<Claim> Reserve(uint64_t size);
+  // The first `size` bytes, which stay mapped until the result is destroyed. The arena outlives it.
+  absl::StatusOr<std::unique_ptr<hal::Memory>> Reserve(uint64_t size);
 
  private:
-  absl::Status Grow();
+  class Claim;
+
+  struct Chunk {
+    uint64_t offset = 0;
+    hal::Budget::Charge charge;
+  };
+
+  // Maps the next chunk on the way to `goal`.
+  absl::Status Grow(uint64_t goal);
   void Shrink();
 
   const Context& context_;
+  hal::Budget& budget_;
   CUmemAllocationProp properties_ = {};
   size_t granularity_ = 0;
   CUdeviceptr address_ = 0;
@@ -37,8 +46,7 @@ class Arena {
 
   std::mutex mutex_;
   std::multiset<uint64_t> claims_;
-  // Where each mapped chunk starts.
-  std::vector<uint64_t> chunks_;
+  std::vector<Chunk> chunks_;
   uint64_t mapped_ = 0;
 };
 

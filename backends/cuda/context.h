@@ -37,6 +37,7 @@ class Context {
   // A thread calls this before it uses the driver.
   void Bind() const { Cu().cuCtxSetCurrent(context_); }
 
+  CUcontext handle() const { return context_; }
   const Card& card() const { return card_; }
 
   bool lost() const { return lost_.load(std::memory_order_acquire); }

@@ -1,10 +1,11 @@
 #include "backends/cuda/device.h"
 
 #include <algorithm>
-#include <deque>
 #include <utility>
 
 #include "absl/strings/str_cat.h"
+#include "backends/cuda/executable.h"
+#include "backends/cuda/flow.h"
 #include "backends/cuda/library_call.h"
 #include "backends/cuda/shared_memory.h"
 #include "backends/cuda/translate.h"
@@ -13,19 +14,6 @@
 namespace shunter::cuda {
 namespace {
 
-struct Executable final : hal::Executable {
-  Executable(const Context& context, Program program)
-      : context(context), program(std::move(program)) {}
-  ~Executable() override { context.Bind(); }
-
-  const Context& context;
-  Program program;
-  bool shares_arena = false;
-  std::vector<Arena::Claim> claims;
-  // One per compute lane, or none if the program is launched step by step.
-  std::deque<GraphCache> graphs;
-};
-
 bool OnHost(const hal::Span& span) { return static_cast<const Memory*>(span.memory)->on_host(); }
 
 }  // namespace
@@ -33,18 +21,26 @@ bool OnHost(const hal::Span& span) { return static_cast<const Memory*>(span.memo
 absl::StatusOr<std::unique_ptr<Device>> Device::Open(const hal::DeviceOptions& options,
                                                      Settings settings) {
   ASSIGN_OR_RETURN(std::unique_ptr<Context> context, Context::Open(options.index));
-  auto device = std::make_unique<Device>(std::move(context), settings, options.plain_replay);
+  auto device = std::make_unique<Device>(std::move(context), settings, options);
   RETURN_IF_ERROR(device->Start(options));
   return device;
 }
 
-Device::Device(std::unique_ptr<Context> context, Settings settings, bool plain_replay)
+Device::Device(std::unique_ptr<Context> context, Settings settings,
+               const hal::DeviceOptions& options)
     : context_(std::move(context)),
       settings_(settings),
-      plain_replay_(plain_replay),
+      plain_replay_(options.plain_replay),
+      budget_(options.memory_budget),
       kernel_loader_(*context_),
-      lanes_(*context_, settings_, [this](const auto& operation, uint32_t lane, CUstream stream) {
-        return std::visit([&](const auto& work) { return Launch(work, lane, stream); }, operation);
+      scratch_({.lanes = settings_.compute_lanes,
+                .device_bytes = context_->card().memory_bytes,
+                .most_own_bytes = settings_.most_lane_scratch,
+                .rest = settings_.scratch_rest},
+               budget_,
+               [this](uint32_t slot, uint64_t size) { return arenas_[slot]->Reserve(size); }),
+      lanes_(*context_, settings_, [this](const auto& operation, uint32_t slot, CUstream stream) {
+        return std::visit([&](const auto& work) { return Launch(work, slot, stream); }, operation);
       }) {
   const Card& card = context_->card();
   info_ = {
@@ -57,7 +53,8 @@ Device::Device(std::unique_ptr<Context> context, Settings settings, bool plain_r
       .capabilities = {.compute_lanes = settings_.compute_lanes,
                        .chains_work = true,
                        .convolution = true,
-                       .attention = true},
+                       .attention = true,
+                       .runs_flows = !plain_replay_},
   };
 }
 
@@ -74,9 +71,8 @@ absl::Status Device::Start(const hal::DeviceOptions& options) {
   tuner_ = std::make_unique<Tuner>(*context_, *allocator_, options.cache_directory);
   arenas_.resize(settings_.compute_lanes + 1);
   for (std::unique_ptr<Arena>& arena : arenas_) {
-    ASSIGN_OR_RETURN(arena, Arena::Create(*context_));
+    ASSIGN_OR_RETURN(arena, Arena::Create(*context_, budget_));
   }
-  ASSIGN_OR_RETURN(shared_arena_free_, CreateEvent());
   ASSIGN_OR_RETURN(recorder_.record_stream, CreateStream());
   ASSIGN_OR_RETURN(recorder_.patch_stream, CreateStream());
   if (onnx::Runtime::HasCudaProvider()) {
@@ -101,11 +97,12 @@ auto Device::Guarded(const Call& call) -> decltype(call()) {
 }
 
 absl::StatusOr<std::unique_ptr<hal::Memory>> Device::Allocate(uint64_t size) {
-  return Guarded([&] { return allocator_->AllocateZeroed(size); });
+  return Guarded([&] { return allocator_->AllocateZeroed(size, budget_); });
 }
 
 absl::StatusOr<hal::SharedMemory> Device::AllocateShared(uint64_t size) {
-  return Guarded([&] { return cuda::AllocateShared(*context_, allocator_->stream(), size); });
+  return Guarded(
+      [&] { return cuda::AllocateShared(*context_, budget_, allocator_->stream(), size); });
 }
 
 absl::StatusOr<hal::SharedMemory> Device::ImportFd(hal::FdKind kind, int fd, uint64_t size) {
@@ -122,7 +119,7 @@ absl::StatusOr<std::unique_ptr<hal::Memory>> Device::ImportHost(std::span<std::b
 }
 
 absl::StatusOr<std::unique_ptr<hal::Memory>> Device::LoadWeight(std::span<const std::byte> bytes) {
-  return Guarded([&] { return allocator_->AllocateCopy(bytes); });
+  return Guarded([&] { return allocator_->AllocateCopy(bytes, budget_); });
 }
 
 absl::StatusOr<std::unique_ptr<hal::Kernel>> Device::LoadKernel(const hal::KernelSource& source) {
@@ -148,61 +145,70 @@ absl::StatusOr<std::unique_ptr<hal::Executable>> Device::MakeExecutable(
   }
   ASSIGN_OR_RETURN(Program program, Translate(plan, resources, *byte_mover_, *toolbox_, *tuner_,
                                               plain_replay_ ? 1 : settings_.most_branches));
-  auto executable = std::make_unique<Executable>(*context_, std::move(program));
-
-  // Issue may neither wait nor fail, so every lane gets its scratch now.
-  const uint64_t scratch_size = executable->program.scratch_size;
-  executable->shares_arena = scratch_size > settings_.most_lane_scratch;
-  const std::span arenas(arenas_);
-  for (const auto& arena :
-       executable->shares_arena ? arenas.last(1) : arenas.first(settings_.compute_lanes)) {
-    absl::StatusOr<Arena::Claim> claim = arena->Reserve(scratch_size);
-    RETURN_IF_ERROR(WithContext(claim.status(), "scratch"));
-    executable->claims.push_back(*std::move(claim));
-  }
-
+  absl::StatusOr<hal::Scratch::Claim> claim = scratch_.Reserve(program.scratch_size);
+  RETURN_IF_ERROR(WithContext(claim.status(), "scratch"));
+  auto executable = std::make_unique<PlanExecutable>(*context_, recorder_, std::move(program),
+                                                     *std::move(claim), !plain_replay_);
   const bool tiny = plan.commands.size() <= settings_.most_direct_steps &&
                     std::ranges::none_of(plan.commands, IsLibraryCall);
-  for (uint32_t lane = 0; lane < settings_.compute_lanes && !tiny && !plain_replay_; ++lane) {
-    executable->graphs.emplace_back(*context_, executable->program, recorder_,
-                                    settings_.most_graphs);
-  }
+  if (!tiny && !plain_replay_) executable->KeepGraphs(arenas_.size(), settings_.most_graphs);
   return executable;
+}
+
+absl::StatusOr<std::unique_ptr<hal::Executable>> Device::PrepareFlow(const hal::Flow& flow) {
+  if (!info_.capabilities.runs_flows) return hal::Device::PrepareFlow(flow);
+  return Guarded([&] { return MakeFlow(flow); });
+}
+
+absl::StatusOr<std::unique_ptr<hal::Executable>> Device::MakeFlow(const hal::Flow& flow) {
+  std::unique_lock lock(flow_mutex_);
+  if (!flow_kernels_) {
+    ASSIGN_OR_RETURN(flow_kernels_, FlowKernels::Load(context_->card()));
+  }
+  lock.unlock();
+  return FlowExecutable::Create(
+      flow, {*context_, *flow_kernels_, *byte_mover_, recorder_, scratch_, arenas_}, *allocator_);
+}
+
+void Device::Trim() {
+  context_->Bind();
+  scratch_.Trim();
+  allocator_->Trim();
 }
 
 hal::Ticket Device::Issue(uint32_t lane, std::span<const hal::Ticket> waits,
                           std::span<const hal::Operation> operations) {
-  if (lane > settings_.compute_lanes) return model_lanes_->Issue(lane, operations);
-  return lanes_.Issue(lane, waits, operations);
+  if (lane > settings_.compute_lanes) return model_lanes_->Issue(lane, operations, timing_);
+  uint64_t scratch_size = 0;
+  bool must_share = false;
+  for (const hal::Operation& operation : operations) {
+    const auto* run = std::get_if<hal::Run>(&operation);
+    if (run == nullptr || lane == settings_.compute_lanes) continue;
+    auto& executable = static_cast<Executable&>(*run->executable);
+    scratch_size = std::max(scratch_size, executable.scratch_size());
+    must_share |= !executable.SuitsOwnSlot(lane);
+  }
+  if (scratch_size == 0) {
+    return lanes_.Issue(lane, waits, operations, hal::Scratch::SlotOf(lane), timing_);
+  }
+  const auto turn = turns_.Take(lanes_.next(lane), scratch_size, waits, must_share);
+  return lanes_.Issue(lane, turn.waits, operations, turn.slot, timing_);
 }
 
 void Device::Poll(std::vector<hal::Completion>& completions) {
+  const size_t before = completions.size();
   lanes_.Poll(completions);
+  turns_.Retire(std::span(completions).subspan(before));
   if (model_lanes_) model_lanes_->Poll(completions);
 }
 
-absl::Status Device::Launch(const hal::Run& run, uint32_t lane, CUstream stream) {
-  if (lane >= settings_.compute_lanes) return absl::InternalError("the copy lane was given a run");
-  auto& executable = static_cast<Executable&>(*run.executable);
-  Frame frame;
-  for (const hal::Span& binding : run.bindings) frame.push_back(AddressOf(binding));
-  frame.push_back((executable.shares_arena ? arenas_.back() : arenas_[lane])->address());
-
-  if (executable.shares_arena) {
-    RETURN_IF_ERROR(CUDA_CALL(cuStreamWaitEvent, stream, shared_arena_free_.get(), 0));
-  }
-  if (executable.graphs.empty()) {
-    ++recorder_.counts.stepwise;
-    RETURN_IF_ERROR(
-        executable.program.LaunchAll(frame, {.stream = stream, .overlap = !plain_replay_}));
-  } else {
-    RETURN_IF_ERROR(executable.graphs[lane].Launch(frame, stream));
-  }
-  if (!executable.shares_arena) return absl::OkStatus();
-  return CUDA_CALL(cuEventRecord, shared_arena_free_.get(), stream);
+absl::Status Device::Launch(const hal::Run& run, uint32_t slot, CUstream stream) {
+  if (slot >= arenas_.size()) return absl::InternalError("the copy lane was given a run");
+  return static_cast<Executable&>(*run.executable)
+      .Launch(run.bindings, slot, arenas_[slot]->address(), stream);
 }
 
-absl::Status Device::Launch(const hal::Transfer& transfer, uint32_t /*lane*/, CUstream stream) {
+absl::Status Device::Launch(const hal::Transfer& transfer, uint32_t /*slot*/, CUstream stream) {
   const auto& [from, to] = transfer;
   if (to.size == 0) return absl::OkStatus();
   if (OnHost(from) && OnHost(to)) {
@@ -211,7 +217,7 @@ absl::Status Device::Launch(const hal::Transfer& transfer, uint32_t /*lane*/, CU
   return CUDA_CALL(cuMemcpyAsync, AddressOf(to), AddressOf(from), to.size, stream);
 }
 
-absl::Status Device::Launch(const hal::Clear& clear, uint32_t /*lane*/, CUstream stream) {
+absl::Status Device::Launch(const hal::Clear& clear, uint32_t /*slot*/, CUstream stream) {
   if (clear.to.size == 0) return absl::OkStatus();
   return CUDA_CALL(cuMemsetD8Async, AddressOf(clear.to), clear.byte, clear.to.size, stream);
 }

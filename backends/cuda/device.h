@@ -1,10 +1,12 @@
 #pragma once
 
 #include <memory>
+#include <mutex>
 #include <vector>
 
 #include "backends/cuda/arena.h"
 #include "backends/cuda/byte_mover.h"
+#include "backends/cuda/flow_graph.h"
 #include "backends/cuda/graph_cache.h"
 #include "backends/cuda/kernel.h"
 #include "backends/cuda/lanes.h"
@@ -13,7 +15,9 @@
 #include "backends/cuda/settings.h"
 #include "backends/cuda/toolbox.h"
 #include "backends/cuda/tuner.h"
+#include "backends/hal/budget.h"
 #include "backends/hal/device.h"
+#include "backends/hal/scratch_turns.h"
 
 namespace shunter::cuda {
 
@@ -22,7 +26,7 @@ class Device final : public hal::Device {
  public:
   static absl::StatusOr<std::unique_ptr<Device>> Open(const hal::DeviceOptions& options,
                                                       Settings settings = {});
-  Device(std::unique_ptr<Context> context, Settings settings, bool plain_replay);
+  Device(std::unique_ptr<Context> context, Settings settings, const hal::DeviceOptions& options);
   ~Device() override;
 
   const hal::DeviceInfo& info() const override { return info_; }
@@ -38,6 +42,10 @@ class Device final : public hal::Device {
   absl::StatusOr<std::unique_ptr<hal::Model>> LoadModel(const hal::ModelSource& source) override;
   absl::StatusOr<std::unique_ptr<hal::Executable>> Prepare(
       hal::Plan plan, const hal::Resources& resources) override;
+  absl::StatusOr<std::unique_ptr<hal::Executable>> PrepareFlow(const hal::Flow& flow) override;
+  void Trim() override;
+  uint64_t bytes_in_use() const override { return budget_.used(); }
+  void TimeWork(bool on) override { timing_ = on; }
   hal::Ticket Issue(uint32_t lane, std::span<const hal::Ticket> waits,
                     std::span<const hal::Operation> operations) override;
   void Poll(std::vector<hal::Completion>& completions) override;
@@ -56,26 +64,32 @@ class Device final : public hal::Device {
 
   absl::StatusOr<std::unique_ptr<hal::Executable>> MakeExecutable(const hal::Plan& plan,
                                                                   const hal::Resources& resources);
-  absl::Status Launch(const hal::Run& run, uint32_t lane, CUstream stream);
-  absl::Status Launch(const hal::Transfer& transfer, uint32_t lane, CUstream stream);
-  absl::Status Launch(const hal::Clear& clear, uint32_t lane, CUstream stream);
-  static absl::Status Launch(const hal::Infer& /*infer*/, uint32_t /*lane*/, CUstream /*stream*/) {
+  absl::StatusOr<std::unique_ptr<hal::Executable>> MakeFlow(const hal::Flow& flow);
+  absl::Status Launch(const hal::Run& run, uint32_t slot, CUstream stream);
+  absl::Status Launch(const hal::Transfer& transfer, uint32_t slot, CUstream stream);
+  absl::Status Launch(const hal::Clear& clear, uint32_t slot, CUstream stream);
+  static absl::Status Launch(const hal::Infer& /*infer*/, uint32_t /*slot*/, CUstream /*stream*/) {
     return absl::InternalError("an ONNX model was not given a model lane");
   }
 
   std::unique_ptr<Context> context_;
   Settings settings_;
   bool plain_replay_;
+  bool timing_ = false;
   hal::DeviceInfo info_;
+  hal::Budget budget_;
   std::unique_ptr<Allocator> allocator_;
   std::unique_ptr<ByteMover> byte_mover_;
   KernelLoader kernel_loader_;
   std::unique_ptr<Toolbox> toolbox_;
   std::unique_ptr<Tuner> tuner_;
-  // One per compute lane, then the one that they share.
+  std::mutex flow_mutex_;
+  // Loaded for the first flow.
+  std::unique_ptr<FlowKernels> flow_kernels_;
+  // One for each slot of `scratch_`.
   std::vector<std::unique_ptr<Arena>> arenas_;
-  // Follows the latest run in the shared arena.
-  Event shared_arena_free_;
+  hal::Scratch scratch_;
+  hal::ScratchTurns turns_{scratch_};
   Lanes lanes_;
   Recorder recorder_;
   // Null unless ONNX Runtime has the CUDA provider.

@@ -95,10 +95,40 @@ absl::StatusOr<Graph> Capture(CUstream stream, const std::function<absl::Status(
   return graph;
 }
 
+absl::Status CaptureInto(CUgraph graph, CUstream stream,
+                         const std::function<absl::Status()>& launch) {
+  const CapturePermit permit(CaptureMutex());
+  RETURN_IF_ERROR(CUDA_CALL(cuStreamBeginCaptureToGraph, stream, graph, nullptr, nullptr, 0,
+                            CU_STREAM_CAPTURE_MODE_RELAXED));
+  absl::Status status = launch();
+  status.Update(CUDA_CALL(cuStreamEndCapture, stream, &graph));
+  return status;
+}
+
+absl::StatusOr<CaptureState> CaptureStateOf(CUstream stream) {
+  CaptureState state;
+  CUstreamCaptureStatus status = {};
+  const CUgraphNode* tail = nullptr;
+  const CUgraphEdgeData* edges = nullptr;
+  size_t count = 0;
+  RETURN_IF_ERROR(CUDA_CALL(cuStreamGetCaptureInfo, stream, &status, nullptr, &state.graph, &tail,
+                            &edges, &count));
+  if (status != CU_STREAM_CAPTURE_STATUS_ACTIVE) return absl::AbortedError("the capture broke off");
+  state.tail.assign(tail, tail + count);
+  return state;
+}
+
 absl::StatusOr<GraphExec> Instantiate(CUgraph graph) {
   CUgraphExec executable = nullptr;
   RETURN_IF_ERROR(CUDA_CALL(cuGraphInstantiateWithFlags, &executable, graph, 0));
   return GraphExec(executable);
+}
+
+absl::StatusOr<GraphExec> InstantiateAndUpload(CUgraph graph, CUstream stream) {
+  ASSIGN_OR_RETURN(GraphExec executable, Instantiate(graph));
+  RETURN_IF_ERROR(CUDA_CALL(cuGraphUpload, executable.get(), stream));
+  RETURN_IF_ERROR(CUDA_CALL(cuStreamSynchronize, stream));
+  return executable;
 }
 
 }  // namespace shunter::cuda

@@ -6,6 +6,7 @@
 #include <functional>
 #include <memory>
 #include <shared_mutex>
+#include <vector>
 
 #include "absl/status/statusor.h"
 #include "backends/cuda/shared_library.h"
@@ -34,6 +35,9 @@
   X(cuFuncSetAttribute)                          \
   X(cuGetErrorName)                              \
   X(cuGetErrorString)                            \
+  X(cuGraphAddNode)                              \
+  X(cuGraphConditionalHandleCreate)              \
+  X(cuGraphCreate)                               \
   X(cuGraphDestroy)                              \
   X(cuGraphExecDestroy)                          \
   X(cuGraphExecKernelNodeSetParams)              \
@@ -65,6 +69,7 @@
   X(cuMemPoolCreate)                             \
   X(cuMemPoolDestroy)                            \
   X(cuMemPoolSetAttribute)                       \
+  X(cuMemPoolTrimTo)                             \
   X(cuMemRelease)                                \
   X(cuMemSetAccess)                              \
   X(cuMemUnmap)                                  \
@@ -77,6 +82,7 @@
   X(cuOccupancyMaxActiveBlocksPerMultiprocessor) \
   X(cuOccupancyMaxActiveClusters)                \
   X(cuStreamBeginCapture)                        \
+  X(cuStreamBeginCaptureToGraph)                 \
   X(cuStreamCreateWithPriority)                  \
   X(cuStreamDestroy)                             \
   X(cuStreamEndCapture)                          \
@@ -138,6 +144,20 @@ using CapturePermit = std::shared_lock<std::shared_mutex>;
 absl::StatusOr<Graph> Capture(CUstream stream, const std::function<absl::Status()>& launch,
                               const CapturePermit& permit = CapturePermit(CaptureMutex()));
 
+// The same, added to a graph that exists.
+absl::Status CaptureInto(CUgraph graph, CUstream stream,
+                         const std::function<absl::Status()>& launch);
+
+struct CaptureState {
+  CUgraph graph = nullptr;
+  // What the next launch would depend on.
+  std::vector<CUgraphNode> tail;
+};
+
+absl::StatusOr<CaptureState> CaptureStateOf(CUstream stream);
+
 absl::StatusOr<GraphExec> Instantiate(CUgraph graph);
+// Does now, on the idle `stream`, what the first launch would otherwise do.
+absl::StatusOr<GraphExec> InstantiateAndUpload(CUgraph graph, CUstream stream);
 
 }  // namespace shunter::cuda

@@ -28,8 +28,10 @@ struct Recorder {
   TaskRunner thread;
 };
 
-// One program's graphs on one lane. A frame with no graph patches the least recently used one, or
-// else runs step by step; meanwhile another graph is recorded in the background.
+// One program's graphs for one slot of scratch. A frame with no graph patches the least recently
+// used one, or else runs step by step; meanwhile another graph is recorded in the background.
+//
+// A graph depends on nothing but its frame, so it is right for whatever memory is there now.
 class GraphCache {
  public:
   GraphCache(const Context& context, const Program& program, Recorder& recorder, size_t capacity)

@@ -41,9 +41,9 @@ absl::Status Lanes::Open() {
 }
 
 hal::Ticket Lanes::Issue(uint32_t lane, std::span<const hal::Ticket> waits,
-                         std::span<const hal::Operation> operations) {
+                         std::span<const hal::Operation> operations, uint32_t slot, bool timed) {
   Lane& chosen = lanes_[lane];
-  Job job = {.stream = chosen.stream.get(), .operations = operations};
+  Job job = {.stream = chosen.stream.get(), .operations = operations, .slot = slot};
   for (const hal::Ticket& wait : waits) {
     const Lane& other = lanes_[wait.lane];
     if (wait.lane == lane || wait.sequence <= other.retired) continue;
@@ -52,6 +52,7 @@ hal::Ticket Lanes::Issue(uint32_t lane, std::span<const hal::Ticket> waits,
   const bool relayed = ShouldRelay(!chosen.events.empty() || !job.waits.empty());
   job.end.event = chosen.events.emplace_back(relayed ? nullptr : TakeEvent()).get();
   job.end.ticket = {lane, chosen.retired + chosen.events.size()};
+  if (timed) BeginLap(job);
   if (relayed) {
     relay_->Post(job);
   } else {
@@ -69,6 +70,24 @@ Event Lanes::TakeEvent() {
   Event event = std::move(spare_events_.back());
   spare_events_.pop_back();
   return event;
+}
+
+void Lanes::BeginLap(Job& job) {
+  absl::StatusOr<Timer::Lap> lap = timer_.Begin();
+  if (!lap.ok()) return;
+  job.lap_start = lap->start.get();
+  job.lap_end = lap->end.get();
+  lanes_[job.end.ticket.lane].laps.emplace_back(job.end.ticket.sequence, *std::move(lap));
+}
+
+void Lanes::EndLap(hal::Completion& completion) {
+  Lane& lane = lanes_[completion.ticket.lane];
+  if (lane.laps.front().first != completion.ticket.sequence) return;
+  const auto times = timer_.Read(std::move(lane.laps.front().second), lane.last_lap_end);
+  lane.laps.pop_front();
+  if (!times || !completion.status.ok()) return;
+  completion.times = times;
+  lane.last_lap_end = times->second;
 }
 
 bool Lanes::ShouldRelay(bool lane_is_busy) {
@@ -98,9 +117,12 @@ absl::Status Lanes::Launch(const Job& job) {
                                     CU_STREAM_WAIT_VALUE_GEQ));
   }
   const auto& [ticket, event] = job.end;
+  const bool timed = job.lap_start != nullptr;
+  if (timed) RETURN_IF_ERROR(CUDA_CALL(cuEventRecord, job.lap_start, job.stream));
   for (const hal::Operation& operation : job.operations) {
-    RETURN_IF_ERROR(launcher_(operation, ticket.lane, job.stream));
+    RETURN_IF_ERROR(launcher_(operation, job.slot, job.stream));
   }
+  if (timed) RETURN_IF_ERROR(CUDA_CALL(cuEventRecord, job.lap_end, job.stream));
   // From here on the ticket may be returned, and its operations destroyed.
   RETURN_IF_ERROR(CUDA_CALL(cuStreamWriteValue32, job.stream, ProgressOf(ticket.lane),
                             static_cast<uint32_t>(ticket.sequence), 0));
@@ -123,6 +145,7 @@ void Lanes::Poll(std::vector<hal::Completion>& completions) {
     Lane& lane = lanes_[index];
     while (!lane.events.empty() && FirstHasEnded(index)) {
       completions.push_back({{index, ++lane.retired}, context_.health()});
+      if (!lane.laps.empty()) EndLap(completions.back());
       // Kept even after a loss, since a relayed job may still name it.
       if (lane.events.front()) spare_events_.push_back(std::move(lane.events.front()));
       lane.events.pop_front();

@@ -13,6 +13,7 @@
 #include "backends/cuda/context.h"
 #include "backends/cuda/memory.h"
 #include "backends/cuda/settings.h"
+#include "backends/cuda/timer.h"
 #include "backends/hal/device.h"
 #include "base/clock.h"
 #include "base/relay.h"
@@ -29,16 +30,21 @@ class Lanes {
  public:
   // Puts one operation on a lane's stream. Calls do not overlap, but may come from either thread.
   // Later work may already depend on it, so if it fails the device is lost.
-  using Launcher = std::function<absl::Status(const hal::Operation&, uint32_t lane, CUstream)>;
+  using Launcher = std::function<absl::Status(const hal::Operation&, uint32_t slot, CUstream)>;
 
   Lanes(Context& context, const Settings& settings, Launcher launcher)
       : context_(context), settings_(settings), launcher_(std::move(launcher)) {}
 
   absl::Status Open();
 
-  // As in hal::Device.
+  // What the lane's next Issue will return.
+  hal::Ticket next(uint32_t lane) const {
+    return {lane, lanes_[lane].retired + lanes_[lane].events.size() + 1};
+  }
+
+  // As in hal::Device. `slot` is the operations' slot of scratch.
   hal::Ticket Issue(uint32_t lane, std::span<const hal::Ticket> waits,
-                    std::span<const hal::Operation> operations);
+                    std::span<const hal::Operation> operations, uint32_t slot, bool timed);
   void Poll(std::vector<hal::Completion>& completions);
 
   // Waits for all issued work.
@@ -51,6 +57,9 @@ class Lanes {
     uint64_t retired = 0;
     // One for each later ticket; null if it was relayed, or the device was lost first.
     std::deque<Event> events;
+    // For those of them that are timed, with their sequence numbers.
+    std::deque<std::pair<uint64_t, Timer::Lap>> laps;
+    Time last_lap_end;
   };
 
   // The end of a ticket, which may have no event.
@@ -64,6 +73,10 @@ class Lanes {
     CUstream stream = nullptr;
     std::span<const hal::Operation> operations;
     absl::InlinedVector<Mark, 1> waits;
+    uint32_t slot = 0;
+    // Null unless it is timed.
+    CUevent lap_start = nullptr;
+    CUevent lap_end = nullptr;
   };
 
   // Written by the card: the low bits of the last ticket that has ended.
@@ -75,6 +88,8 @@ class Lanes {
   };
 
   Event TakeEvent();
+  void BeginLap(Job& job);
+  void EndLap(hal::Completion& completion);
   bool ShouldRelay(bool lane_is_busy);
   void Start(const Job& job);
   absl::Status Launch(const Job& job);
@@ -91,6 +106,7 @@ class Lanes {
   const std::unique_ptr<Page> page_ = std::make_unique<Page>();
   std::unique_ptr<Memory> pinned_page_;
   Time next_look_;
+  Timer timer_;
 
   // Rises while tickets come close together and find their lanes busy, and otherwise falls. So one
   // call at a time never pays for the handover.

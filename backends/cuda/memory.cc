@@ -8,6 +8,8 @@ namespace {
 
 // Freed memory beyond this goes back to the driver at once.
 constexpr uint64_t kPoolKeeps = uint64_t{64} << 20;
+// The pool hands out multiples of this.
+constexpr uint64_t kPoolUnit = 512;
 
 class PooledMemory final : public Memory {
  public:
@@ -79,16 +81,26 @@ absl::StatusOr<std::unique_ptr<Memory>> Allocator::Allocate(uint64_t size) {
   return memory;
 }
 
-absl::StatusOr<std::unique_ptr<Memory>> Allocator::AllocateZeroed(uint64_t size) {
+absl::StatusOr<std::unique_ptr<Memory>> Allocator::Allocate(uint64_t size, hal::Budget& budget) {
+  if (size > context_.card().memory_bytes) return OutOfMemory(size);
+  ASSIGN_OR_RETURN(hal::Budget::Charge charge, budget.Take(RoundUp(size, kPoolUnit)));
   ASSIGN_OR_RETURN(std::unique_ptr<Memory> memory, Allocate(size));
+  memory->Carry(std::move(charge));
+  return memory;
+}
+
+absl::StatusOr<std::unique_ptr<Memory>> Allocator::AllocateZeroed(uint64_t size,
+                                                                  hal::Budget& budget) {
+  ASSIGN_OR_RETURN(std::unique_ptr<Memory> memory, Allocate(size, budget));
   if (size == 0) return memory;
   RETURN_IF_ERROR(CUDA_CALL(cuMemsetD8Async, memory->address(), 0, size, stream_.get()));
   RETURN_IF_ERROR(CUDA_CALL(cuStreamSynchronize, stream_.get()));
   return memory;
 }
 
-absl::StatusOr<std::unique_ptr<Memory>> Allocator::AllocateCopy(std::span<const std::byte> bytes) {
-  ASSIGN_OR_RETURN(std::unique_ptr<Memory> memory, Allocate(bytes.size()));
+absl::StatusOr<std::unique_ptr<Memory>> Allocator::AllocateCopy(std::span<const std::byte> bytes,
+                                                                hal::Budget& budget) {
+  ASSIGN_OR_RETURN(std::unique_ptr<Memory> memory, Allocate(bytes.size(), budget));
   if (bytes.empty()) return memory;
   RETURN_IF_ERROR(CUDA_CALL(cuMemcpyHtoDAsync, memory->address(), bytes.data(), bytes.size(),
                             upload_stream_.get()));

@@ -7,6 +7,7 @@
 #include <span>
 
 #include "backends/cuda/context.h"
+#include "backends/hal/budget.h"
 #include "backends/hal/memory.h"
 
 namespace shunter::cuda {
@@ -23,6 +24,9 @@ class Memory : public hal::Memory {
   // What the host's own code uses, if it is on the host.
   virtual std::byte* host_address() const { return nullptr; }
 
+  // Holds it until the memory has been freed.
+  void Carry(hal::Budget::Charge charge) { charge_ = std::move(charge); }
+
  protected:
   Memory(CUdeviceptr address, uint64_t size, bool on_host)
       : address_(address), size_(size), on_host_(on_host) {}
@@ -31,6 +35,7 @@ class Memory : public hal::Memory {
   CUdeviceptr address_;
   uint64_t size_;
   bool on_host_;
+  hal::Budget::Charge charge_;
 };
 
 inline CUdeviceptr AddressOf(const hal::Span& span) {
@@ -45,15 +50,21 @@ class Allocator {
   static absl::StatusOr<std::unique_ptr<Allocator>> Create(const Context& context);
   explicit Allocator(const Context& context) : context_(context) {}
 
-  absl::StatusOr<std::unique_ptr<Memory>> AllocateZeroed(uint64_t size);
-  absl::StatusOr<std::unique_ptr<Memory>> AllocateCopy(std::span<const std::byte> bytes);
-  // With arbitrary contents.
+  absl::StatusOr<std::unique_ptr<Memory>> AllocateZeroed(uint64_t size, hal::Budget& budget);
+  absl::StatusOr<std::unique_ptr<Memory>> AllocateCopy(std::span<const std::byte> bytes,
+                                                       hal::Budget& budget);
+  // For the backend's own needs, so outside the budget. With arbitrary contents.
   absl::StatusOr<std::unique_ptr<Memory>> Allocate(uint64_t size);
+
+  // Gives the driver what the pool keeps for reuse.
+  void Trim() { Cu().cuMemPoolTrimTo(pool_.get(), 0); }
 
   // For zeroing.
   CUstream stream() const { return stream_.get(); }
 
  private:
+  absl::StatusOr<std::unique_ptr<Memory>> Allocate(uint64_t size, hal::Budget& budget);
+
   const Context& context_;
   std::unique_ptr<CUmemPoolHandle_st, DriverDeleter<&Driver::cuMemPoolDestroy>> pool_;
   Stream stream_;

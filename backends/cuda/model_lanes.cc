@@ -92,15 +92,17 @@ absl::StatusOr<std::unique_ptr<hal::Model>> ModelLanes::Load(const hal::ModelSou
   return model;
 }
 
-hal::Ticket ModelLanes::Issue(uint32_t lane, std::span<const hal::Operation> operations) {
+hal::Ticket ModelLanes::Issue(uint32_t lane, std::span<const hal::Operation> operations,
+                              bool timed) {
   Lane& chosen = lanes_[lane - first_lane_];
   const hal::Ticket ticket = {lane, ++chosen.issued};
-  chosen.thread.Post([this, ticket, operations] { Run(ticket, operations); });
+  chosen.thread.Post([this, ticket, operations, timed] { Run(ticket, operations, timed); });
   return ticket;
 }
 
-void ModelLanes::Run(hal::Ticket ticket, std::span<const hal::Operation> operations) {
+void ModelLanes::Run(hal::Ticket ticket, std::span<const hal::Operation> operations, bool timed) {
   context_.Bind();
+  const Time start = timed ? Clock::now() : Time();
   absl::Status status;
   for (const hal::Operation& operation : operations) {
     const auto& infer = std::get<hal::Infer>(operation);
@@ -109,6 +111,7 @@ void ModelLanes::Run(hal::Ticket ticket, std::span<const hal::Operation> operati
   if (!status.ok()) context_.Probe();
   std::unique_lock lock(mutex_);
   completions_.push_back({ticket, context_.lost() ? context_.health() : status});
+  if (timed) completions_.back().times = {start, Clock::now()};
   has_completions_ = true;
   lock.unlock();
   wake_();

@@ -26,7 +26,7 @@ class ModelLanes {
 
   // As in hal::Device.
   absl::StatusOr<std::unique_ptr<hal::Model>> Load(const hal::ModelSource& source);
-  hal::Ticket Issue(uint32_t lane, std::span<const hal::Operation> operations);
+  hal::Ticket Issue(uint32_t lane, std::span<const hal::Operation> operations, bool timed);
   void Poll(std::vector<hal::Completion>& completions);
 
  private:
@@ -36,7 +36,7 @@ class ModelLanes {
   };
 
   absl::StatusOr<const onnx::Runtime*> OpenRuntime();
-  void Run(hal::Ticket ticket, std::span<const hal::Operation> operations);
+  void Run(hal::Ticket ticket, std::span<const hal::Operation> operations, bool timed);
 
   Context& context_;
   const uint32_t first_lane_;

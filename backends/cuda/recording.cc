@@ -13,25 +13,6 @@ constexpr int64_t kMostPatchedSteps = 64;
 
 using Nodes = std::vector<CUgraphNode>;
 
-struct CaptureState {
-  CUgraph graph = nullptr;
-  // What the next launch would depend on.
-  Nodes tail;
-};
-
-absl::StatusOr<CaptureState> StateOf(CUstream stream) {
-  CaptureState state;
-  CUstreamCaptureStatus status = {};
-  const CUgraphNode* tail = nullptr;
-  const CUgraphEdgeData* edges = nullptr;
-  size_t count = 0;
-  RETURN_IF_ERROR(CUDA_CALL(cuStreamGetCaptureInfo, stream, &status, nullptr, &state.graph, &tail,
-                            &edges, &count));
-  if (status != CU_STREAM_CAPTURE_STATUS_ACTIVE) return absl::AbortedError("the capture broke off");
-  state.tail.assign(tail, tail + count);
-  return state;
-}
-
 absl::StatusOr<Nodes> NodesOf(CUgraph graph) {
   size_t count = 0;
   RETURN_IF_ERROR(CUDA_CALL(cuGraphGetNodes, graph, nullptr, &count));
@@ -43,7 +24,7 @@ absl::StatusOr<Nodes> NodesOf(CUgraph graph) {
 // Launches a step into a capture, and gives the nodes that it added.
 absl::StatusOr<Nodes> CaptureNodes(const Program& program, const Step& step, const Frame& frame,
                                    const Target& target) {
-  ASSIGN_OR_RETURN(const CaptureState state, StateOf(target.stream));
+  ASSIGN_OR_RETURN(const CaptureState state, CaptureStateOf(target.stream));
   ASSIGN_OR_RETURN(const Nodes before, NodesOf(state.graph));
   RETURN_IF_ERROR(program.Launch(step, frame, target));
   ASSIGN_OR_RETURN(Nodes nodes, NodesOf(state.graph));
@@ -69,28 +50,11 @@ absl::Status CopyArguments(CUgraphNode from, CUgraphNode to, CUgraphExec executa
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Recording>> Recording::Record(const Program& program,
-                                                             const Frame& frame, CUstream stream) {
-  auto recording = std::make_unique<Recording>(program, frame);
-  ASSIGN_OR_RETURN(recording->graph_,
-                   Capture(stream, [&] { return recording->CaptureSteps(stream); }));
-  ASSIGN_OR_RETURN(recording->executable_, Instantiate(recording->graph_.get()));
-  // Otherwise the first launch would do this, on the scheduler thread.
-  RETURN_IF_ERROR(CUDA_CALL(cuGraphUpload, recording->executable_.get(), stream));
-  RETURN_IF_ERROR(CUDA_CALL(cuStreamSynchronize, stream));
-  return recording;
-}
-
 // Branches need no streams of their own: each step's dependencies are set just before it.
-absl::Status Recording::CaptureSteps(CUstream stream) {
-  const auto is_bound = [&](const Step& step) {
-    return std::ranges::any_of(
-        step.operands, [&](const Location& operand) { return operand.base < frame_.size() - 1; });
-  };
-  patchable_ = std::ranges::count_if(program_.steps, is_bound) <= kMostPatchedSteps;
-  const Target target = {stream, Purpose::kRecord};
+absl::Status CaptureBranches(const Program& program, CUstream stream,
+                             const std::function<absl::Status(const Step&)>& launch) {
   std::vector<Nodes> tails;
-  for (const Step& step : program_.steps) {
+  for (const Step& step : program.steps) {
     Nodes after;
     for (uint32_t earlier : step.placement.after) {
       after.insert(after.end(), tails[earlier].begin(), tails[earlier].end());
@@ -99,24 +63,43 @@ absl::Status Recording::CaptureSteps(CUstream stream) {
       RETURN_IF_ERROR(CUDA_CALL(cuStreamUpdateCaptureDependencies, stream, after.data(), nullptr,
                                 after.size(), CU_STREAM_SET_CAPTURE_DEPENDENCIES));
     }
-    if (patchable_ && is_bound(step)) {
-      ASSIGN_OR_RETURN(Nodes nodes, CaptureNodes(program_, step, frame_, target));
-      patchable_ = std::ranges::all_of(nodes, IsKernel);
-      bound_steps_.push_back({&step, std::move(nodes)});
-    } else {
-      RETURN_IF_ERROR(program_.Launch(step, frame_, target));
-    }
-    ASSIGN_OR_RETURN(CaptureState state, StateOf(stream));
+    RETURN_IF_ERROR(launch(step));
+    ASSIGN_OR_RETURN(CaptureState state, CaptureStateOf(stream));
     tails.push_back(std::move(state.tail));
   }
   // A capture may end only once every branch has joined its stream.
-  for (const Step& step : program_.steps) {
+  for (const Step& step : program.steps) {
     for (uint32_t earlier : step.placement.after) tails[earlier].clear();
   }
   Nodes ends;
   for (const Nodes& tail : tails) ends.insert(ends.end(), tail.begin(), tail.end());
   return CUDA_CALL(cuStreamUpdateCaptureDependencies, stream, ends.data(), nullptr, ends.size(),
                    CU_STREAM_SET_CAPTURE_DEPENDENCIES);
+}
+
+absl::StatusOr<std::unique_ptr<Recording>> Recording::Record(const Program& program,
+                                                             const Frame& frame, CUstream stream) {
+  auto recording = std::make_unique<Recording>(program, frame);
+  ASSIGN_OR_RETURN(recording->graph_,
+                   Capture(stream, [&] { return recording->CaptureSteps(stream); }));
+  ASSIGN_OR_RETURN(recording->executable_, InstantiateAndUpload(recording->graph_.get(), stream));
+  return recording;
+}
+
+absl::Status Recording::CaptureSteps(CUstream stream) {
+  const auto is_bound = [&](const Step& step) {
+    return std::ranges::any_of(
+        step.operands, [&](const Location& operand) { return operand.base < frame_.size() - 1; });
+  };
+  patchable_ = std::ranges::count_if(program_.steps, is_bound) <= kMostPatchedSteps;
+  const Target target = {stream, Purpose::kRecord};
+  return CaptureBranches(program_, stream, [&](const Step& step) -> absl::Status {
+    if (!patchable_ || !is_bound(step)) return program_.Launch(step, frame_, target);
+    ASSIGN_OR_RETURN(Nodes nodes, CaptureNodes(program_, step, frame_, target));
+    patchable_ = std::ranges::all_of(nodes, IsKernel);
+    bound_steps_.push_back({&step, std::move(nodes)});
+    return absl::OkStatus();
+  });
 }
 
 absl::Status Recording::Patch(const Frame& frame, CUstream stream, const CapturePermit& permit) {

@@ -1,11 +1,17 @@
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <vector>
 
 #include "backends/cuda/program.h"
 
 namespace shunter::cuda {
+
+// Puts a program's steps, each by way of `launch`, on their branches of a capture that is still
+// empty. Whatever is captured next follows them all.
+absl::Status CaptureBranches(const Program& program, CUstream stream,
+                             const std::function<absl::Status(const Step&)>& launch);
 
 // A program as a CUDA graph, for one frame at a time. One thread uses it at a time.
 class Recording {

@@ -4,6 +4,7 @@
 #include <cstdint>
 
 #include "backends/cuda/branches.h"
+#include "backends/hal/scratch.h"
 
 namespace shunter::cuda {
 
@@ -12,15 +13,16 @@ struct Settings {
   uint32_t compute_lanes = 4;
   // Where ONNX Runtime has the CUDA provider.
   uint32_t model_lanes = 4;
-  // Per executable and lane.
+  // Per executable and slot of scratch.
   size_t most_graphs = 128;
   // Plans of up to this many commands, with no library call, are launched without a graph.
   size_t most_direct_steps = 2;
   // Launches move to a second thread after this many tickets in quick succession.
   uint32_t streak_for_relay = 8;
   uint32_t most_branches = kMostBranches;
-  // Plans that need more scratch share one block and take turns, instead of having one per lane.
+  // As in hal::Scratch::Limits.
   uint64_t most_lane_scratch = uint64_t{1} << 30;
+  Duration scratch_rest = hal::Scratch::Limits().rest;
 };
 
 }  // namespace shunter::cuda

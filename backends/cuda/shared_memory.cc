@@ -76,20 +76,22 @@ absl::StatusOr<std::unique_ptr<Memory>> Map(const Context& context,
 
 }  // namespace
 
-absl::StatusOr<hal::SharedMemory> AllocateShared(const Context& context, CUstream stream,
-                                                 uint64_t size) {
+absl::StatusOr<hal::SharedMemory> AllocateShared(const Context& context, hal::Budget& budget,
+                                                 CUstream stream, uint64_t size) {
   hal::SharedMemory shared = {.kind = hal::FdKind::kCuda};
   if (size == 0) {
     shared.memory = std::make_unique<MappedMemory>(context, 0, 0, 0);
     return shared;
   }
   ASSIGN_OR_RETURN(shared.mapped_size, MappedSize(context.card(), size));
+  ASSIGN_OR_RETURN(hal::Budget::Charge charge, budget.Take(shared.mapped_size));
   const CUmemAllocationProp properties = PropertiesFor(context.card());
   CUmemGenericAllocationHandle handle = 0;
   const absl::Status created = CUDA_CALL(cuMemCreate, &handle, shared.mapped_size, &properties, 0);
   if (!created.ok()) return absl::IsResourceExhausted(created) ? OutOfMemory(size) : created;
   const absl::Cleanup release = [handle] { Cu().cuMemRelease(handle); };
   ASSIGN_OR_RETURN(std::unique_ptr<Memory> memory, Map(context, handle, size, shared.mapped_size));
+  memory->Carry(std::move(charge));
   // All of it, since all of it can be mapped.
   RETURN_IF_ERROR(CUDA_CALL(cuMemsetD8Async, memory->address(), 0, shared.mapped_size, stream));
   RETURN_IF_ERROR(CUDA_CALL(cuStreamSynchronize, stream));

@@ -9,8 +9,8 @@
 namespace shunter::cuda {
 
 // An allocation of its own, since an fd exposes all of one. `stream` zeroes it.
-absl::StatusOr<hal::SharedMemory> AllocateShared(const Context& context, CUstream stream,
-                                                 uint64_t size);
+absl::StatusOr<hal::SharedMemory> AllocateShared(const Context& context, hal::Budget& budget,
+                                                 CUstream stream, uint64_t size);
 
 // The first `size` bytes of an allocation on this card that another process has exported.
 absl::StatusOr<hal::SharedMemory> ImportShared(const Context& context, hal::FdKind kind, int fd,

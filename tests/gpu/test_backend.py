@@ -39,7 +39,7 @@ def run_suite(suite, *wrapper, env=None):
     return output
 
 
-@pytest.mark.parametrize("suite", ["Device", "Refusal", "FaultDeathTest", *CALLS])
+@pytest.mark.parametrize("suite", ["Device", "Flow", "Refusal", "FaultDeathTest", *CALLS])
 def test_backend(suite):
     run_suite(suite)
 

@@ -12,6 +12,7 @@ namespace {
 // Shared by all tests, so that each kernel is compiled once.
 struct Bench {
   std::unique_ptr<Context> context = Context::Open(0).value();
+  hal::Budget budget{0};
   std::unique_ptr<Allocator> allocator = Allocator::Create(*context).value();
   Stream stream = CreateStream().value();
   Card card = context->card();
@@ -70,7 +71,7 @@ absl::StatusOr<HostTensor> Run(Bench& bench, const Trial& trial, const Operator&
   for (size_t slot = 0; slot < kSlots; ++slot) {
     const std::optional<HostTensor>& tensor = trial.operands[slot];
     if (!tensor) continue;
-    ASSIGN_OR_RETURN(memories[slot], bench.allocator->AllocateCopy(tensor->bytes));
+    ASSIGN_OR_RETURN(memories[slot], bench.allocator->AllocateCopy(tensor->bytes, bench.budget));
     addresses[slot] = memories[slot]->address() + tensor->view.range.offset;
   }
   if (trial.in_place) addresses[kExtra] = addresses[kOut];

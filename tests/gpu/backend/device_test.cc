@@ -1,137 +1,18 @@
 // The device as a worker uses it: memory, kernels, graphs, lanes and faults.
 
-#include "backends/cuda/device.h"
-
 #include <filesystem>
 #include <fstream>
+#include <thread>
 
+#include "tests/gpu/backend/rig.h"
 #include "tests/support/scratch_directory.h"
 #include "tests/support/status_matchers.h"
 
-namespace shunter::cuda {
+namespace shunter::cuda::rig {
 namespace {
 
 using test::Fails;
-using Space = hal::Range::Space;
 using enum absl::StatusCode;
-
-constexpr uint32_t kWords = 64;
-constexpr uint64_t kBytes = kWords * sizeof(uint32_t);
-
-// `add` sets to[thread] to from[thread] + amount.
-constexpr std::string_view kPtx = R"(
-.version 7.0
-.target sm_75
-.address_size 64
-.visible .entry add(.param .u64 from, .param .u64 to, .param .u32 amount) {
-  .reg .b32 thread, value, step;
-  .reg .b64 source, target;
-  ld.param.u64 source, [from];
-  ld.param.u64 target, [to];
-  ld.param.u32 step, [amount];
-  mov.u32 thread, %tid.x;
-  mad.wide.u32 source, thread, 4, source;
-  mad.wide.u32 target, thread, 4, target;
-  ld.global.u32 value, [source];
-  add.u32 value, value, step;
-  st.global.u32 [target], value;
-  ret;
-}
-.visible .entry fault() { trap; }
-)";
-
-hal::KernelSource SourceOf(const std::string& symbol) {
-  return {symbol,
-          {{.format = hal::KernelCode::Format::kPtx,
-            .architecture = "sm_75",
-            .bytes = std::as_bytes(std::span(kPtx)),
-            .symbol = symbol,
-            .block = {kWords, 1, 1}}}};
-}
-
-hal::Range Binding(uint32_t index) { return {Space::kBinding, index, 0, kBytes}; }
-hal::Range Scratch(uint64_t offset) { return {Space::kScratch, 0, offset, kBytes}; }
-
-hal::Command Add(hal::Range from, hal::Range to, int32_t amount, std::vector<uint32_t> after = {}) {
-  return {"add",
-          hal::Dispatch{
-              .arguments = {hal::BufferArgument{from}, hal::BufferArgument{to, true}, amount}},
-          std::move(after)};
-}
-
-hal::Plan PlanOf(std::vector<hal::Command> commands, uint64_t scratch_size = 0) {
-  return {"m/e", {{kBytes, 16}, {kBytes, 16, true}}, scratch_size, std::move(commands)};
-}
-
-// Binding 1 becomes binding 0 plus `length`, by way of scratch.
-hal::Plan Chain(uint32_t length) {
-  std::vector<hal::Command> commands = {Add(Binding(0), Scratch(0), 1)};
-  for (uint32_t step = 1; step < length; ++step) {
-    commands.push_back(Add(Scratch(0), step + 1 < length ? Scratch(0) : Binding(1), 1, {step - 1}));
-  }
-  return PlanOf(std::move(commands), kBytes);
-}
-
-// Drives a device as a worker would, and owns what the device makes.
-class Rig {
- public:
-  explicit Rig(const Settings& settings = {}, const hal::DeviceOptions& options = {})
-      : device_(Device::Open(options, settings).value()),
-        host_(device_->ImportHost(std::as_writable_bytes(std::span(page_))).value()),
-        add_(device_->LoadKernel(SourceOf("add")).value()) {
-    // Keeps the card's context from one test to the next, since making it can take seconds.
-    [[maybe_unused]] static const Context* const kept = Context::Open(0).value().release();
-  }
-
-  Device& device() { return *device_; }
-
-  hal::Span Buffer(uint64_t size = kBytes) {
-    return {memories_.emplace_back(device_->Allocate(size).value()).get(), 0, size};
-  }
-
-  absl::StatusOr<hal::Executable*> Prepare(hal::Plan plan, const hal::Kernel* kernel = nullptr) {
-    ASSIGN_OR_RETURN(
-        auto executable,
-        device_->Prepare(std::move(plan), {{kernel != nullptr ? kernel : add_.get()}}));
-    return executables_.emplace_back(std::move(executable)).get();
-  }
-
-  hal::Ticket Issue(uint32_t lane, const hal::Operation& operation,
-                    const std::vector<hal::Ticket>& waits = {}) {
-    ++pending_;
-    return device_->Issue(lane, waits, {&issued_.emplace_back(operation), 1});
-  }
-
-  // Waits for all issued work, and gives its first failure.
-  absl::Status Finish() {
-    std::vector<hal::Completion> completions;
-    while (completions.size() < pending_) device_->Poll(completions);
-    pending_ = 0;
-    absl::Status status;
-    for (const hal::Completion& completion : completions) status.Update(completion.status);
-    return status;
-  }
-
-  std::vector<uint32_t> Read(const hal::Span& span) {
-    EXPECT_OK(Finish());
-    Issue(device_->info().capabilities.compute_lanes,
-          hal::Transfer{span, {host_.get(), 0, span.size}});
-    EXPECT_OK(Finish());
-    return {page_.begin(), page_.begin() + span.size / sizeof(uint32_t)};
-  }
-
- private:
-  alignas(4096) std::array<uint32_t, 1024> page_ = {};
-  std::unique_ptr<Device> device_;
-  std::unique_ptr<hal::Memory> host_;
-  std::unique_ptr<hal::Kernel> add_;
-  std::vector<std::unique_ptr<hal::Memory>> memories_;
-  std::vector<std::unique_ptr<hal::Executable>> executables_;
-  std::deque<hal::Operation> issued_;
-  size_t pending_ = 0;
-};
-
-std::vector<uint32_t> All(uint32_t value) { return std::vector(kWords, value); }
 
 TEST(Device, NewMemoryIsZeroedEvenWhenReused) {
   Rig rig;
@@ -214,7 +95,7 @@ TEST(Device, ParallelBranchesAllFinish) {
   }
 }
 
-// With scratch of their own, and taking turns in one block.
+// With scratch of their own as it comes, and taking turns in one block for ever.
 TEST(Device, LanesKeepTheirScratchApartAndHonourWaits) {
   for (const uint64_t most_lane_scratch : {kBytes, uint64_t{0}}) {
     Rig rig({.most_lane_scratch = most_lane_scratch});
@@ -228,6 +109,78 @@ TEST(Device, LanesKeepTheirScratchApartAndHonourWaits) {
     rig.Issue(3, hal::Run{chain, {buffers[3], buffers[5]}}, {second});
     EXPECT_EQ(rig.Read(buffers[4]), All(400));
     EXPECT_EQ(rig.Read(buffers[5]), All(0x01010101 + 400));
+  }
+}
+
+TEST(Device, GraphsStayRightWhileScratchComesAndGoes) {
+  Rig rig({.scratch_rest = {}});
+  ASSERT_OK_AND_ASSIGN(hal::Executable * chain, rig.Prepare(Chain(100)));
+  const uint64_t one_block = rig.device().bytes_in_use();
+  std::array<hal::Span, 8> buffers;
+  for (hal::Span& buffer : buffers) buffer = rig.Buffer();
+  const uint64_t least = rig.device().bytes_in_use();
+  const auto overlap = [&] {
+    for (uint32_t lane = 0; lane < 4; ++lane) {
+      rig.Issue(lane, hal::Clear{buffers[lane], static_cast<uint8_t>(lane)});
+      rig.Issue(lane, hal::Run{chain, {buffers[lane], buffers[4 + lane]}});
+    }
+    for (uint32_t lane = 0; lane < 4; ++lane) {
+      EXPECT_EQ(rig.Read(buffers[4 + lane]), All(lane * 0x01010101 + 100));
+      rig.Issue(0, hal::Clear{buffers[4 + lane]});
+    }
+    EXPECT_OK(rig.Finish());
+  };
+  for (int round = 0; round < 3; ++round) {
+    while (rig.device().bytes_in_use() < least + 3 * one_block) overlap();
+    for (const uint64_t cached = rig.device().replay_counts().cached;
+         rig.device().replay_counts().cached < cached + 40;) {
+      overlap();
+    }
+    rig.device().Trim();
+    EXPECT_EQ(rig.device().bytes_in_use(), least);
+  }
+  std::atomic<bool> trimmed = false;
+  const std::jthread trimmer([&] {
+    for (int round = 0; round < 200; ++round) rig.device().Trim();
+    trimmed = true;
+  });
+  while (!trimmed) overlap();
+}
+
+TEST(Device, AGraphServesNewMemoryAtAnOldAddress) {
+  Rig rig;
+  ASSERT_OK_AND_ASSIGN(hal::Executable * chain, rig.Prepare(Chain(50)));
+  for (uint8_t byte = 0; rig.device().replay_counts().cached < 10; byte = (byte + 1) % 100) {
+    ASSERT_OK_AND_ASSIGN(const auto memory, rig.device().Allocate(2 * kBytes));
+    const hal::Span in = {memory.get(), 0, kBytes};
+    const hal::Span out = {memory.get(), kBytes, kBytes};
+    rig.Issue(0, hal::Clear{in, byte});
+    rig.Issue(0, hal::Run{chain, {in, out}});
+    ASSERT_EQ(rig.Read(out), All(byte * 0x01010101 + 50));
+  }
+}
+
+TEST(Device, TimedWorkIsInOrderAcrossLanes) {
+  for (const uint32_t streak : {0, 1000}) {
+    Rig rig({.streak_for_relay = streak});
+    ASSERT_OK_AND_ASSIGN(hal::Executable * chain, rig.Prepare(Chain(200)));
+    const hal::Run run = {chain, {rig.Buffer(), rig.Buffer()}};
+    rig.device().TimeWork(true);
+    std::vector<Time> times = {Clock::now()};
+    rig.Issue(1, run, {rig.Issue(0, run)});
+    rig.device().TimeWork(false);
+    rig.Issue(2, run);
+    ASSERT_OK(rig.Finish());
+    std::vector<hal::Completion> completions = rig.completions();
+    std::ranges::sort(completions, {}, [](const auto& ended) { return ended.ticket.lane; });
+    for (const hal::Completion& ended : completions) {
+      ASSERT_EQ(ended.times.has_value(), ended.ticket.lane < 2);
+      if (!ended.times) continue;
+      EXPECT_LT(ended.times->first, ended.times->second);
+      times.insert(times.end(), {ended.times->first, ended.times->second});
+    }
+    times.push_back(Clock::now());
+    EXPECT_TRUE(std::ranges::is_sorted(times));
   }
 }
 
@@ -339,4 +292,4 @@ TEST(FaultDeathTest, FaultFailsAllIssuedWorkAndTheDevice) {
 }
 
 }  // namespace
-}  // namespace shunter::cuda
+}  // namespace shunter::cuda::rig

@@ -5,13 +5,19 @@
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <chrono>
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
 #include <map>
+#include <memory>
 #include <mutex>
 
 #include "tests/support/stand_in/address.h"
+
+struct CUevent_st {
+  std::chrono::steady_clock::time_point recorded;
+};
 
 namespace {
 
@@ -89,8 +95,20 @@ CUresult cuStreamWriteValue32(CUstream, CUdeviceptr address, cuuint32_t value, u
   __atomic_store_n(reinterpret_cast<cuuint32_t*>(BytesAt(address)), value, __ATOMIC_RELEASE);
   return CUDA_SUCCESS;
 }
-CUresult cuEventCreate(CUevent* event, unsigned) { return GiveHandle(event); }
-CUresult cuEventRecord(CUevent, CUstream) { return CUDA_SUCCESS; }
+CUresult cuEventCreate(CUevent* event, unsigned) {
+  return Give(event, std::make_unique<CUevent_st>().release());
+}
+CUresult cuEventDestroy(CUevent event) {
+  const std::unique_ptr<CUevent_st> owned(event);
+  return CUDA_SUCCESS;
+}
+CUresult cuEventRecord(CUevent event, CUstream) {
+  return Give(&event->recorded, std::chrono::steady_clock::now());
+}
+CUresult cuEventElapsedTime(float* milliseconds, CUevent from, CUevent to) {
+  return Give(milliseconds,
+              std::chrono::duration<float, std::milli>(to->recorded - from->recorded).count());
+}
 
 // A worker loads a kernel of its own as it starts.
 CUresult cuModuleLoadDataEx(CUmodule* module, const void*, unsigned, CUjit_option*, void**) {
@@ -201,6 +219,10 @@ CUresult cuMemHostGetDevicePointer(CUdeviceptr* address, void* bytes, unsigned) 
 CUresult cuMemcpy(CUdeviceptr to, CUdeviceptr from, size_t size) { return Copy(to, from, size); }
 CUresult cuMemcpyAsync(CUdeviceptr to, CUdeviceptr from, size_t size, CUstream) {
   return Copy(to, from, size);
+}
+CUresult cuMemcpyHtoDAsync(CUdeviceptr to, const void* from, size_t size, CUstream) {
+  std::memcpy(BytesAt(to), from, size);
+  return CUDA_SUCCESS;
 }
 CUresult cuMemsetD8Async(CUdeviceptr address, unsigned char byte, size_t size, CUstream) {
   std::memset(BytesAt(address), byte, size);

@@ -3,3 +3,5 @@ shunter_test(cuda unit shunter_hal)
 foreach(part branches choice_cache kernel_forms)
   target_sources(cuda_test PRIVATE ${PROJECT_SOURCE_DIR}/backends/cuda/${part}.cc)
 endforeach()
+
+add_subdirectory(device)
