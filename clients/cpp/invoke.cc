@@ -84,6 +84,10 @@ std::optional<absl::StatusOr<std::vector<Tensor>>> DirectCalls::Invoke(
       placement->BindStates(connection, invocation, resolved, device, patience);
   if (!bound.ok()) return decline(bound);
 
+  // It must not overtake the sequence's calls that a CUDA stream has yet to reach.
+  if (placement->queue != 0) {
+    RETURN_IF_ERROR(connection_.deferrals().Wait(placement->queue, patience));
+  }
   absl::Status status;
   if (link.ok()) {
     auto block = TakeBlock(device, placement->block_size, patience);

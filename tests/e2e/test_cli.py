@@ -183,3 +183,29 @@ def test_compile_hands_its_arguments_to_python(cli, tmp_path):
     path = {"PATH": f"{tmp_path}:{os.environ['PATH']}"}
     printed = cli("compile", "my model.pt2", "--help", status=3, env=path)
     assert printed == "[-m][shunter.compile][my model.pt2][--help]"
+
+
+def test_run_hides_state_and_cuts_outputs_to_their_lengths(cli, host_module, tmp_path):
+    np.save(tmp_path / "x.npy", np.ones((3, 2), np.float32))
+    np.save(tmp_path / "wanted.npy", np.int32(2))
+    inputs = ["--input", "x=x.npy", "--input", "wanted=wanted.npy"]
+    cli("run", host_module, "--entry", "first", *inputs, "--output-dir", "out")
+    assert sorted(os.listdir(tmp_path / "out")) == ["count.npy", "y.npy"]
+    assert np.load(tmp_path / "out/y.npy").tolist() == [[1, 1]] * 2
+
+
+def test_trace_replaces_its_file_with_json(cli, tmp_path):
+    (tmp_path / "trace.json").write_text("?" * 100_000)
+    assert "recording for 0.01 s" in cli("trace", "--seconds", "0.01", "-o", "trace.json")
+    assert "traceEvents" in json.loads((tmp_path / "trace.json").read_text())
+
+
+def test_trace_checks_its_path_first_and_spoils_no_file(cli, tmp_path):
+    for path in ("absent/trace.json", "."):
+        printed = cli("trace", "-o", path, status=1)
+        assert f'cannot open "{path}"' in printed and "recording" not in printed
+    (tmp_path / "old").write_text("kept")
+    for seconds in ("0", "nan", "999999"):
+        for path in ("old", "new"):
+            cli("trace", "--seconds", seconds, "-o", path, status=1)
+    assert os.listdir(tmp_path) == ["old"] and (tmp_path / "old").read_text() == "kept"

@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import shunter
 
+from tests.support.daemon import Daemon
 from tests.support.errors import fails
 
 X = np.arange(4, dtype=np.float32)
@@ -203,3 +204,118 @@ print([name for name in ("torch", "shunter.compile") if name in sys.modules])
 def test_a_bare_program_needs_no_extras_and_may_exit_without_closing(shared_daemon, sample_module):
     result = run_python(CARELESS, shared_daemon.address, sample_module)
     assert (result.stdout, result.stderr) == ("[]\n", "")
+
+
+@pytest.fixture(params=["local", "grpc"])
+def either(request, shared_daemon, monkeypatch):
+    monkeypatch.setenv("SHUNTER_TRANSPORT", request.param)
+    with shunter.connect(shared_daemon.address) as client:
+        assert client.local == (request.param == "local")
+        yield client
+
+
+def test_state_is_hidden_and_starts_afresh_without_a_sequence(either, host_module):
+    swap = either.load(host_module).using(entry="swap")
+    assert [(each.name, each.state) for each in swap.signature.outputs] == [
+        ("kept", True),
+        ("y", False),
+    ]
+    assert [swap(X).tolist() for _ in range(2)] == [[0] * 4] * 2
+
+
+def test_each_sequence_keeps_its_own_state_across_entry_points(either, host_module):
+    swap = either.load(host_module).using(entry="swap")
+    with swap.sequence() as first, swap.sequence() as second:
+        assert not first(X).any() and not second(2 * X).any()
+        with fails("INVALID_ARGUMENT", '"x"'):
+            first(X[:3])
+        np.testing.assert_array_equal(first.using(entry="identity")(X[:2]), X[:2])
+        np.testing.assert_array_equal(first(3 * X), X)
+        peek = second.using(entry="peek")
+        np.testing.assert_array_equal(peek(), 2 * X)
+    with fails("FAILED_PRECONDITION", "sequence has ended"):
+        peek()
+
+
+def test_a_sequences_calls_run_one_at_a_time(either, host_module):
+    with either.load(host_module).using(entry="swap").sequence() as swap:
+        with ThreadPoolExecutor(4) as threads:
+            held = list(threads.map(lambda n: swap(np.full(4, n, "f"))[0], range(1, 41)))
+        assert sorted([*held, swap(X)[0]]) == list(range(41))
+
+
+def test_a_queue_binds_state_as_any_output(either, host_module):
+    swap = either.load(host_module).using(entry="swap")
+    x, kept, y = (either.upload("cpu:0", n * X) for n in (1, 2, 3))
+    either.queue("cpu:0").call(swap, [x], [kept, y]).wait()
+    assert [kept.numpy().tolist(), y.numpy().tolist()] == [X.tolist(), (2 * X).tolist()]
+
+
+def test_an_output_is_cut_to_its_length(either, host_module):
+    first, rows = either.load(host_module).using(entry="first"), X.reshape(2, 2)
+    assert [each.length for each in first.signature.outputs] == ["count", None, None]
+    for model in (first, first.sequence()):
+        for count in range(3):
+            outputs = model(rows, np.int32(count))
+            assert list(outputs) == ["y", "count"]
+            np.testing.assert_array_equal(outputs["y"], rows[:count], strict=True)
+        for count in (3, -1):
+            with fails("OUT_OF_RANGE", '"count"', str(count), '"y"'):
+                model(rows, np.int32(count))
+
+
+def test_a_pooled_buffers_transfers_wait_for_its_allocation(either):
+    queue, gate = either.queue("cpu:0"), either.timeline()
+    buffer = queue.allocate(4, wait=[(gate, 1)])
+    with ThreadPoolExecutor(1) as threads:
+        written = threads.submit(buffer.write, b"abcd")
+        gate.signal(1)
+        written.result()
+    assert buffer.read().tobytes() == b"abcd"
+    queue.free(buffer).wait()
+    with fails("FAILED_PRECONDITION"):
+        buffer.read()
+    assert queue.allocate(buffer).read().tobytes() == bytes(4)
+
+
+def test_a_failed_allocation_fails_later_work_with_its_cause(tmp_path):
+    with (
+        Daemon(tmp_path, ["--devices", "cpu", "--memory-budget", str(64 << 20)]) as daemon,
+        shunter.connect(daemon.address) as client,
+    ):
+        queue = client.queue("cpu:0")
+        first, second = queue.allocate(40 << 20), queue.allocate(40 << 20)
+        for use in (queue.fill(second, 1).wait, second.read, lambda: second.write(b"a")):
+            with pytest.raises(shunter.Error, match="budget"):
+                use()
+        queue.free(first)
+        assert not queue.allocate(second).read(size=4).any()
+
+
+def test_a_pooled_buffer_is_not_shared(client):
+    buffer = client.queue("cpu:0").allocate(4)
+    for share in (buffer.export, lambda: np.from_dlpack(buffer.view("u1", [4]))):
+        with fails("FAILED_PRECONDITION", "pooled"):
+            share()
+
+
+def test_a_queue_can_look_for_nans(either, host_module):
+    identity = either.load(host_module).using(entry="identity")
+    tensors = [either.upload("cpu:0", X * np.nan)], [either.upload("cpu:0", X)]
+    either.queue("cpu:0", debug="synchronous").call(identity, *tensors).wait()
+    with pytest.raises(shunter.Error, match="NaN"):
+        either.queue("cpu:0", debug="nans").call(identity, *tensors).wait()
+    with pytest.raises(ValueError, match="synchronous"):
+        either.queue("cpu:0", debug="nan")
+
+
+def test_a_wait_that_times_out_says_why_but_a_poll_does_not(either):
+    queue, gate, done = either.queue("cpu:0"), either.timeline(), either.timeline()
+    first = queue.barrier(wait=[(gate, 777)], signal=[(done, 1)])
+    behind = queue.barrier()
+    for wait in (first.wait, behind.wait, lambda seconds: done.wait(1, seconds)):
+        with fails("DEADLINE_EXCEEDED", "\n", "777"):
+            wait(0.05)
+        with pytest.raises(shunter.Error) as raised:
+            wait(0)
+        assert "\n" not in raised.value.message
