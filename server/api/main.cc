@@ -61,6 +61,11 @@ const std::map<std::string, v1::DebugMode>& DebugModes() {
   return kModes;
 }
 
+// Gives the complaint, if any. CLI11 would take -1 for the largest size.
+std::string RefuseNegative(const std::string& text) {
+  return text.find('-') == std::string::npos ? "" : "it cannot be negative";
+}
+
 void Declare(CLI::App& app, Flags& flags) {
   app.set_version_flag("--version", SHUNTER_VERSION);
   app.option_defaults()->always_capture_default();
@@ -98,6 +103,7 @@ void Declare(CLI::App& app, Flags& flags) {
   app.add_option("--memory-budget", flags.memory_budget,
                  "The most memory to use on each device, such as 64MiB or 8GB; 0 means no limit")
       ->transform(CLI::AsSizeValue(/*kb_is_1000=*/true).description(""))
+      ->transform(CLI::Validator(RefuseNegative, ""))
       ->type_name("SIZE");
   app.add_option("--lease", flags.lease_seconds,
                  "How long a client may be silent before its session ends")

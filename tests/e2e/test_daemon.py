@@ -100,6 +100,36 @@ def test_a_bad_entry_of_devices_is_named(tmp_path, monkeypatch, entries, reason)
     assert result.returncode == 1 and reason in result.stderr.splitlines()[-1]
 
 
+@pytest.mark.parametrize(
+    ("flag", "value"),
+    [
+        ("--memory-budget", "lots"),
+        ("--memory-budget", "-1"),
+        ("--memory-budget", "99999999TiB"),
+        ("--debug", "all"),
+    ],
+)
+def test_a_bad_budget_or_debug_mode_is_named(tmp_path, flag, value):
+    result = start(tmp_path, "--devices", "cpu", flag, value)
+    assert result.returncode != 0 and flag in result.stderr
+
+
+def test_the_memory_budget_limits_a_device(tmp_path):
+    flags = ["--devices", "cpu", "--memory-budget", "64MiB"]
+    with Daemon(tmp_path, flags) as daemon, shunter.connect(daemon.address) as client:
+        with fails("RESOURCE_EXHAUSTED", "budget"):
+            client.buffer("cpu:0", 65 << 20)
+        assert client.buffer("cpu:0", 60 << 20).size == 60 << 20
+
+
+def test_in_a_debug_mode_a_crash_names_its_command(tmp_path, sample_module):
+    flags = ["--devices", "cpu", "--debug", "synchronous"]
+    with Daemon(tmp_path, flags) as daemon, shunter.connect(daemon.address) as client:
+        with fails("UNAVAILABLE", "signal 11", "while running sample/crash"):
+            client.load(sample_module).using(entry="crash")()
+        assert "while running sample/crash" in daemon.log
+
+
 @pytest.mark.parametrize("ending", [Daemon.stop, Daemon.kill])
 def test_named_modules_survive_a_restart_and_others_do_not(own_daemon, sample_module, ending):
     with shunter.connect(own_daemon.address) as client:

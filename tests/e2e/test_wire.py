@@ -3,11 +3,13 @@
 import contextlib
 import queue
 import struct
+from pathlib import Path
 
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from tests.support.daemon import eventually
+from tests.support.raw_ring import RawClient
 from tests.support.wire import SERVICE, Wire, refused
 
 X = {"name": "x", "type": "F32", "shape": [2], "data": struct.pack("<2f", 1.5, -2)}
@@ -169,3 +171,42 @@ def test_an_invoke_from_a_later_release_is_refused(wire):
     request = wire.encode("Invoke", {"module": "sample", "inputs": [X]}) + bytes([0x7A, 0])
     with refused("UNIMPLEMENTED", "does not know"):
         list(wire.stream("Invoke", [request]))
+
+
+def test_an_unknown_debug_mode_is_refused(wire, session):
+    with refused("INVALID_ARGUMENT", "debug mode 3"):
+        create(wire, session, "Queue", device="cpu:0", debug=3)
+
+
+def test_a_pooled_buffer_is_written_and_granted_but_not_exported(own_daemon):
+    with RawClient(own_daemon.address) as raw:
+        wire, session = raw.wire, raw.session
+        buffer = raw.create("Buffer", device="cpu:0", size=4, pooled=True)
+        with refused("FAILED_PRECONDITION"):
+            wire.call("Upload", session=session, buffer=buffer, data=b"abcd")
+        allocate = {"id": 1, "queue": raw.create("Queue", device="cpu:0"), "allocate": buffer}
+        done = outcomes(
+            wire.stream("Submit", [{"session": session, "steps": [{"submit": allocate}]}])
+        )
+        assert done[1].code == 0
+        wire.call("Upload", session=session, buffer=buffer, data=b"abcd")
+        assert "is pooled" in raw.request(export_buffer=buffer)[0].status.message
+        token = wire.call("Grant", session=session, handle=buffer).token
+        with wire.session() as other:
+            theirs = wire.call("Accept", session=other, token=token, kind="BUFFER").handle
+            assert wire.call("Download", session=other, buffer=theirs, size=4).data == b"abcd"
+
+
+def test_an_imported_file_is_no_buffer_and_the_front_keeps_no_fd(own_daemon, tmp_path):
+    path = tmp_path / "imported"
+    with RawClient(own_daemon.address) as raw, path.open("w+b") as file:
+        for kind, fds, mention in [(0, [file.fileno()], "FILE or CALLBACK"), (1, [], "one fd")]:
+            reply, _ = raw.request(fds, import_file={"device": "cpu:0", "kind": kind})
+            assert mention in reply.status.message
+        reply, _ = raw.request([file.fileno()], import_file={"device": "cpu:0", "kind": "FILE"})
+        mention = f"handle {reply.buffer} is a file, not a buffer"
+        assert raw.request(export_buffer=reply.buffer)[0].status.message == mention
+        for method, field in [("Grant", "handle"), ("Upload", "buffer"), ("Download", "buffer")]:
+            with refused("INVALID_ARGUMENT", mention):
+                raw.wire.call(method, session=raw.session, **{field: reply.buffer})
+        assert path not in {fd.resolve() for fd in Path(f"/proc/{own_daemon.pid}/fd").iterdir()}
