@@ -288,6 +288,10 @@ void Executor::Finish(uint64_t id, const absl::Status& status) {
   if (!running_.empty()) SayRunning(id, "");
   if (entry.ended) background_.Defer([ended = entry.ended, status] { Settle(*ended, status); });
   if (entry.guards != 0) PassGate(entry.guards, status);
+  if (entry.work->submission.has_allocate() && entry.work->pooled) {
+    Pool::Pooled& buffer = *entry.work->buffers.front()->pooled;
+    buffer.failure = buffer.extent ? absl::OkStatus() : status;
+  }
   const bool invoked = std::exchange(entry.work, nullptr)->invoke.has_value();
   if (invoked && status.ok()) {
     internal::Execution execution;

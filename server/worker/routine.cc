@@ -28,9 +28,7 @@ Task AllocatePooled(Performer& performer, Pool::Pooled& buffer) {
   CO_RETURN_IF_ERROR(CheckUnallocated(buffer));
   // The buffer gets it only once it is zeroed, whatever becomes of this submission.
   Pool::Pooled fresh(buffer.size());
-  const absl::Status found = co_await FindRoom(performer, fresh);
-  buffer.failure = found;
-  CO_RETURN_IF_ERROR(found);
+  CO_RETURN_IF_ERROR(co_await FindRoom(performer, fresh));
   performer.Add(hal::Clear{{&fresh, 0, fresh.size()}});
   CO_RETURN_IF_ERROR(co_await performer.Step());
   CO_RETURN_IF_ERROR(CheckUnallocated(buffer));

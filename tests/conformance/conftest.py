@@ -46,7 +46,7 @@ def pytest_collection_modifyitems(items: list[pytest.Item]) -> None:
         given = item.callspec.params if hasattr(item, "callspec") else {}
         if not given.get("device", "").startswith("vulkan"):
             return False
-        about_memory = item.path.stem in ("test_buffers", "test_entry_points")
+        about_memory = item.path.stem in ("test_buffers", "test_entry_points", "test_pooled")
         return given.get("address") in (("unix",) if about_memory else ("unix", "tcp"))
 
     items[:] = itertools.filterfalse(repeats, items)

@@ -134,6 +134,22 @@ FLOW = "\n".join(
         'name: "flow"',
         m.kernel("axpy", 256),
         m.kernel("decrement", 1),
+        m.kernel("coordinates", 1),
+        # Its counts are value - [1, 0, 0], which a kernel has made.
+        m.entry(
+            "counted",
+            m.takes("value", "I32", [3]),
+            m.gives("y", "U32", [30, 3]),
+            m.program(
+                'scratch { name: "counts" size: "16" }',
+                'commands { fill { to { buffer: "y" } byte: 255 } }',
+                'commands { copy { from { buffer: "value" } to { buffer: "counts" size: "12" } } }',
+                m.dispatch("decrement", [1], m.write("counts")),
+                'commands { dispatch { kernel: "coordinates" grid: ["5", "3", "2"]',
+                'counts { buffer: "counts" type: I32 shape: "3" }',
+                f"arguments {{ {m.write('y')} }} }} }}",
+            ),
+        ),
         _repeat("repeat", "2 * n"),
         _repeat("endless", 2**62),
         *map(_show, INTEGERS),

@@ -10,6 +10,7 @@ from tests.conformance.calls import PATIENCE, expect, ramp
 from tests.support.daemon import eventually
 from tests.support.errors import fails
 from tests.support.modules import DTYPES
+from tests.support.tracing import tracing
 
 X = ramp(100)
 
@@ -58,6 +59,67 @@ def test_values_are_checked_before_they_are_used(call, flow):
     for count in (0, 7, 100):
         expected = np.where(np.arange(100) < count, X, 1).astype(np.float32)
         expect(call, model, {"x": X, "value": np.int32([2, 0, count])}, {"y": expected})
+
+
+def test_an_indirect_dispatch_clamps_its_counts(call, flow):
+    for counts in [
+        (5, 3, 2),
+        (2, 1, 2),
+        (0, 3, 2),
+        (-9, 1, 1),
+        (2**31 - 2, 7, 1),
+        (1, 2, -(2**31)),
+    ]:
+        grid = np.clip(counts, 0, [5, 3, 2])
+        expected = np.full((30, 3), 2**32 - 1, np.uint32)
+        expected[: grid.prod()] = np.indices(grid[::-1]).reshape(3, -1)[::-1].T
+        value = np.int32(counts) + np.int32([1, 0, 0])
+        expect(call, flow.using(entry="counted"), {"value": value}, {"y": expected})
+
+
+def test_programs_that_recur_stay_right_once_the_device_makes_their_tests(
+    shared_daemon, module_files, device
+):
+    random, x = np.random.default_rng(1), ramp(flow_manifests.ELEMENTS)
+    with shunter.connect(shared_daemon.address) as client:
+        flow, queue = client.load(module_files["flow"]), client.queue(device)
+        given, y = client.upload(device, x), client.upload(device, x)
+        counts, passes = client.zeros(device, [6], np.int32), client.zeros(device, [], np.int32)
+        for seed in flow_manifests.SEEDS:
+            program, model = flow_manifests.RandomProgram(seed), flow.using(entry=f"random_{seed}")
+            for chosen in random.integers(4, size=(rounds_for(device), 6), dtype=np.int32):
+                counts.write(chosen)
+                queue.call(model, [given, counts], [y]).wait(PATIENCE)
+                np.testing.assert_array_equal(y.numpy(), program(x, chosen))
+        for _ in range(rounds_for(device)):
+            passes.write(np.int32(16))
+            queue.call(flow.using(entry="repeat"), [given, passes], [y]).wait(PATIENCE)
+            np.testing.assert_array_equal(y.numpy(), x + 16)
+            passes.write(np.int32(17))
+            with fails("ABORTED", "countdown", "cap of 16 passes"):
+                queue.call(flow.using(entry="repeat"), [given, passes], [y]).wait(PATIENCE)
+
+
+def rounds_for(device):
+    """Only CUDA changes its ways."""
+    return 60 if device.startswith("cuda") else 2
+
+
+def test_cuda_comes_to_keep_a_loop_on_the_device(shared_daemon, module_files, device, tmp_path):
+    with shunter.connect(shared_daemon.address) as client:
+        model = client.load(module_files["flow"]).using(entry="endless")
+        loop = start_endless(client, device, model)
+
+        def on_device():
+            with tracing(shared_daemon, tmp_path, 0.1) as names:
+                pass
+            assert "flow/endless" in names
+            return "flow/endless: tests on the device" in names
+
+        eventually(lambda: on_device() == device.startswith("cuda"))
+        loop.cancel()
+        with fails("CANCELLED"):
+            loop.wait(PATIENCE)
 
 
 def test_a_loop_sees_earlier_work_and_holds_up_later_work(client, queue, flow, increment):

@@ -94,7 +94,7 @@ void CheckTiles(const hal::Plan& plan) {
 
 void PlanStages(const Module& module, const EntryPoint& entry_point, const CallLayout& layout,
                 const v1::Program& program, Target target) {
-  const Script script = Script::Of(entry_point, program);
+  const Script script = Script::Of(entry_point, program, target.dispatches_indirectly);
   StageAt at = {&script, 0, layout.dimensions};
   at.values.resize(script.names.size(), 2);
   for (; at.stage < script.stages.size(); ++at.stage) {
@@ -102,7 +102,7 @@ void PlanStages(const Module& module, const EntryPoint& entry_point, const CallL
     if (!planned.ok()) continue;
     CheckPlan(module, planned->plan);
     CheckTiles(planned->plan);
-    for (const hal::View& fetch : planned->step.fetches) {
+    for (const HostStep::Fetch& fetch : planned->step.fetches) {
       EXPECT_EQ(fetch.range.space, hal::Range::Space::kBinding);
       EXPECT_EQ(fetch.range.size, SizeOf(fetch.type));
       EXPECT_LE(fetch.range.offset + fetch.range.size,

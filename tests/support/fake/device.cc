@@ -29,6 +29,7 @@ struct Memory : hal::Memory {
 struct Executable : hal::Executable {
   hal::Plan plan;
   hal::Resources resources;
+  std::optional<hal::Flow> flow;
 };
 
 std::span<std::byte> BytesOf(const hal::Span& span) {
@@ -46,8 +47,29 @@ void Execute(const hal::Clear& clear) {
 // The fake loads no ONNX model.
 void Execute(const hal::Infer& /*infer*/) { std::abort(); }
 
+void Execute(const hal::Run& run);
+
+void Execute(const hal::Flow& flow) {
+  auto& state = *reinterpret_cast<hal::Flow::State*>(BytesOf(flow.state).data());
+  for (int left = 3; left > 0 && state.stage < flow.stages.size(); --left) {
+    const hal::Flow::Stage& stage = flow.stages[state.stage];
+    if (stage.run.executable != nullptr) Execute(stage.run);
+    const bool holds =
+        !stage.condition || std::ranges::any_of(BytesOf(*stage.condition),
+                                                [](auto byte) { return byte != std::byte{0}; });
+    if (holds && stage.loop) {
+      int64_t& passes = state.passes[*stage.loop];
+      passes = (stage.repeats ? passes : 0) + 1;
+      state.capped = passes > stage.cap ? 1 : 0;
+      if (state.capped != 0) return;
+    }
+    state.stage = holds ? stage.next : stage.otherwise;
+  }
+}
+
 void Execute(const hal::Run& run) {
   const auto& executable = static_cast<const Executable&>(*run.executable);
+  if (executable.flow) return Execute(*executable.flow);
   Memory scratch({});
   scratch.owned.resize(executable.plan.scratch_size);
   scratch.bytes = scratch.owned;
@@ -70,12 +92,13 @@ void Execute(const hal::Run& run) {
 }  // namespace
 
 Device::Device(const hal::Capabilities& capabilities)
-    : info_{.target = "cpu", .capabilities = capabilities},
+    : info_{.target = "cpu", .memory_bytes = kMemoryBytes, .capabilities = capabilities},
       lanes_(capabilities.compute_lanes + 1 + capabilities.model_lanes) {}
 
 absl::StatusOr<std::unique_ptr<hal::Memory>> Device::Allocate(uint64_t size) {
-  if (size > kMemoryBytes - bytes_in_use) return absl::ResourceExhaustedError("the fake is full");
-  return std::make_unique<Memory>(size, bytes_in_use);
+  if (size > kMemoryBytes - bytes_allocated)
+    return absl::ResourceExhaustedError("the fake is full");
+  return std::make_unique<Memory>(size, bytes_allocated);
 }
 
 absl::StatusOr<hal::SharedMemory> Device::AllocateShared(uint64_t size) {
@@ -105,6 +128,13 @@ absl::StatusOr<std::unique_ptr<hal::Executable>> Device::Prepare(hal::Plan plan,
   executable->plan = std::move(plan);
   executable->resources = resources;
   ++plans_prepared;
+  return executable;
+}
+
+absl::StatusOr<std::unique_ptr<hal::Executable>> Device::PrepareFlow(const hal::Flow& flow) {
+  auto executable = std::make_unique<Executable>();
+  executable->flow = flow;
+  ++flows_prepared;
   return executable;
 }
 

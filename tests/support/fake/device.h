@@ -28,6 +28,8 @@ class Device : public hal::Device {
   absl::StatusOr<std::unique_ptr<hal::Kernel>> LoadKernel(const hal::KernelSource& source) override;
   absl::StatusOr<std::unique_ptr<hal::Executable>> Prepare(
       hal::Plan plan, const hal::Resources& resources) override;
+  // A flow stops after three stages, as a real one does when its time is up.
+  absl::StatusOr<std::unique_ptr<hal::Executable>> PrepareFlow(const hal::Flow& flow) override;
   hal::Ticket Issue(uint32_t lane, std::span<const hal::Ticket> waits,
                     std::span<const hal::Operation> operations) override;
   void Poll(std::vector<hal::Completion>& completions) override;
@@ -43,9 +45,10 @@ class Device : public hal::Device {
 
   // Allocations beyond this are refused.
   static constexpr uint64_t kMemoryBytes = 1 << 20;
-  std::atomic<uint64_t> bytes_in_use = 0;
+  std::atomic<uint64_t> bytes_allocated = 0;
   std::atomic<int> weights_loaded = 0;
   std::atomic<int> plans_prepared = 0;
+  std::atomic<int> flows_prepared = 0;
 
  private:
   struct Work {

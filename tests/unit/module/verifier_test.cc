@@ -127,6 +127,68 @@ TEST(Verifier, HostStepsTakeOneIntegerAndKeepToTheirScopes) {
       EveryHostStep());
 }
 
+constexpr char kEveryEffect[] = R"(
+    name: "m"
+    kernels { name: "k" code { format: PTX architecture: "sm_80" data { file: "k.ptx" } block: 1 } }
+    entry_points {
+      name: "forward"
+      inputs { name: "x" type: I32 shape: "2" }
+      outputs { name: "y" type: F32 shape: "8" length: "rows" }
+      outputs { name: "rows" type: I64 }
+      outputs { name: "memory" type: F32 shape: "4" state: true }
+      programs {
+        targets: "cuda"
+        commands {
+          dispatch {
+            kernel: "k" grid: ["4", "4"] counts { buffer: "x" type: I32 shape: "2" }
+            arguments { write { buffer: "y" } }
+          }
+        }
+        commands { host_call { callback: "count" write { buffer: "rows" type: I64 } } }
+        commands { write_file { file: "log" position: "8" range { buffer: "y" } } }
+      }
+    })";
+
+TEST(Verifier, StatesAndLengthsAreChecked) {
+  EXPECT_OK(Build(kEveryEffect));
+  ExpectRefused(
+      {
+          {"\"4\" state", "'2 * 2' state", "must be a plain number"},
+          {"state: true", "state: true length: 'rows'", "a state or a scalar cannot have a length"},
+          {"length: \"rows\"", "length: 'x'", "no output is named \"x\""},
+          {"length: \"rows\"", "length: 'y'", "must be an integer scalar"},
+          {"\"rows\" type: I64", "'rows' type: BOOL", "must be an integer scalar"},
+          {"\"x\" type: I32", "'x' type: I32 state: true", "only an output of a program"},
+          {"entry_points {",
+           "entry_points { name: 'other' outputs { name: 'memory' type: F16 shape: '4' state: true "
+           "}"
+           "programs { targets: 'cuda' } } entry_points {",
+           "state \"memory\" has another type or shape"},
+      },
+      kEveryEffect);
+}
+
+TEST(Verifier, HostCallsFilesAndIndirectDispatchesAreChecked) {
+  ExpectRefused(
+      {
+          {"callback: \"count\"", "", "neither a callback nor a plugin"},
+          {"callback: \"count\"", "callback: 'a/b'", "callback: name"},
+          {"callback: \"count\"", "plugin: 'q'", "no kernel is named \"q\""},
+          {"callback: \"count\"", "plugin: 'k'", "has no code for cpu"},
+          {"\"count\"", "'count' timeout_milliseconds: 3600001", "the limit is 3600000"},
+          {"\"count\"", "'count' write { buffer: 'x' type: I32 }", "only outputs and scratch"},
+          {"\"count\"", "'count' read { buffer: 'x' type: I32 shape: '1' strides: '1' }", "dense"},
+          {"\"log\"", "'count'", "names both a file and a callback"},
+          {"file: \"log\"", "", "file: name is missing"},
+          {"position: \"8\"", "position: 'q'", "position"},
+          {"buffer: \"x\" type: I32", "buffer: 'x' type: U32", "counts must be an i32 vector"},
+          {"grid: [\"4\", \"4\"]", "", "there must be a grid"},
+          {"buffer: \"y\" } }", "buffer: 'y' } tile: '4' }", "cannot have tiles"},
+          {"entry_points {", "functions {", "it has an indirect dispatch, so it cannot be called"},
+      },
+      kEveryEffect);
+}
+
 TEST(Verifier, NestingIsLimited) {
   std::string command = "fill { to { buffer: 'y' } }";
   for (int depth = 1; depth <= 17; ++depth) {

@@ -107,7 +107,8 @@ class BatchTest : public testing::TestWithParam<hal::Capabilities> {
              executions_[id] = std::move(execution);
            },
        .take_fd = [this] { return std::move(fd_); },
-       .wake = [] {}}};
+       .wake = [] {}},
+      {}};
 };
 
 INSTANTIATE_TEST_SUITE_P(Devices, BatchTest, testing::Values(fake::kChaining, fake::kPlain));
@@ -146,7 +147,7 @@ TEST_P(BatchTest, FailedBatchRunsAgainCallByCall) {
 TEST_P(BatchTest, UnloadingFreesTheBuckets) {
   Send("unload_module: 1");
   Send("release_buffer: 1");
-  while (device_.bytes_in_use > 0) {
+  while (device_.bytes_allocated > 0) {
     if (!executor_.Step(Time())) std::this_thread::yield();
   }
   EXPECT_FALSE(executor_.HasModule(1));

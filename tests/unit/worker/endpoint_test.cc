@@ -30,7 +30,7 @@ TEST(Endpoint, RepliesWaitForRoomForTheirFds) {
     ids.push_back(rig.Request("create_buffer { size: 1 handle: " + std::to_string(handle) + " }"));
   }
   // The front reads nothing until every buffer has been made.
-  while (rig.device().bytes_in_use < ids.size()) ASSERT_OK(rig.endpoint().Turn(Clock::now()));
+  while (rig.device().bytes_allocated < ids.size()) ASSERT_OK(rig.endpoint().Turn(Clock::now()));
   for (const uint64_t id : ids) EXPECT_OK(rig.AwaitReply(id));
 }
 

@@ -75,7 +75,8 @@ class ExecutorTest : public testing::TestWithParam<hal::Capabilities> {
       device_,
       {.reply = [this](uint64_t id, const auto& status, auto*) { replies_[id] = status; },
        .take_fd = [this] { return std::move(fd_); },
-       .wake = [] {}}};
+       .wake = [] {}},
+      {}};
 };
 
 INSTANTIATE_TEST_SUITE_P(Devices, ExecutorTest, testing::Values(fake::kChaining, fake::kPlain));
@@ -114,10 +115,10 @@ TEST_P(ExecutorTest, WaitingWorkKeepsItsBufferAndModuleAndThenLetsThemGo) {
   EXPECT_TRUE(Fails(Do(Submit("fill { buffer: 1 }")), StatusCode::kNotFound));
   // The memory thread works in order, so what was released before this has been freed.
   ASSERT_OK(Do("create_buffer { handle: 3 }"));
-  EXPECT_EQ(device_.bytes_in_use, kSize + 4);
+  EXPECT_EQ(device_.bytes_allocated, kSize + 4);
   Send("update_timeline { handle: 9 value: 1 }");
   EXPECT_OK(Await(waiting));
-  RunUntil([&] { return device_.bytes_in_use == 0; });
+  RunUntil([&] { return device_.bytes_allocated == 0; });
 }
 
 TEST_P(ExecutorTest, WorkCanBeCancelledWhileItIsBeingPrepared) {
