@@ -1,8 +1,11 @@
 """PyTorch models for the CPU and Vulkan."""
 
+import subprocess
+
 import pytest
 import torch
 from shunter.compile import CompileError, from_torch, hook
+from shunter.compile.portable import toolchain
 from torch import nn
 
 TARGETS = ["cpu", "vulkan"]
@@ -49,6 +52,25 @@ def test_weights_of_every_width_keep_their_values(everywhere, path):
 
     x = torch.randn(300)
     check(everywhere(from_torch(Masked(), x, path, targets=TARGETS), TARGETS), Masked(), x)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+def test_large_weights_bypass_iree_and_are_still_tiled_once(dtype, everywhere, path, monkeypatch):
+    sizes, run = [], toolchain.run
+    monkeypatch.setattr(toolchain, "run", lambda code, *r: sizes.append(len(code)) or run(code, *r))
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Embedding(1001, 531), nn.Linear(531, 1001), nn.Linear(1001, 999))
+    model[1].weight = model[0].weight
+    tokens = torch.tensor([1000, 0, 7])
+    from_torch(model.to(dtype), tokens, path, targets=["cpu"], dimensions={"n": (1, 9)})
+    assert max(sizes) < 2**20
+    manifest = subprocess.check_output(["shunter", "inspect", "--manifest", path], text=True)
+    assert "mmt4d" in manifest
+    assert path.stat().st_size < 1.1 * dtype.itemsize * 1001 * (2 * 531 + 999)
+    with torch.no_grad():
+        expected = model.float()(tokens).to(dtype).numpy()
+    tolerance = 1e-3 if dtype == torch.float32 else 0.1
+    everywhere(path, ["cpu"]).check([tokens.numpy()], expected, tolerance=tolerance)
 
 
 def test_inductor_and_iree_share_one_module(client, everywhere, path):

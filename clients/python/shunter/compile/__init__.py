@@ -100,9 +100,11 @@ def from_torch(
             capture.capture(model, *naming), specialize, capabilities, report
         )
     if portable:
-        from .portable import entry_point, torch_export
+        from .portable import entry_point, folding, torch_export
 
-        source = torch_export.read(capture.capture(model, *naming, torch_export.decompositions()))
+        captured = capture.capture(model, *naming, torch_export.decompositions())
+        native = all(folding.runs_here(target.architecture) for target in portable)
+        source = torch_export.read(captured, weights_apart=native)
         entry_point.build(contents, source, portable, report)
     return manifest.write(contents, producer, destination, report)
 

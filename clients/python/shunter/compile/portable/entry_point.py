@@ -63,7 +63,7 @@ def _add_programs(
     """Returns the outputs. It changes `contents` only if it succeeds."""
     lowered = lowering.lower(target, flags)
     written = {name: export.written for name, export in lowered.exports.items()}
-    setup, ways = interpreter.record(lowered.host_program, inputs, written)
+    setup, ways = interpreter.record(lowered.host_program, inputs, written, source.parameters)
     needs_kernels = any(isinstance(command, Dispatch) for command in setup)
     if not needs_kernels or folding.runs_here(target.architecture):
         folding.fold(setup, lowered.kernels)

@@ -31,7 +31,10 @@ _WITHOUT_EFFECT = {
 
 
 def record(
-    module: Any, inputs: Sequence[View], written: Mapping[str, Sequence[bool]]
+    module: Any,
+    inputs: Sequence[View],
+    written: Mapping[str, Sequence[bool]],
+    parameters: Mapping[str, bytes],
 ) -> tuple[list[Command], list[Recording]]:
     """Returns the commands that prepare the weights, and each way through `main`.
 
@@ -42,7 +45,7 @@ def record(
     stem = "element_"
     while any(size.mentions(stem) for view in inputs for size in view.shape):
         stem += "_"
-    program = _Program(functions, written, stem)
+    program = _Program(functions, written, parameters, stem)
     start = _Run(program, [])
     for op in top:
         if op.name == "util.global" and "initial_value" in op.attributes:
@@ -69,6 +72,7 @@ def record(
 class _Program:
     functions: dict[str, Any]
     written: Mapping[str, Sequence[bool]]
+    parameters: Mapping[str, bytes]
     stem: str
     variables: dict[str, Any] = dataclasses.field(default_factory=dict)
     # Its initializers have run.
@@ -199,6 +203,12 @@ class _Run:
 
     def _on_memory(self, op: Any, operands: list[Any]) -> Sequence[Any] | None:
         match op.name, operands:
+            case "util.buffer.constant", _ if isinstance(op.attributes["value"], ir.StringAttr):
+                return [Range.holding(op.attributes["value"].value_bytes)]
+            case "io_parameters.load", _:
+                *_, keys, offsets, _, _, sizes = _groups(op, operands)
+                weights = (self._program.parameters[key.buffer.content.decode()] for key in keys)
+                return list(map(Range.part, map(Range.holding, weights), offsets, sizes))
             case "util.buffer.constant", _:
                 return [Range.holding(toolchain.bytes_of(op.attributes["value"]))]
             case "hal.allocator.import", [*_, source, offset, size]:

@@ -51,6 +51,8 @@ class Source:
         "ONNX Runtime may run it: export the model to ONNX and load that file (see docs/onnx.md)"
     )
     guards: Sequence[Guard] = ()
+    # The bytes of the weights that `mlir` only names.
+    parameters: Mapping[str, bytes] = dataclasses.field(default_factory=dict)
 
 
 def choose_ranges(names: Sequence[str], given: Mapping[str, tuple[int, int]] | None) -> Ranges:

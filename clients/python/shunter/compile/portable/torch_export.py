@@ -4,7 +4,12 @@ from typing import Any
 
 import torch
 from iree.compiler import ir
-from iree.compiler.extras.fx_importer import ContextCache, FxImporter
+from iree.compiler.extras.fx_importer import (
+    ContextCache,
+    FxImporter,
+    FxImporterHooks,
+    create_mlir_tensor_type,
+)
 
 from .. import graph
 from ..capture import TYPE_NAMES, Model
@@ -14,6 +19,8 @@ from .source import Source, Tensor, check_positive
 
 # Capturing has checked these over the dimensions' ranges.
 _CHECKS = ("_assert_", "sym_constrain_range")
+# IREE can fold smaller weights into its kernels.
+_MIN_PARAMETER_BYTES = 2**20
 
 
 class _NamingCache(ContextCache):  # type: ignore[misc]
@@ -23,6 +30,33 @@ class _NamingCache(ContextCache):  # type: ignore[misc]
 
     def get_node_location(self, node: Any) -> Any:
         return ir.Location.name(str(node.target), context=self._c)
+
+
+class _Parameters(FxImporterHooks):  # type: ignore[misc]
+    """Gives IREE only the names of large weights, which it would take minutes to copy about."""
+
+    def __init__(self) -> None:
+        self.contents: dict[str, bytes] = {}
+        self._names: dict[tuple[str, bytes], str] = {}
+
+    def resolve_literal(self, importer: Any, literal: Any, _: Any) -> Any:
+        if not isinstance(literal, torch.Tensor) or literal.nbytes < _MIN_PARAMETER_BYTES:
+            return None
+        if not literal.is_floating_point():
+            return None
+        kind, module = create_mlir_tensor_type(literal), importer.fx_importer.module
+        content = literal.flatten().view(torch.uint8).numpy().tobytes()
+        name = self._names.setdefault((str(kind), content), f"weight{len(self._names)}")
+        if name not in self.contents:
+            self.contents[name] = content
+            text = f'util.global private @{name} = #flow.parameter.named<"w"::"{name}"> : {kind}'
+            declared = ir.Module.parse(text)
+            ir.InsertionPoint.at_block_begin(module.body).insert(
+                declared.body.operations[0].detach_from_parent()
+            )
+        loaded = mlir.make("util.global.load", kind, **{"global": ir.FlatSymbolRefAttr.get(name)})
+        wanted = importer._cc.tensor_to_vtensor_type(literal)
+        return mlir.make("torch_c.from_builtin_tensor", wanted, loaded)
 
 
 def decompositions() -> Any:
@@ -51,7 +85,8 @@ def _normalize_batch(
     return result.to(x.dtype), x.new_zeros(0), x.new_zeros(0)
 
 
-def read(model: Model) -> Source:
+def read(model: Model, weights_apart: bool) -> Source:
+    """`weights_apart` is for targets whose kernels can prepare the weights on this processor."""
     graph.refuse_random(model.graph)
     ranges = check_positive(model.ranges)
     inputs = []
@@ -69,14 +104,18 @@ def read(model: Model) -> Source:
     frozen = _freeze(model.graph)
     calls = [node for node in frozen.nodes if isinstance(node.target, torch._ops.OpOverload)]
     operations = list(dict.fromkeys(str(node.target) for node in calls))
-    importer = FxImporter()
+    parameters = _Parameters()
+    importer = FxImporter(hooks=parameters if weights_apart else None)
     importer._cc.__class__ = _NamingCache
     try:
         importer.import_stateless_graph(frozen, func_name="main")
         importer.module.operation.verify()
     except Exception as error:  # The importer raises whatever it runs into.
         raise CompileError(f"IREE cannot import the model: {str(error)[:400]}") from error
-    return Source(mlir.to_bytes(importer.module), "torch", inputs, outputs, ranges, operations)
+    code = mlir.to_bytes(importer.module)
+    return Source(
+        code, "torch", inputs, outputs, ranges, operations, parameters=parameters.contents
+    )
 
 
 def _freeze(original: Any) -> Any:
