@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 import itertools
+import math
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -19,6 +20,7 @@ from .values import Block, Check, Size, Storage, Value, as_range, as_view, to_sh
 
 _TARGETS = ("cpu", "cuda", "vulkan")
 _MAX_MESSAGE_LENGTH = 1024
+_MAX_TIMEOUT_SECONDS = 2**32 // 1000
 
 
 class Builder:
@@ -42,9 +44,24 @@ class Builder:
         self._inputs.append(self._declare(name, "input", type, shape))
         return self._inputs[-1]
 
-    def output(self, name: str, value: Value) -> None:
-        """Gives the caller what `value` holds at the end of the program."""
+    def state(self, name: str, type: str, shape: Sequence[int]) -> Value:
+        """An output that starts with what the last call left in it."""
+        self._check_parameter("state", name)
+        value = self._declare(name, "output", type, shape)
+        if not all(isinstance(size, int) for size in value.shape):
+            raise CompileError(f"state {name!r} is {value}, but its sizes must be numbers")
+        value._storage.traits["state"] = True
+        self._outputs.append(value)
+        return value
+
+    def output(self, name: str, value: Value, *, length: str | None = None) -> None:
+        """Gives the caller what `value` holds at the end of the program.
+
+        `length` names another output, an integer scalar, which says how many rows hold results.
+        """
         self._check_parameter("output", name)
+        if length is not None:
+            check_name("length", length)
         self._use(value)
         storage, size = value._storage, values.count_bytes(value.type, value.shape)
         if storage.kind == "scratch" and not value._offset and size == storage.size:
@@ -54,6 +71,7 @@ class Builder:
             self._outputs.append(self._declare(name, "output", value.type, value.shape))
             copy = {"from": as_range(value), "to": as_range(self._outputs[-1])}
             self._last_commands.append({"copy": copy})
+        self._outputs[-1]._storage.traits["length"] = length
 
     def empty(self, type: str, shape: Sequence[Size]) -> Value:
         """A tensor with arbitrary contents, which lasts to the end of the current block."""
@@ -103,7 +121,8 @@ class Builder:
             module: A module's file.
             inputs: One value, or several in order or by name.
             entry: By default the only entry point, or "forward".
-            out: Where to put the output, or some of them by name. It may be an input.
+            out: Where to put the output, or some of them by name. It may be an input. It must have
+                each of the entry point's states, which are read and written in place.
             hooks: For each hook to fill, a function that records commands with this builder. It is
                 called once, with the hook's `read` and then its `write` values.
         """
@@ -119,12 +138,22 @@ class Builder:
         wanted = dict(out) if isinstance(out, Mapping) else {} if out is None else {names[0]: out}
         if not set(wanted) <= set(names) or (isinstance(out, Value) and len(names) > 1):
             raise CompileError(f"`out` does not match the outputs of {callee.function}, {names}")
+        states = [
+            self._place_state(wanted.get(name), parameter, shape)
+            for name, parameter, shape in zip(names, parameters, shapes, strict=True)
+            if parameter.get("state")
+        ]
         for i, parameter in enumerate(callee.entry_point["inputs"]):
+            if any(state._storage.may_overlap(given[i]._storage) for state in states):
+                given[i] = self._duplicate(given[i])
             given[i] = self._aligned(given[i], parameter["alignment"])
         results: dict[str, Value] = {}
         for name, parameter, shape in zip(names, parameters, shapes, strict=True):
-            others = [*given, *results.values()]
-            results[name] = self._place_output(wanted.get(name), parameter, shape, others)
+            if parameter.get("state"):
+                results[name] = wanted[name]
+            else:
+                others = [*given, *states, *results.values()]
+                results[name] = self._place_output(wanted.get(name), parameter, shape, others)
         passed = [value._storage for value in (*given, *results.values())]
         call = {
             "function": callee.function,
@@ -143,17 +172,48 @@ class Builder:
     def hook(self, name: str, *, read: Sequence[Value] = (), write: Sequence[Value] = ()) -> None:
         """Marks a place where this program's callers may add commands."""
         check_name("hook", name)
-        for given, written in ((read, False), (write, True)):
-            if not isinstance(given, Sequence):
-                raise CompileError(f"a hook's `read` and `write` are lists, not {given!r}")
-            for value in given:
-                self._use(value, written)
+        self._use_lists("hook", read, write)
         inputs, outputs = ([self._aligned(v, ALIGNMENT) for v in given] for given in (read, write))
         views = {"read": [*map(as_view, inputs)], "write": [*map(as_view, outputs)]}
         self._add("hook", {"name": name} | views)
         for lent, value in zip(outputs, write, strict=True):
             if lent is not value:
                 self.copy(lent, value)
+
+    def callback(
+        self,
+        name: str,
+        *,
+        read: Sequence[Value] = (),
+        write: Sequence[Value] = (),
+        timeout: float | None = None,
+    ) -> None:
+        """Runs the function that the caller attaches as `name`, for at most `timeout` seconds."""
+        check_name("callback", name)
+        if timeout is not None and not (
+            isinstance(timeout, int | float) and 0 < timeout <= _MAX_TIMEOUT_SECONDS
+        ):
+            raise CompileError(
+                f"the timeout is {timeout!r}; expected over 0 and at most {_MAX_TIMEOUT_SECONDS} s"
+            )
+        self._use_lists("callback", read, write)
+        call = {
+            "callback": name,
+            "read": [as_view(self._for_host(value)) for value in read],
+            "write": [*map(as_view, write)],
+            "timeout_milliseconds": timeout and math.ceil(1000 * timeout),
+        }
+        self._add("host_call", call)
+
+    def read_file(self, name: str, destination: Value, *, position: Size = 0) -> None:
+        """Fills `destination` from the file that the caller attaches, from byte `position` on."""
+        self._use(destination, written=True)
+        self._transfer("read_file", name, destination, position)
+
+    def write_file(self, name: str, source: Value, *, position: Size = 0) -> None:
+        """Writes `source` to the file that the caller attaches, from byte `position` on."""
+        self._use(source)
+        self._transfer("write_file", name, self._for_host(source), position)
 
     def read(self, value: Value) -> str:
         """Gives a name for the number in `value`, to use in sizes and indices."""
@@ -169,7 +229,7 @@ class Builder:
         self._add("if", branch)
         with self._within(block):
             yield
-        branch["then_scratch"] = _scratch_of(block)
+        branch["then_scratch"] = values.scratch_of(block)
 
     @contextlib.contextmanager
     def else_(self) -> Iterator[None]:
@@ -180,7 +240,7 @@ class Builder:
         branch["else"] = Block("else_")
         with self._within(branch["else"]):
             yield
-        branch["else_scratch"] = _scratch_of(branch["else"])
+        branch["else_scratch"] = values.scratch_of(branch["else"])
 
     @contextlib.contextmanager
     def while_(self, condition: Value, *, cap: Size) -> Iterator[None]:
@@ -190,7 +250,7 @@ class Builder:
         self._add("while", loop)
         with self._within(block):
             yield
-        loop["scratch"] = _scratch_of(block)
+        loop["scratch"] = values.scratch_of(block)
 
     def save(self, path: str | os.PathLike[str]) -> Path:
         """Writes the module, for the targets that everything it calls has. Returns its path."""
@@ -202,7 +262,7 @@ class Builder:
         block = self._blocks[0]
         program = {
             "targets": sorted(self._targets),
-            "scratch": _scratch_of(block),
+            "scratch": values.scratch_of(block),
             "commands": block.commands + self._last_commands,
         }
         entry_point = {
@@ -228,8 +288,8 @@ class Builder:
 
     def _declare(self, name: str, kind: str, type_name: str, shape: Sequence[Size]) -> Value:
         sizes = to_shape(shape)
-        storage = Storage(name, kind, self._blocks[-1], values.count_bytes(type_name, sizes))
-        return Value(type_name, sizes, storage)
+        size = values.count_bytes(type_name, sizes)
+        return Value(type_name, sizes, Storage(name, kind, self._blocks[-1], type_name, size))
 
     def _fresh_name(self, stem: str) -> str:
         names = (f"{stem}_{number}" for number in self._numbers)
@@ -256,6 +316,22 @@ class Builder:
             raise CompileError(f"cannot write {kind} {value}")
         self._require(value._checks)
 
+    def _use_lists(self, command: str, read: Sequence[Value], write: Sequence[Value]) -> None:
+        for given, written in ((read, False), (write, True)):
+            if not isinstance(given, Sequence):
+                raise CompileError(f"a {command}'s `read` and `write` are lists, not {given!r}")
+            for value in given:
+                self._use(value, written)
+
+    def _transfer(self, command: str, name: str, value: Value, position: Size) -> None:
+        check_name("file", name)
+        place = {"position": str(to_size(position)), "range": as_range(value)}
+        self._add(command, {"file": name} | place)
+
+    def _for_host(self, value: Value) -> Value:
+        """The host cannot read a weight."""
+        return self._duplicate(value) if value._storage.kind == "constant" else value
+
     def _duplicate(self, value: Value) -> Value:
         duplicate = self.empty(value.type, value.shape)
         self._add("copy", {"from": as_range(value), "to": as_range(duplicate)})
@@ -266,9 +342,7 @@ class Builder:
         self._require(
             values.same_sizes(value.shape, [1] * len(value.shape), f"{value} is not one element")
         )
-        # The host cannot read a weight.
-        source = self._duplicate(value) if value._storage.kind == "constant" else value
-        return as_view(source) | {"shape": None}
+        return as_view(self._for_host(value)) | {"shape": None}
 
     def _aligned(self, value: Value, needed: int) -> Value:
         return value if self._align(value, needed) else self._duplicate(value)
@@ -281,16 +355,31 @@ class Builder:
         storage.alignment = max(storage.alignment, needed)
         return True
 
+    def _check_output(self, wanted: Value, parameter: Message, shape: list[Size]) -> None:
+        self._use(wanted, written=True)
+        result = f"{parameter['type']}[{','.join(map(str, shape))}]"
+        problem = f"`out` is {wanted}, but output {parameter['name']!r} is {result}"
+        if wanted.type != parameter["type"]:
+            raise CompileError(problem)
+        values.same_sizes(wanted.shape, shape, problem)
+
+    def _place_state(self, wanted: Value | None, parameter: Message, shape: list[Size]) -> Value:
+        name, alignment = parameter["name"], parameter["alignment"]
+        if wanted is None:
+            raise CompileError(f"output {name!r} is a state, so `out` must have a value for it")
+        self._check_output(wanted, parameter, shape)
+        if not self._align(wanted, alignment):
+            raise CompileError(
+                f"state {name!r} is used in place, but {wanted} may not lie at a multiple of "
+                f"{alignment} bytes"
+            )
+        return wanted
+
     def _place_output(
         self, wanted: Value | None, parameter: Message, shape: list[Size], others: list[Value]
     ) -> Value:
         if wanted is not None:
-            self._use(wanted, written=True)
-            result = f"{parameter['type']}[{','.join(map(str, shape))}]"
-            problem = f"`out` is {wanted}, but output {parameter['name']!r} is {result}"
-            if wanted.type != parameter["type"]:
-                raise CompileError(problem)
-            values.same_sizes(wanted.shape, shape, problem)
+            self._check_output(wanted, parameter, shape)
             shared = any(other._storage.may_overlap(wanted._storage) for other in others)
             if not shared and self._align(wanted, parameter["alignment"]):
                 return wanted
@@ -339,11 +428,6 @@ class Builder:
             "dimensions": dimensions,
             "read": [*map(values.as_parameter, read)],
             "write": [*map(values.as_parameter, write)],
-            "scratch": _scratch_of(block),
+            "scratch": values.scratch_of(block),
             "commands": block,
         }
-
-
-def _scratch_of(block: Block) -> list[Message]:
-    kept = (storage for storage in block.storage if storage.kind == "scratch")
-    return [{"name": storage.name, "size": str(storage.size)} for storage in kept]

@@ -100,8 +100,11 @@ class Storage:
     # "scratch", "input", "output", "constant", or a hook's "read" or "write".
     kind: str
     block: Block
+    type: str
     size: Size
     alignment: int = ALIGNMENT
+    # What else the signature says of an output.
+    traits: Message = dataclasses.field(default_factory=dict)
     # For a hook's tensor: the buffers that the callee was given, any of which may hold it.
     within: set["Storage"] = dataclasses.field(default_factory=set)
 
@@ -184,7 +187,13 @@ def as_parameter(value: Value) -> Message:
         "type": value.type,
         "shape": shape,
         "alignment": storage.alignment,
+        **storage.traits,
     }
+
+
+def scratch_of(block: Block) -> list[Message]:
+    kept = (storage for storage in block.storage if storage.kind == "scratch")
+    return [{"name": each.name, "size": str(each.size), "type": each.type} for each in kept]
 
 
 def resolve(part: Any) -> Any:
