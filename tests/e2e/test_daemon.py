@@ -125,7 +125,7 @@ def test_the_memory_budget_limits_a_device(tmp_path):
 def test_in_a_debug_mode_a_crash_names_its_command(tmp_path, sample_module):
     flags = ["--devices", "cpu", "--debug", "synchronous"]
     with Daemon(tmp_path, flags) as daemon, shunter.connect(daemon.address) as client:
-        with fails("UNAVAILABLE", "signal 11", "while running sample/crash"):
+        with fails("UNAVAILABLE", "signal 11", "while running sample/crash: command 0 (crash)"):
             client.load(sample_module).using(entry="crash")()
         assert "while running sample/crash" in daemon.log
 

@@ -1,10 +1,12 @@
 """Cycles of waits, and ExplainWait. tests/unit/control has the graph's own tests."""
 
 import contextlib
+import threading
 
 import pytest
 import shunter
 
+from tests.serving.stateful import pack_pause
 from tests.support.daemon import Daemon, eventually
 from tests.support.errors import fails
 from tests.support.wire import Wire, refused
@@ -105,6 +107,27 @@ def test_work_that_can_still_finish_is_left_alone(client):
     lower.signal(1), gate.signal(1)
     for submission in work:
         submission.wait(PATIENCE)
+
+
+def test_a_chain_ends_in_the_callback_that_holds_it_up(daemon, tmp_path):
+    entered, leave = threading.Event(), threading.Event()
+
+    def pause(y):
+        entered.set()
+        leave.wait(PATIENCE)
+
+    with shunter.connect(daemon.address) as client:
+        model, done = client.load(pack_pause(tmp_path)), client.timeline()
+        queue, y = client.queue("cpu:0"), client.zeros("cpu:0", [1], "uint8")
+        queue.call(model, [], [y], attach={"pause": pause})
+        queue.barrier(signal=[(done, 1)])
+        assert entered.wait(PATIENCE)
+        # Its completion shows that the worker has read the barrier before it.
+        client.queue("cpu:0").barrier().wait()
+        with fails("DEADLINE_EXCEEDED", "behind pause/forward", 'waits for callback "pause"'):
+            done.wait(1, timeout=0.01)
+        leave.set()
+        done.wait(1, PATIENCE)
 
 
 class Asker(contextlib.ExitStack):

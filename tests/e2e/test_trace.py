@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import shunter
 
+from tests.serving.stateful import pack_pause
 from tests.support.daemon import Daemon, eventually
 from tests.support.errors import fails
 from tests.support.wire import Wire, refused
@@ -111,6 +112,19 @@ def test_a_trace_shows_queues_lanes_arrows_and_failures(
     slices = sorted(trace.of("ph", "X"), key=lambda event: (event["tid"], event["ts"]))
     for one, other in itertools.pairwise(slices):
         assert one["tid"] != other["tid"] or one["ts"] + one["dur"] < other["ts"]
+
+
+def test_a_host_call_has_a_track_of_its_own(daemon, wire, tmp_path):
+    with shunter.connect(daemon.address) as client:
+        model = client.load(pack_pause(tmp_path)).using(device="cpu:0")
+
+        def work():
+            model(attach={"pause": lambda y: None})
+            with fails("ABORTED"):
+                model(attach={"pause": lambda y: 1 / 0})
+
+        trace = record(wire, work)
+    assert ("cpu:0", "host", 'callback "pause"') in trace.slices("host")
 
 
 def test_work_that_outlasts_the_trace_is_marked(daemon, wire):

@@ -1,4 +1,4 @@
-"""A CPU module with state, and with outputs whose size depends on the data."""
+"""CPU modules with state, with outputs whose size depends on the data, and with a callback."""
 
 from pathlib import Path
 
@@ -67,6 +67,16 @@ entry_points {
 }
 """
 
+_PAUSE = """
+name: "pause"
+entry_points {
+  name: "forward"
+  outputs { name: "y" type: U8 shape: "1" }
+  programs { targets: "cpu" commands { host_call { callback: "pause" timeout_milliseconds: 60000
+    write { buffer: "y" type: U8 shape: "1" } } } }
+}
+"""
+
 
 def pack_digits(folder: Path, name: str = "digits") -> Path:
     """`forward` appends the digit `x` to its state, and gives the number so far.
@@ -76,6 +86,11 @@ def pack_digits(folder: Path, name: str = "digits") -> Path:
     defines = {"FOLDER": f'"{folder}"', "FAILS": FAILS, "WAITS": WAITS}
     source = "".join(f"#define {word} {value}\n" for word, value in defines.items()) + _KERNELS
     return pack(folder, f'name: "{name}"' + _STATE, {"kernels.c": source})
+
+
+def pack_pause(folder: Path) -> Path:
+    """`forward` has the callback "pause" write `y`."""
+    return pack(folder, _PAUSE)
 
 
 def pack_rows(folder: Path) -> Path:
