@@ -7,7 +7,7 @@
 namespace shunter::worker {
 namespace {
 
-constexpr uint32_t kMaxListed = 1 << 16;
+constexpr uint32_t kMaxListed = 1 << 20;
 
 std::string LabelOf(const Work& work, bool relayed) {
   if (relayed) return "copy between devices";
@@ -51,7 +51,7 @@ void Executor::ListUnfinished(uint64_t id) {
 void Executor::SendActivity(uint64_t id, std::unique_ptr<Tracer> tracer) {
   for (const auto& [unfinished, entry] : entries_) Record(*tracer, unfinished, entry, nullptr);
   background_.Run(
-      Background::Kind::kMemory,
+      Background::Kind::kReports,
       [gathered = std::shared_ptr(std::move(tracer)),
        lane = device_.info().capabilities.compute_lanes] {
         internal::Activity activity = std::move(*gathered).Take();

@@ -14,6 +14,8 @@ TaskRunner& Background::RunnerFor(Kind kind) {
       return programs_;
     case Kind::kBuckets:
       return buckets_;
+    case Kind::kReports:
+      return reports_;
     default:
       std::unique_ptr<TaskRunner>& runner = kind == Kind::kFiles ? files_ : plugins_;
       if (!runner) runner = std::make_unique<TaskRunner>(kHostThreads);

@@ -20,8 +20,9 @@ class Background {
  public:
   // Memory has its own thread so that a transfer never waits behind algorithm tuning, and so that a
   // release comes before the allocation that follows it. A module's load has one too, and so do
-  // programs that no call is waiting for. Plug-ins and files can hang, so each has many.
-  enum class Kind { kMemory, kModules, kPrograms, kBuckets, kPlugins, kFiles };
+  // programs that no call is waiting for. Plug-ins and files can hang, so each has many. Reports are
+  // wanted most when all else is stuck.
+  enum class Kind { kMemory, kModules, kPrograms, kBuckets, kReports, kPlugins, kFiles };
   static constexpr int kHostThreads = 16;
 
   // Frees memory for a need of `bytes`, lightly or with all its might, and later calls `then`.
@@ -104,6 +105,7 @@ class Background {
   TaskRunner modules_{1};
   TaskRunner programs_{2};
   TaskRunner buckets_{1};
+  TaskRunner reports_{1};
 };
 
 }  // namespace shunter::worker

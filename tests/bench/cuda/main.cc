@@ -97,7 +97,8 @@ Result Run(std::span<char*> words) {
   ASSIGN_OR_RETURN(const std::string cubin, ReadFile(words[1], 1 << 24));
   ASSIGN_OR_RETURN(const Module module, LoadModule(cubin.data()));
   ASSIGN_OR_RETURN(const auto allocator, Allocator::Create(*context));
-  ASSIGN_OR_RETURN(const auto data, allocator->AllocateZeroed(kThreads * sizeof(float)));
+  hal::Budget unlimited(0);
+  ASSIGN_OR_RETURN(const auto data, allocator->AllocateZeroed(kThreads * sizeof(float), unlimited));
   Rig rig = {.data = data->address()};
   RETURN_IF_ERROR(CUDA_CALL(cuModuleGetFunction, &rig.step.handle, module.get(), "step"));
   for (Stream& stream : rig.streams) {
