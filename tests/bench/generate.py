@@ -123,11 +123,18 @@ def on_gpu(options, folder, stack):
     }
     model, paths = build(options, "cuda", folder)
     served = serve(stack, "cuda", folder, paths)
-    for label, baseline in baselines.items():
-        times = [microseconds for _, microseconds in baseline.prepare()]
+    for label, baseline in list(baselines.items()):
+        try:
+            times = [microseconds for _, microseconds in baseline.prepare()]
+        except (EOFError, OSError):
+            print(f"{label} has failed.")
+            del baselines[label]
+            continue
         print(f"{label} has {len(times)} kernels, of {sum(times):.0f} us in all.", flush=True)
     limit = options.context - len(PROMPT)
     best, streaming, silent = measure(baselines, served, ROUNDS, model.config.eos_token_id, limit)
+    if len(baselines) < len(KINDS):
+        sys.exit("A baseline has failed, so these ratios do not count.")
     print("The target for streaming is 1.0, and the goal 1.2.")
     return {
         "tokens_per_second": round(streaming),

@@ -21,6 +21,7 @@ class TransformersDecoder(torch.nn.Module):
         super().__init__()
         self.model, self.cache = model, transformers.StaticCache(model.config, context)
         self.last = torch.zeros([], dtype=torch.int32, device=model.device)
+        self.inputs = []
 
     def _predict(self, tokens):
         logits = self.model(tokens, past_key_values=self.cache, use_cache=True).logits
@@ -48,6 +49,9 @@ class PlainDecoder(torch.nn.Module):
         self.cache = torch.zeros(shape, device=model.device)
         self.last = torch.zeros([], dtype=torch.int32, device=model.device)
         self.position = torch.zeros_like(self.last)
+        # The same memory, as tensors that Inductor takes to be separate. All layers then share
+        # their kernels, which are tuned once. A step does not use the entries that it writes.
+        self.inputs = [torch.from_dlpack(layer) for layer in self.cache]
 
     def _record(self, results, positions):
         self.cache[..., positions] = results["entries"].T.unflatten(0, self.cache.shape[:-1])
@@ -57,8 +61,8 @@ class PlainDecoder(torch.nn.Module):
         self._record(self.first(prompt), slice(len(prompt)))
         self.position.fill_(len(prompt))
 
-    def forward(self):
-        self._record(self.step(self.last, self.position, self.cache), self.position[None])
+    def forward(self, *layers):
+        self._record(self.step(self.last, self.position, layers), self.position[None])
         self.position.add_(1)
 
 
@@ -126,10 +130,10 @@ def _serve(pipe, kind, model, context, prompt):
     decoder.prefill(prompt)
     step = torch.compile(decoder, backend=inductor, fullgraph=True, dynamic=False)
     for _ in range(3):
-        step()
+        step(*decoder.inputs)
     pinned, graph = torch.zeros([], dtype=torch.int32).pin_memory(), torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):
-        step()
+        step(*decoder.inputs)
         pinned.copy_(decoder.last, non_blocking=True)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         graph.replay()

@@ -45,9 +45,10 @@ class Prefill(Pass):
 class Step(Pass):
     def forward(self, last: Tensor, position: Tensor, cache: Tensor) -> dict[str, Tensor]:
         def attend(layer: int, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-            here = torch.arange(cache.shape[-1], device=cache.device) == position
-            keys = torch.where(here, key[..., None], cache[layer, 0])
-            values = torch.where(here, value[..., None], cache[layer, 1])
+            keys, values = cache[layer]
+            here = torch.arange(keys.shape[-1], device=keys.device) == position
+            keys = torch.where(here, key[..., None], keys)
+            values = torch.where(here, value[..., None], values)
             return attend_up_to(position, query, keys, values)
 
         return self.predict(last[None], position[None], attend)
