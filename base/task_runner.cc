@@ -3,7 +3,7 @@
 namespace shunter {
 
 TaskRunner::TaskRunner(int threads) {
-  for (int i = 0; i < threads; ++i) threads_.emplace_back([this] { Run(); });
+  for (int i = 0; i < threads; ++i) AddThread();
 }
 
 TaskRunner::~TaskRunner() {

@@ -20,6 +20,12 @@ class TaskRunner {
   // The task is destroyed on the thread that runs it, so it can carry something slow to free.
   void Post(std::function<void()> task);
 
+  // Not at the same time as another call of it.
+  void AddThread() {
+    threads_.emplace_back([this] { Run(); });
+  }
+  int threads() const { return static_cast<int>(threads_.size()); }
+
  private:
   void Run();
 

@@ -1,8 +1,38 @@
 #include "server/worker/background.h"
 
+#include "absl/strings/cord.h"
+#include "absl/strings/numbers.h"
 #include "absl/strings/str_cat.h"
 
 namespace shunter::worker {
+namespace {
+
+constexpr char kNeed[] = "shunter/need";
+
+// Whichever thread claims it has `slow`. All else belongs to the scheduler thread.
+struct TimedJob {
+  // False if it has started, or was dropped before.
+  bool Drop() {
+    if (claimed.exchange(true)) return false;
+    Release();
+    return true;
+  }
+
+  void Release() {
+    slow = nullptr;
+    used = nullptr;
+    timer = nullptr;
+  }
+
+  std::atomic<bool> claimed = false;
+  std::function<absl::Status()> slow;
+  std::shared_ptr<const void> used;
+  Background::Timer timer;
+  bool overdue = false;
+  Eventual<void> outcome;
+};
+
+}  // namespace
 
 TaskRunner& Background::RunnerFor(Kind kind) {
   switch (kind) {
@@ -23,29 +53,47 @@ TaskRunner& Background::RunnerFor(Kind kind) {
   }
 }
 
+absl::Status Background::Needing(uint64_t bytes, absl::Status status) {
+  status.SetPayload(kNeed, absl::Cord(absl::StrCat(bytes)));
+  return status;
+}
+
+uint64_t Background::NeedOf(const absl::Status& status) {
+  const auto payload = status.GetPayload(kNeed);
+  uint64_t bytes = 0;
+  return payload && absl::SimpleAtoi(std::string(*payload), &bytes) ? bytes : 0;
+}
+
 Outcome Background::RunWithin(Kind kind, Duration timeout, std::function<absl::Status()> slow,
-                              std::shared_ptr<const void> used) {
-  const auto outcome = std::make_shared<Eventual<void>>();
-  const auto late = std::make_shared<std::atomic<bool>>(false);
-  Timer timer = After(timeout, [=] {
-    *late = true;
-    Settle(*outcome,
-           absl::DeadlineExceededError(absl::StrCat(
-               "it has not ended after ", timeout / std::chrono::milliseconds(1), " ms")));
+                              std::shared_ptr<const void> used, std::shared_ptr<int> overdue) {
+  const auto job = std::make_shared<TimedJob>();
+  job->slow = std::move(slow);
+  job->used = std::move(used);
+  const auto count = [this, kind, overdue = std::move(overdue)](int change) {
+    if (overdue) *overdue += change;
+    const int wanted = std::min(kHostThreads + (overdue_[kind] += change), kMaxHostThreads);
+    if (RunnerFor(kind).threads() < wanted) RunnerFor(kind).AddThread();
+  };
+  job->timer = After(timeout, [=] {
+    job->overdue = !job->Drop();
+    if (job->overdue) count(1);
+    Settle(job->outcome, absl::DeadlineExceededError(absl::StrCat(
+                             job->overdue ? "it has not ended after " : "no thread was free for ",
+                             timeout / std::chrono::milliseconds(1), " ms")));
   });
   Run(
-      kind, [late, slow = std::move(slow)] { return *late ? absl::OkStatus() : slow(); },
-      [outcome, timer = std::move(timer),
-       used = std::move(used)](const absl::Status& status) mutable {
-        timer = nullptr;
-        used = nullptr;
-        if (outcome->pending()) Settle(*outcome, status);
+      kind, [job] { return job->claimed.exchange(true) ? absl::CancelledError() : job->slow(); },
+      [job, count](const absl::Status& status) {
+        if (job->overdue) count(-1);
+        job->Release();
+        if (job->outcome.pending()) Settle(job->outcome, status);
       });
-  return outcome;
+  return {&job->outcome, [job](Eventual<void>* /*outcome*/) { job->Drop(); }};
 }
 
 void Background::Close() {
   plugins_ = nullptr;
+  std::exchange(timers_, {}).clear();
   std::vector<std::function<void()>> dropped;
   const std::lock_guard lock(mutex_);
   closing_ = true;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <functional>
@@ -20,10 +21,12 @@ class Background {
  public:
   // Memory has its own thread so that a transfer never waits behind algorithm tuning, and so that a
   // release comes before the allocation that follows it. A module's load has one too, and so do
-  // programs that no call is waiting for. Plug-ins and files can hang, so each has many. Reports are
-  // wanted most when all else is stuck.
+  // programs that no call is waiting for. Plug-ins and files can hang, so each has many. Reports
+  // are wanted most when all else is stuck.
   enum class Kind { kMemory, kModules, kPrograms, kBuckets, kReports, kPlugins, kFiles };
+  // Of each of those two. One that is overdue is replaced, as far as the second allows.
   static constexpr int kHostThreads = 16;
+  static constexpr int kMaxHostThreads = 272;
 
   // Frees memory for a need of `bytes`, lightly or with all its might, and later calls `then`.
   // Returns false at once if that could not help.
@@ -43,23 +46,28 @@ class Background {
     });
   }
 
-  // As Run, for work that takes the device's memory: `bytes` of it, or 0 if that is not known. If
-  // it lacks some, it is tried again after each kind of relief.
+  // As Run, for work that takes the device's memory: `bytes` of it, or 0 if that is not known yet.
+  // If it lacks some, it is tried again after each kind of relief.
   template <typename Slow, typename Then>
   void Insist(Kind kind, uint64_t bytes, Slow slow, Then then, int attempt = 0) {
     Run(kind, slow, [=, this, then = std::move(then)](auto result) mutable {
       if (attempt == 2 || !absl::IsResourceExhausted(result.status()) ||
-          !relieve_(bytes, attempt == 1,
+          !relieve_(std::max(bytes, NeedOf(result.status())), attempt == 1,
                     [=, this] { Insist(kind, bytes, slow, then, attempt + 1); })) {
         then(std::move(result));
       }
     });
   }
+  // Tells Insist that work which has failed needs at least so many bytes.
+  static absl::Status Needing(uint64_t bytes, absl::Status status);
+  // As a need: the work is not worth any relief.
+  static constexpr uint64_t kOptional = UINT64_MAX;
 
-  // The outcome is DEADLINE_EXCEEDED if `slow` takes longer, though it runs on. `used` is held for
-  // as long as it does, and let go on the scheduler thread.
+  // For plug-ins and files. The outcome is DEADLINE_EXCEEDED if `slow` takes longer, though it runs
+  // on, and `overdue` counts it meanwhile. It never starts once the outcome is set or let go.
+  // `used` is held for as long as it might run, and let go on the scheduler thread.
   Outcome RunWithin(Kind kind, Duration timeout, std::function<absl::Status()> slow,
-                    std::shared_ptr<const void> used);
+                    std::shared_ptr<const void> used, std::shared_ptr<int> overdue = nullptr);
 
   // Shares `object`, to be destroyed on a thread of that kind. It must not outlive this.
   template <typename T>
@@ -86,12 +94,14 @@ class Background {
  private:
   // The threads of plug-ins and files start at their first use, which is on the scheduler thread.
   TaskRunner& RunnerFor(Kind kind);
+  static uint64_t NeedOf(const absl::Status& status);
 
   const std::function<void()> wake_;
   const Relieve relieve_;
   std::map<std::pair<Time, uint64_t>, std::function<void()>> timers_;
   uint64_t last_timer_ = 0;
   Time now_;
+  std::map<Kind, int> overdue_;
 
   std::mutex mutex_;
   std::vector<std::function<void()>> due_;

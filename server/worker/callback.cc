@@ -28,6 +28,10 @@ int SocketOption(int socket, int name) {
 
 Outcome Callback::Call(std::shared_ptr<const HostJob> job) {
   const auto outcome = std::make_shared<Eventual<void>>();
+  if (!turns_.empty()) {
+    const auto skipped = [](const Turn& turn) { return turn.outcome.expired(); };
+    turns_.erase(std::remove_if(turns_.begin() + 1, turns_.end(), skipped), turns_.end());
+  }
   turns_.push_back({std::move(job), outcome});
   // The device gets its next step first.
   if (turns_.size() == 1) background_.Defer([self = shared_from_this()] { self->StartNext(); });

@@ -5,6 +5,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <mutex>
 
 #include "absl/strings/str_cat.h"
 
@@ -34,6 +35,10 @@ Outcome StartPiece(Background& background, const std::shared_ptr<const ClientFil
                    bool writes, uint64_t position, const Loans::Loan& loan, uint64_t size) {
   const auto transfer = [=, bytes = loan->pages.bytes().first(size)] {
     const int fd = file->fd->get();
+    const auto writing =
+        writes ? std::unique_lock(*file->order) : std::unique_lock<std::shared_mutex>();
+    const auto reading =
+        writes ? std::shared_lock<std::shared_mutex>() : std::shared_lock(*file->order);
     return WithContext(writes ? WriteAt(fd, position, bytes) : ReadAt(fd, position, bytes),
                        absl::StrCat(size, " bytes at position ", position));
   };

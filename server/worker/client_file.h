@@ -3,6 +3,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <shared_mutex>
 
 #include "base/file.h"
 #include "server/worker/performer.h"
@@ -20,6 +21,8 @@ struct ClientFile {
   std::shared_ptr<const UniqueFd> fd;
   bool readable = false;
   bool writable = false;
+  // Keeps a piece of a write that has been cancelled from landing after later transfers.
+  std::shared_ptr<std::shared_mutex> order = std::make_shared<std::shared_mutex>();
 };
 
 // The copy of the last piece is left for the performer's next step.

@@ -34,8 +34,11 @@ class Flows {
   // A stage's Script::Stage::reach, at one set of values.
   struct Reach {
     uint32_t visits = 0;
-    // Once planned, one for each stage. Null for one that has failed, which is left to the host.
+    // From that many visits on, one for each stage. Null for one that no call had come to by then,
+    // which is left to the host, so that a branch which is never taken costs nothing.
     std::vector<std::shared_ptr<Program>> programs;
+    // There was no room for the scratch of all of them.
+    bool refused = false;
     // The most recently used first.
     std::list<std::shared_ptr<Flow>> flows;
   };

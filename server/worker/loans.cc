@@ -39,7 +39,7 @@ Loans::Loan Loans::Take(Need need) {
   return Lend(need, std::move(block));
 }
 
-Loans::Lent Loans::Borrow(Need need) {
+Loans::Lent Loans::Borrow(Need need, bool optional) {
   need = Rounded(need);
   Lent lent = std::make_shared<Eventual<const Block>>();
   if (Loan idle = Take(need)) {
@@ -48,7 +48,7 @@ Loans::Lent Loans::Borrow(Need need) {
   }
   using Made = absl::StatusOr<std::shared_ptr<Block>>;
   background_.Insist(
-      Background::Kind::kMemory, need.size,
+      Background::Kind::kMemory, optional ? Background::kOptional : need.size,
       [&device = device_, &background = background_, need]() -> Made {
         ASSIGN_OR_RETURN(auto block, AllocateBlock(device, need));
         return background.Share(std::move(block));

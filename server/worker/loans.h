@@ -40,13 +40,13 @@ class Loans {
 
   Loans(hal::Device& device, Background& background) : device_(device), background_(background) {}
 
-  // A block of at least that size: at once if one is idle.
-  Lent OnDevice(uint64_t size) { return Borrow({size, false}); }
-  Lent OnHost(uint64_t size) { return Borrow({size, true}); }
+  // A block of at least that size: at once if one is idle. Nothing makes way for an optional one.
+  Lent OnDevice(uint64_t size, bool optional = false) { return Borrow({size, false}, optional); }
+  Lent OnHost(uint64_t size) { return Borrow({size, true}, false); }
   void DropIdle();
 
  private:
-  Lent Borrow(Need need);
+  Lent Borrow(Need need, bool optional);
   // Null if none is idle.
   Loan Take(Need need);
   Loan Lend(Need need, std::shared_ptr<Block> block);

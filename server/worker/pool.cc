@@ -90,19 +90,28 @@ std::shared_ptr<const Pool::Extent> Pool::Carve(uint64_t size) {
 
 Outcome Pool::Grow(uint64_t size) {
   using Made = absl::StatusOr<std::shared_ptr<hal::Memory>>;
-  const auto outcome = std::make_shared<Eventual<void>>();
   size = ExtentSize(size);
+  // What is left of a slab is then never over a fifth of it.
+  const bool shares = size <= slab_bytes_ / 4;
+  if (shares && growing_) return growing_;
+  if (shares) growing_ = std::make_shared<Eventual<void>>();
+  const auto outcome = std::make_shared<Eventual<void>>();
   background_.Insist(
       Background::Kind::kMemory, size,
-      [&device = device_, &background = background_, size, usual = slab_bytes_]() -> Made {
-        auto memory = device.Allocate(std::max(size, usual));
+      [&device = device_, &background = background_, size,
+       usual = shares ? slab_bytes_ : size]() -> Made {
+        auto memory = device.Allocate(usual);
         if (!memory.ok() && size < usual) memory = device.Allocate(size);
         RETURN_IF_ERROR(memory.status());
         return background.Share(*std::move(memory));
       },
-      [this, outcome](const Made& memory) {
+      [this, outcome, shares](const Made& memory) {
         if (memory.ok()) slabs_.push_back({*memory});
+        const Outcome others = shares ? std::exchange(growing_, nullptr) : nullptr;
         Settle(*outcome, memory.status());
+        if (others) Settle(*others, absl::OkStatus());
+        // Whoever asked may have been cancelled.
+        LimitIdle();
       });
   return outcome;
 }
@@ -160,8 +169,12 @@ void Pool::DropIdle() {
 
 void Pool::Release(const Extent& extent) {
   extent.slab->Remove(extent);
-  // While the pool is frozen, an empty slab may be one that copies are reading.
-  if (frozen_ || !extent.slab->extents.empty()) return;
+  if (extent.slab->extents.empty()) LimitIdle();
+}
+
+void Pool::LimitIdle() {
+  // An empty slab may then be one that copies are reading.
+  if (frozen_) return;
   uint64_t idle = 0;
   for (const Slab& slab : slabs_) idle += slab.extents.empty() ? slab.memory->size() : 0;
   if (idle > kMaxIdleBytes) DropIdle();

@@ -53,7 +53,7 @@ class Pool {
   // None of these three may be called while the pool is frozen. An extent has arbitrary contents,
   // and is null if no slab has room.
   std::shared_ptr<const Extent> Carve(uint64_t size);
-  // Adds a slab with room for that.
+  // Adds a slab with room for that, or waits for one that is on its way. Others may take the room.
   Outcome Grow(uint64_t size);
   absl::StatusOr<Pins> Bind(std::span<hal::Operation> operations);
 
@@ -81,6 +81,7 @@ class Pool {
 
   bool Suits(const Slab& slab, uint64_t size) const;
   void Release(const Extent& extent);
+  void LimitIdle();
 
   hal::Device& device_;
   Background& background_;
@@ -88,6 +89,8 @@ class Pool {
   std::list<Slab> slabs_;
   size_t pins_ = 0;
   Outcome frozen_;
+  // While a slab of the usual size is on its way.
+  Outcome growing_;
 };
 
 }  // namespace shunter::worker

@@ -154,7 +154,8 @@ absl::Status Executor::PrepareProgram(uint64_t id, const std::shared_ptr<LoadedM
     work.membership = module->batching.Join(entry_point, work.call);
   } else {
     // A client that is slow to return must not use up the instances of the module's other callers.
-    work.membership = HasCallback(work) ? unlimited_ : module->batching.in_steps;
+    const bool free = HasCallback(work) || (work.script == nullptr && !module->batching.policy);
+    work.membership = free ? unlimited_ : module->batching.in_steps;
   }
   if (entry_point.onnx() && !module->models.contains(&entry_point)) {
     return WithContext(absl::FailedPreconditionError(module::kNoOnnxHere), entry_point.label());

@@ -1,6 +1,7 @@
 #include "server/worker/program_cache.h"
 
 #include <map>
+#include <set>
 
 #include "base/status.h"
 #include "server/module/needs.h"
@@ -20,7 +21,7 @@ absl::Status LoadResources(hal::Device& device, const hal::PluginLoader& load_pl
   }
   for (const auto& [name, source] : needs.plugins) {
     if (!load_plugin) return absl::FailedPreconditionError("this worker runs no plug-ins");
-    ASSIGN_OR_RETURN(loaded.plugins[name], load_plugin(source));
+    ASSIGN_OR_RETURN(loaded.plugins[name].function, load_plugin(source));
   }
   for (auto [entry_point, source] : needs.models) {
     if (loaded.batching.policy) source.instances = loaded.batching.policy->instances;
@@ -28,13 +29,19 @@ absl::Status LoadResources(hal::Device& device, const hal::PluginLoader& load_pl
   }
   // Weights with equal contents, such as tied embeddings, are one range of the file.
   std::map<std::pair<const std::byte*, size_t>, const hal::Memory*> by_range;
+  std::set<std::pair<const std::byte*, size_t>> ranges;
+  uint64_t total = 0;
+  for (const auto& bytes : needs.weights) {
+    if (bytes && ranges.emplace(bytes->data(), bytes->size()).second) total += bytes->size();
+  }
   for (const auto& bytes : needs.weights) {
     const hal::Memory*& weight = loaded.resources.weights.emplace_back();
     if (!bytes) continue;
     const hal::Memory*& known = by_range[{bytes->data(), bytes->size()}];
     if (known == nullptr) {
-      ASSIGN_OR_RETURN(loaded.weights.emplace_back(), device.LoadWeight(*bytes));
-      known = loaded.weights.back().get();
+      auto memory = device.LoadWeight(*bytes);
+      if (!memory.ok()) return Background::Needing(total, memory.status());
+      known = loaded.weights.emplace_back(*std::move(memory)).get();
     }
     weight = known;
   }
@@ -110,20 +117,37 @@ std::shared_ptr<Eventual<Program>> ProgramCache::FindProgram(
         const LoadedModule& loaded = *program.module;
         ASSIGN_OR_RETURN(hal::Plan plan, module::MakePlan(*loaded.file, entry_point, layout,
                                                           module::Target::Of(device.info())));
+        program.scratch_size = plan.scratch_size;
         ASSIGN_OR_RETURN(program.executable, device.Prepare(std::move(plan), loaded.resources));
         return absl::OkStatus();
       });
+}
+
+ProgramCache::Key ProgramCache::KeyOfStage(uint64_t module, const module::EntryPoint& entry_point,
+                                           const module::CallLayout& layout,
+                                           const module::StageAt& at, v1::DebugMode debug) {
+  const module::Script::Stage& stage = at.script->stages[at.stage];
+  Shape values = layout.dimensions;
+  for (const uint32_t variable : stage.variables) values.push_back(at.values[variable]);
+  values.push_back(debug);
+  return {module, &entry_point, &stage, std::move(values)};
+}
+
+std::shared_ptr<Program> ProgramCache::PeekStage(const LoadedModule& module,
+                                                 const module::EntryPoint& entry_point,
+                                                 const module::CallLayout& layout,
+                                                 const module::StageAt& at) const {
+  const auto found =
+      programs_.find(KeyOfStage(module.key, entry_point, layout, at, v1::NO_DEBUGGING));
+  if (found == programs_.end() || found->second->program->pending()) return nullptr;
+  return found->second->program->result().value_or(nullptr);
 }
 
 std::shared_ptr<Eventual<Program>> ProgramCache::FindStage(
     const std::shared_ptr<LoadedModule>& module, const module::EntryPoint& entry_point,
     const module::CallLayout& layout, const module::StageAt& at, v1::DebugMode debug,
     Interest& interest) {
-  const module::Script::Stage& stage = at.script->stages[at.stage];
-  Shape values = layout.dimensions;
-  for (const uint32_t variable : stage.variables) values.push_back(at.values[variable]);
-  values.push_back(debug);
-  const Key key(module->key, &entry_point, &stage, std::move(values));
+  const Key key = KeyOfStage(module->key, entry_point, layout, at, debug);
   if (auto known = Find(key, interest)) return known;
   module::Target target = module::Target::Of(device_.info());
   target.one_by_one = debug != v1::NO_DEBUGGING;
@@ -181,13 +205,14 @@ std::shared_ptr<Eventual<Program>> ProgramCache::Make(const Key& key,
   }
   // A bucket is not worth the loss of other programs.
   background_.Insist(
-      kind, kind == Background::Kind::kBuckets ? UINT64_MAX : 0,
+      kind, kind == Background::Kind::kBuckets ? Background::kOptional : 0,
       [&background = background_, module, prepare = std::move(prepare),
        wanted = std::weak_ptr(interest)]() -> Eventual<Program>::Result {
         if (wanted.expired()) return absl::CancelledError("no submission needs the program");
         auto program = std::make_unique<Program>();
         program->module = module;
-        RETURN_IF_ERROR(prepare(*program));
+        const absl::Status status = prepare(*program);
+        if (!status.ok()) return Background::Needing(program->scratch_size, status);
         return background.Share(std::move(program));
       },
       [eventual](Eventual<Program>::Result result) { eventual->Set(std::move(result)); });

@@ -24,13 +24,19 @@ namespace shunter::worker {
 
 // A module's kernels and weights on the device, once for all who call it.
 struct LoadedModule {
+  struct Plugin {
+    hal::Plugin function;
+    // Its calls that have passed their timeouts, and are still running.
+    std::shared_ptr<int> overdue = std::make_shared<int>();
+  };
+
   uint64_t key = 0;
   std::shared_ptr<const module::Module> file;
   std::vector<std::unique_ptr<hal::Kernel>> kernels;
   std::vector<std::unique_ptr<hal::Memory>> weights;
   hal::Resources resources;
   absl::flat_hash_map<const module::EntryPoint*, std::unique_ptr<hal::Model>> models;
-  std::map<std::string, hal::Plugin> plugins;
+  std::map<std::string, Plugin> plugins;
   // Of the entry points that have any.
   absl::flat_hash_map<const module::EntryPoint*, module::Attachments> attachments;
   // Of the programs that have host steps, and of others as the debug modes run them.
@@ -51,9 +57,9 @@ struct Program {
   // Null for a stage that has nothing for the device.
   std::unique_ptr<hal::Executable> executable;
   module::HostStep step;
-  // In a debug mode, in place of `executable`. Their last binding is scratch of that size.
-  std::vector<Piece> pieces;
   uint64_t scratch_size = 0;
+  // In a debug mode, in place of `executable`. Their last binding is the scratch.
+  std::vector<Piece> pieces;
 };
 
 // The device's modules, and the programs most recently used. Whatever is dropped from here lives on
@@ -85,6 +91,11 @@ class ProgramCache {
                                                const module::CallLayout& layout,
                                                const module::StageAt& at, v1::DebugMode debug,
                                                Interest& interest);
+  // Null unless it is ready.
+  std::shared_ptr<Program> PeekStage(const LoadedModule& module,
+                                     const module::EntryPoint& entry_point,
+                                     const module::CallLayout& layout,
+                                     const module::StageAt& at) const;
   // All but those that are still being made.
   void DropReady();
   uint64_t evictions() const { return evictions_; }
@@ -100,6 +111,9 @@ class ProgramCache {
   };
   using Recent = std::list<Cached>;
 
+  static Key KeyOfStage(uint64_t module, const module::EntryPoint& entry_point,
+                        const module::CallLayout& layout, const module::StageAt& at,
+                        v1::DebugMode debug);
   // Null unless it is ready or on its way.
   std::shared_ptr<Eventual<Program>> Find(const Key& key, Interest& interest);
   std::shared_ptr<Eventual<Program>> Make(const Key& key,

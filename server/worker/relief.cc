@@ -31,7 +31,9 @@ Task Relief::Round(bool deep) {
   }
   pool_.DropIdle();
   hooks_.drop(deep);
-  co_return (co_await round_->Await(Trim())).status();
+  (co_await round_->Await(AwaitReleases())).IgnoreError();
+  if (*trims_overdue_ == 0) (co_await round_->Await(Trim())).IgnoreError();
+  co_return absl::OkStatus();
 }
 
 Outcome Relief::Flush() {
@@ -47,19 +49,25 @@ void Relief::EndFlush() {
   background_.Defer([flush = std::move(flush_)] { Settle(*flush, absl::OkStatus()); });
 }
 
-Outcome Relief::Trim() {
+Outcome Relief::AwaitReleases() {
   const auto outcome = std::make_shared<Eventual<void>>();
   // Clients forget their programs at the end of this turn.
   background_.Defer([this, outcome] {
     background_.Run(
-        Background::Kind::kMemory,
-        [&device = device_] {
-          device.Trim();
-          return absl::OkStatus();
-        },
+        Background::Kind::kMemory, [] { return absl::OkStatus(); },
         [outcome](const absl::Status& status) { Settle(*outcome, status); });
   });
   return outcome;
+}
+
+// It may wait for a long kernel, which must not hold up the thread that allocates.
+Outcome Relief::Trim() {
+  const auto trim = [&device = device_] {
+    device.Trim();
+    return absl::OkStatus();
+  };
+  return background_.RunWithin(Background::Kind::kFiles, kLongestTrim, trim, nullptr,
+                               trims_overdue_);
 }
 
 }  // namespace shunter::worker

@@ -17,6 +17,7 @@ class Relief {
  public:
   // A deep round waits no longer for issued work, and then leaves the pool as it is if need be.
   static constexpr Duration kLongestFlush = std::chrono::seconds(2);
+  static constexpr Duration kLongestTrim = std::chrono::seconds(1);
 
   struct Hooks {
     // Lets go of what can be made again.
@@ -41,7 +42,8 @@ class Relief {
   Task Round(bool deep);
   Outcome Flush();
   void EndFlush();
-  // Set when all that was let go before the next Deliver is really free.
+  // Set when all that was let go before the next Deliver has been destroyed.
+  Outcome AwaitReleases();
   Outcome Trim();
 
   hal::Device& device_;
@@ -57,6 +59,7 @@ class Relief {
   std::function<bool()> flushed_;
   Outcome flush_;
   Background::Timer patience_;
+  const std::shared_ptr<int> trims_overdue_ = std::make_shared<int>();
 };
 
 }  // namespace shunter::worker

@@ -89,7 +89,7 @@ Task Stepper::RunStages() {
 Task Stepper::RunStage() {
   const Stage& stage = script_.stages[stage_];
   CO_ASSIGN_OR_RETURN(const std::shared_ptr<Program> program,
-                      co_await steps_.Await(FindStage(stage_), "a stage to be prepared"));
+                      co_await steps_.Await(FindStage(), "a stage to be prepared"));
   CO_RETURN_IF_ERROR(co_await BorrowKept(*program));
   const Spans bindings = BindingsOf(*program);
   if (!program->pieces.empty()) CO_RETURN_IF_ERROR(co_await RunPieces(*program, bindings));
@@ -111,16 +111,16 @@ Task Stepper::RunStage() {
   co_return absl::OkStatus();
 }
 
-std::shared_ptr<Eventual<Program>> Stepper::FindStage(uint32_t stage) {
+std::shared_ptr<Eventual<Program>> Stepper::FindStage() {
   return services_.programs.FindStage(work_.loaded, *work_.entry_point, work_.call.layout,
-                                      {&script_, stage, values_}, work_.debug, interest_);
+                                      {&script_, stage_, values_}, work_.debug, interest_);
 }
 
-Task Stepper::BorrowKept(const Program& program) {
+Task Stepper::BorrowKept(const Program& program, bool optional) {
   for (const module::HostStep::Kept& kept : program.step.kept) {
     Loans::Loan& loan = kept_[kept.buffer];
     if (loan && loan->memory->size() >= kept.size) continue;
-    auto made = co_await steps_.Await(services_.loans.OnDevice(kept.size), "memory");
+    auto made = co_await steps_.Await(services_.loans.OnDevice(kept.size, optional), "memory");
     CO_RETURN_IF_ERROR(WithContext(made.status(), Name("scratch")));
     // Only a loop's own buffer grows, and it owes nothing to the pass before.
     if (loan) {
@@ -129,7 +129,8 @@ Task Stepper::BorrowKept(const Program& program) {
       order_.push_back(kept.buffer);
     }
     loan = *std::move(made);
-    if (work_.debug != v1::CHECK_NANS) continue;
+    // It may hold another client's data, which a callback or a file would get.
+    if (work_.attachments.empty() && work_.debug != v1::CHECK_NANS) continue;
     performer_.Add(hal::Clear{{loan->memory.get(), 0, loan->memory->size()}});
   }
   co_return absl::OkStatus();

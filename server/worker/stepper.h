@@ -32,8 +32,8 @@ class Stepper {
 
   Task RunStages();
   Task RunStage();
-  std::shared_ptr<Eventual<Program>> FindStage(uint32_t stage);
-  Task BorrowKept(const Program& program);
+  std::shared_ptr<Eventual<Program>> FindStage();
+  Task BorrowKept(const Program& program, bool optional = false);
   Spans BindingsOf(const Program& program) const;
   hal::Span Locate(const hal::Range& range, const Spans& bindings) const;
   void AddLastOperations();

@@ -35,22 +35,21 @@ Task Stepper::TryFlow(bool& ran) {
   if (services_.programs.FindModule(work_.module) == nullptr) co_return absl::OkStatus();
   const std::shared_ptr<Flows::Reach> reach = services_.flows.Visit(work_.module, start, values);
   if (reach->visits == Flows::kVisitsBeforePlanning) {
-    std::vector<std::shared_ptr<Program>> programs;
-    // If this call is cancelled meanwhile, a later one tries again.
-    reach->visits = 0;
     for (const uint32_t place : start.reach) {
-      const auto program = co_await steps_.Await(FindStage(place), "a stage to be prepared");
-      programs.push_back(program.value_or(nullptr));
+      reach->programs.push_back(services_.programs.PeekStage(
+          *work_.loaded, *work_.entry_point, work_.call.layout, {&script_, place, values_}));
     }
-    reach->visits = Flows::kVisitsBeforePlanning;
-    if (reach->programs.empty()) reach->programs = std::move(programs);
   }
-  if (reach->programs.empty() || !reach->programs.front()) co_return absl::OkStatus();
+  if (reach->refused || reach->programs.empty() || !reach->programs.front()) {
+    co_return absl::OkStatus();
+  }
   for (const std::shared_ptr<Program>& program : reach->programs) {
     if (!program) continue;
     // The call may never come to the stage that needs it.
-    const absl::Status borrowed = co_await BorrowKept(*program);
-    if (!borrowed.ok()) co_return absl::OkStatus();
+    const absl::Status borrowed = co_await BorrowKept(*program, true);
+    if (borrowed.ok()) continue;
+    reach->refused = true;
+    co_return absl::OkStatus();
   }
   const std::shared_ptr<Flows::Flow> flow = Flows::Visit(*reach, ListAddresses(*reach));
   if (flow->visits == Flows::kVisitsBeforeRecording) {

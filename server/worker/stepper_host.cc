@@ -1,6 +1,7 @@
 // A call's host calls and file transfers.
 #include <algorithm>
 
+#include "absl/strings/str_cat.h"
 #include "server/module/container.h"
 #include "server/module/limits.h"
 #include "server/worker/callback.h"
@@ -9,6 +10,9 @@
 
 namespace shunter::worker {
 namespace {
+
+// Of one plug-in.
+constexpr int kMaxOverdueCalls = 8;
 
 // It still lacks its memory.
 std::shared_ptr<HostJob> LayOutJob(const module::v1::HostCall& call,
@@ -75,11 +79,19 @@ Outcome Stepper::StartHostCall(const module::v1::HostCall& call,
   std::vector<std::span<std::byte>> tensors;
   tensors.reserve(job->tensors.size());
   for (const HostJob::Tensor& tensor : job->tensors) tensors.push_back(job->BytesOf(tensor));
-  const hal::Plugin& plugin = work_.loaded->plugins.at(call.plugin());
+  const LoadedModule::Plugin& plugin = work_.loaded->plugins.at(call.plugin());
+  if (*plugin.overdue >= kMaxOverdueCalls) {
+    Outcome refused = std::make_shared<Eventual<void>>();
+    Settle(*refused,
+           absl::ResourceExhaustedError(absl::StrCat(
+               *plugin.overdue, " of its calls have hung, and still have their threads")));
+    return refused;
+  }
   const Duration timeout = job->timeout;
   return services_.background.RunWithin(
       Background::Kind::kPlugins, timeout,
-      [module = work_.loaded, &plugin, tensors] { return plugin(tensors); }, std::move(job));
+      [module = work_.loaded, &plugin, tensors] { return plugin.function(tensors); },
+      std::move(job), plugin.overdue);
 }
 
 Task Stepper::Join() {

@@ -48,10 +48,9 @@ def test_a_buffer_without_memory_fails_only_the_work_that_uses_it(client, queue,
         queue.free(ordinary.buffer).wait(PATIENCE)
     with fails("RESOURCE_EXHAUSTED", "cannot allocate 64.0 TiB"):
         queue.fill(queue.allocate(1 << 46), 1).wait(PATIENCE)
-    broken = client.timeline()
-    broken.fail("no input came")
-    with fails("ABORTED", "has no memory", "no input came"):
-        queue.fill(queue.allocate(8, wait=[(broken, 1)]), 1).wait(PATIENCE)
+    never = client.timeline()
+    with fails("DEADLINE_EXCEEDED", "has no memory", "timeout passed"):
+        queue.fill(queue.allocate(8, wait=[(never, 1)], timeout=0.01), 1).wait(PATIENCE)
     queue.copy(ordinary.buffer, queue.allocate(buffer))
     done = client.timeline()
     queue.allocate(buffer, signal=[(done, 1)])

@@ -73,6 +73,11 @@ def test_a_pool_shrinks_to_make_room_for_buffers_and_scratch(tight, device, modu
     assert (y.buffer.read(size=4000).view(np.float32) == 1).all()
 
 
+def test_buffers_of_an_awkward_size_can_use_most_of_the_budget(tight, device):
+    size = 2 * MIB + 4096
+    assert len(fill_up(tight.queue(device), size)) * size > BUDGET * 2 / 3
+
+
 class Mix:
     """The same seeded work, with pooled buffers or with ordinary ones."""
 

@@ -82,6 +82,12 @@ MANIFEST = "\n".join(
         _between("add", "plugin", "add"),
         _between("refuse", "plugin", "refuse"),
         _between("hang", "plugin", "hang", milliseconds=100),
+        _entry(
+            "fresh",
+            _host("callback", "f", _view("write", "t")),
+            _copy("t", "y"),
+            scratch=m.scratch("t"),
+        ),
         _entry("identity", _copy("x", "y")),
         _entry("bare", _host("callback", "f"), _copy("x", "y")),
         _entry(

@@ -95,6 +95,13 @@ def test_a_callback_runs_on_a_queue(client, model, device):
         np.testing.assert_array_equal(y.numpy(), 2 * X)
 
 
+def test_a_callback_sees_nothing_that_an_earlier_call_left_in_scratch(model):
+    model(X + 1, attach={"f": add})
+    seen = []
+    y = model.using(entry="fresh")(X, attach={"f": lambda t: seen.append(t.tolist())})
+    assert seen == [y.tolist()] == [[0] * 4]
+
+
 def test_a_callback_may_have_no_tensors(model):
     calls = []
     model.using(entry="bare")(X, attach={"f": lambda: calls.append(1)})
@@ -372,6 +379,19 @@ def test_a_plugin_that_hangs_fails_only_its_call(model):
     with fails("DEADLINE_EXCEEDED", '"hang"', "100"):
         model.using(entry="hang")(X)
     np.testing.assert_array_equal(model.using(entry="add")(X), 2 * X)
+
+
+def test_no_number_of_hung_plugins_stops_another(own_daemon, host_module):
+    with shunter.connect(own_daemon.address) as client:
+        model = client.load(host_module, device="cpu:0")
+        # Eight run at once, and then the plug-in is refused.
+        calls = [submit(client, "cpu:0", model.using(entry="hang"), {})[0] for _ in range(40)]
+        for call in calls:
+            with pytest.raises(shunter.Error, match='"hang"'):
+                call.wait(PATIENCE)
+        with fails("RESOURCE_EXHAUSTED", "have hung"):
+            model.using(entry="hang")(X)
+        np.testing.assert_array_equal(model.using(entry="add")(X), 2 * X)
 
 
 @pytest.mark.parametrize("kind", ["torch", "daemon"])

@@ -10,6 +10,7 @@ import pytest
 import shunter
 from shunter.compile import Builder, CompileError
 
+from tests.e2e import host_programs
 from tests.support import onnx_models
 from tests.support.errors import fails
 from tests.support.modules import pack
@@ -199,6 +200,30 @@ def test_an_importers_weight_may_have_the_name_of_a_callees_buffer(parts, client
     text += "".join(f'weights {{ name: "{name}" data {{ file: "w.npy" }} }}' for name in "xs")
     files = {"parts.shunt": parts.read_bytes(), "w.npy": np.resize(X, 1000)}
     np.testing.assert_array_equal(client.load(pack(tmp_path, text, files))(0 * X), X + 2)
+
+
+def test_an_import_keeps_its_lengths_and_plugins_to_itself(tmp_path):
+    files = {"host.shunt": host_programs.pack_module(tmp_path / "host").read_bytes(), "w": b"1234"}
+
+    def importer(function, inputs, outputs):
+        tensors = " ".join(
+            f'{side} {{ buffer: "s" offset: "{256 * place}" {tensor} }}'
+            for place, (side, tensor) in enumerate(
+                [*(("inputs", each) for each in inputs), *(("outputs", each) for each in outputs)]
+            )
+        )
+        return f"""name: "m" imports {{ name: "host" file: "host.shunt" }}
+          weights {{ name: "count" data {{ file: "w" }} }}
+          entry_points {{ name: "forward" outputs {{ name: "y" type: I32 }}
+            programs {{ targets: "cpu" scratch {{ name: "s" size: "2048" }}
+              commands {{ call {{ function: "host.{function}" {tensors} }} }}
+              commands {{ copy {{ from {{ buffer: "count" }} to {{ buffer: "y" }} }} }} }} }}"""
+
+    four, rows, number = 'type: F32 shape: "4"', 'type: F32 shape: ["4", "2"]', "type: I32"
+    packed = pack(tmp_path, importer("first", [rows, number], [rows, four, number]), files)
+    assert 'length: "host.count"' in inspect(packed, "--manifest")
+    with pytest.raises(RuntimeError, match="it has a host call"):
+        pack(tmp_path, importer("add", [four], [four]), files)
 
 
 def test_a_splice_runs_though_its_callees_outputs_are_empty(b, x, finish, tmp_path):

@@ -88,6 +88,8 @@ def test_a_trace_shows_queues_lanes_arrows_and_failures(
             model(np.ones(4, np.float32))
             timeline = client.timeline()
             waiting = second.copy(there, beside, wait=[(timeline, 1)])
+            # Once this has ended, the copy has reached its worker.
+            client.queue("cpu:1").barrier().wait()
             first.fill(here, 1, signal=[(timeline, 2)])
             waiting.wait()
             with fails("OUT_OF_RANGE"):

@@ -32,6 +32,7 @@ Mentions FindMentions(const v1::Manifest& importer) {
         for (const auto& [command, number] : ListCommands(program)) {
           if (command->has_call()) mentions.functions.insert(command->call().function());
           if (command->has_dispatch()) mentions.kernels.insert(command->dispatch().kernel());
+          if (command->has_host_call()) mentions.kernels.insert(command->host_call().plugin());
           for (const Operand& each : OperandsOf(*command)) mentions.buffers.insert(each.buffer());
         }
       }
@@ -125,13 +126,14 @@ class Extractor {
                    const google::protobuf::FieldDescriptor& field) {
     const std::string& kind = field.name();
     const auto* type = message.GetDescriptor();
-    const bool buffer = kind == "buffer" || kind == "weight" ||
+    const bool buffer = kind == "buffer" || kind == "weight" || kind == "length" ||
                         (kind == "name" && (type == v1::Scratch::descriptor() ||
                                             type == shunter::v1::Parameter::descriptor()));
-    if (!buffer && kind != "function" && kind != "kernel") return;
+    const bool kernel = kind == "kernel" || kind == "plugin";
+    if (!buffer && !kernel && kind != "function") return;
     const std::string name = message.GetReflection()->GetString(message, &field);
     if (!buffer) {
-      (kind == "kernel" ? wanted_kernels_ : wanted_functions_).insert(name);
+      (kernel ? wanted_kernels_ : wanted_functions_).insert(name);
     } else if (weights_.contains(name)) {
       wanted_weights_.insert(name);
     } else if (!importer_.declared_weights.contains(name)) {

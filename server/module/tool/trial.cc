@@ -32,7 +32,9 @@ absl::Status PlanAt(const Module& module, const EntryPoint& entry_point, const S
   ASSIGN_OR_RETURN(const CallLayout layout, entry_point.LayoutAt(dimensions));
   ASSIGN_OR_RETURN(const v1::Program* program, ChooseProgram(entry_point, layout, target));
   if (program == nullptr) return absl::OkStatus();
-  const Script script = Script::Of(entry_point, *program);
+  // So an indirect dispatch is planned at its greatest, whatever the device.
+  const Target device = {.name = target, .dispatches_indirectly = true};
+  const Script script = Script::Of(entry_point, *program, device.dispatches_indirectly);
   StageAt at = {&script, 0, dimensions};
   at.values.resize(script.names.size());
   for (; at.stage < script.stages.size(); ++at.stage) {
@@ -43,7 +45,7 @@ absl::Status PlanAt(const Module& module, const EntryPoint& entry_point, const S
         (!stage.variables.empty() || std::ranges::any_of(stage.commands, refuses))) {
       continue;
     }
-    RETURN_IF_ERROR(PlanStage(module, entry_point, layout, at, {target}).status());
+    RETURN_IF_ERROR(PlanStage(module, entry_point, layout, at, device).status());
   }
   return absl::OkStatus();
 }

@@ -77,6 +77,12 @@ TEST_F(PoolTest, CompactionKeepsEveryByteAndClosesTheGaps) {
   EXPECT_GT(moved, 100);
 }
 
+TEST_F(PoolTest, SmallRequestsAtOneTimeShareASlab) {
+  const std::array grown = {pool_.Grow(1024), pool_.Grow(1024), pool_.Grow(1024)};
+  while (grown.back()->pending()) background_.Deliver(Time());
+  EXPECT_EQ(device_.bytes_allocated, 1024);
+}
+
 TEST_F(PoolTest, FreedMemoryWaitsForTheWorkThatHasIt) {
   Pool::Pooled first(fake::Device::kMemoryBytes), second(fake::Device::kMemoryBytes);
   ASSERT_TRUE(Allocate(first));
