@@ -17,6 +17,7 @@ from . import (
     host_values,
     mlir,
     races,
+    spirv_division,
     spirv_repairs,
     toolchain,
     undefined_results,
@@ -75,6 +76,7 @@ class Lowering:
         code = _compile(mlir.to_bytes(module), "input", "executable-targets", flags, folder)
         module = mlir.parse(code)
         spirv_repairs.repair(module)
+        spirv_division.refine(module)
         return mlir.to_bytes(module)
 
     def lower(self, target: Target, flags: Sequence[str]) -> Lowered:
