@@ -27,7 +27,7 @@ absl::StatusOr<std::vector<UniqueFd>> ClientRing::Attach(const std::shared_ptr<S
   RETURN_IF_ERROR(session->AddRing(ring, [&] {
     internal::Request request;
     request.set_id(ring.client);
-    request.set_attach_client(true);
+    request.mutable_attach_client();
     return link.worker->Call(
         request, [self](const absl::Status& cause) { self->Close(cause); },
         std::array{fds[0].get(), fds[1].get()},

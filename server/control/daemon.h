@@ -14,6 +14,7 @@
 #include "server/control/sequences.h"
 #include "server/control/session.h"
 #include "server/control/stalls.h"
+#include "server/control/tenant.h"
 #include "server/control/tracer.h"
 
 namespace shunter::control {
@@ -26,6 +27,21 @@ struct DaemonOptions {
   v1::DebugMode debug = v1::NO_DEBUGGING;
   // For each device. Zero means none.
   uint64_t memory_budget = 0;
+  // These five are as in internal::Start.
+  bool no_priorities = false;
+  uint32_t reserved_percent = 0;
+  uint32_t max_unfinished = 0;
+  bool no_sandbox = false;
+  std::vector<std::filesystem::path> readable_paths;
+  // A worker is killed if one piece of its work has been on the device for this long. Zero means
+  // never.
+  Duration watchdog = {};
+  // How long Stop lets work that has been accepted go on.
+  Duration drain = std::chrono::seconds(5);
+  // A tenant's number is its place here. There is at least one.
+  std::vector<TenantSettings> tenants = {TenantSettings()};
+  // The trust domain, for logs and metrics. Each has a Daemon of its own. Empty for the default.
+  std::string domain;
   log::Format log_format = log::Format::kText;
   log::Level log_level = log::Level::kInfo;
 };

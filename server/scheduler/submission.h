@@ -44,6 +44,9 @@ struct Submission {
   Time deadline = kNever;
   // It goes to its lanes a step at a time. That is found when it is prepared.
   bool in_steps = false;
+  uint32 tenant = 0;
+  // It fails without starting once it cannot be expected to end by then.
+  Time end_by = kNever;
 };
 
 }  // namespace shunter::scheduler
