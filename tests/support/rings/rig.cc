@@ -43,7 +43,7 @@ RingsRig::Peer& RingsRig::Attach(uint64_t client) {
   const UniqueFd rings = ipc::Channel::CreateMemory().value();
   UniqueFd doorbell(eventfd(0, EFD_CLOEXEC | EFD_NONBLOCK));
   EXPECT_OK(ipc::SendFds(sockets_.first.get(), std::array{rings.get(), doorbell.get()}));
-  Send(Parse<internal::Request>(absl::StrCat("id: ", client, " attach_client: true")));
+  Send(Parse<internal::Request>(absl::StrCat("id: ", client, " attach_client {}")));
   Peer peer = {
       ipc::Channel::Open(rings.get(), ipc::Channel::Side::kCaller, std::move(doorbell)).value(),
       MapAll(rings), MapAll(staging)};
