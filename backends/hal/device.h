@@ -85,6 +85,10 @@ struct DeviceOptions {
   uint64_t memory_budget = 0;
   // Cheap, and callable from any thread.
   std::function<void()> wake = [] {};
+  // Whether to have Capabilities::urgent_lanes.
+  bool urgent_lanes = false;
+  // The percentage of a GPU's multiprocessors that only those lanes may use.
+  uint32_t reserved_percent = 0;
 };
 
 // What a plan's indices refer to. Entries that the target's programs never name are null. They

@@ -44,7 +44,7 @@ struct Submission {
   Time deadline = kNever;
   // It goes to its lanes a step at a time. That is found when it is prepared.
   bool in_steps = false;
-  uint32 tenant = 0;
+  uint32_t tenant = 0;
   // It fails without starting once it cannot be expected to end by then.
   Time end_by = kNever;
 };

@@ -161,7 +161,9 @@ void Executor::Submit(uint64_t id, internal::Submit& submit, Time now, Listener*
                                       .priority = submit.priority(),
                                       .waits = ToPoints(given.waits()),
                                       .signals = ToPoints(given.signals()),
-                                      .deadline = DeadlineAfter(now, given.timeout_microseconds())};
+                                      .deadline = DeadlineAfter(now, given.timeout_microseconds()),
+                                      .tenant = submit.tenant(),
+                                      .end_by = DeadlineAfter(now, submit.deadline_microseconds())};
   if (submit.relayed()) return SubmitRelayed(std::move(submission), listener);
   auto work = std::make_shared<Work>();
   work->submission = std::move(*submit.mutable_submission());

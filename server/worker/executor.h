@@ -38,6 +38,8 @@ class Executor : private scheduler::Scheduler::Owner {
     uint64_t memory_budget = 0;
     // May be null.
     hal::PluginLoader load_plugin;
+    // For its tenants, its limits and `no_priorities`.
+    internal::Start start;
   };
 
   struct Hooks {

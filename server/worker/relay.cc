@@ -15,7 +15,9 @@ void Executor::SubmitRelayed(scheduler::Submission submission, Listener* listene
           .queue = submission.queue,
           .priority = submission.priority,
           .waits = std::exchange(submission.waits, {}),
-          .deadline = std::exchange(submission.deadline, kNever)},
+          .deadline = std::exchange(submission.deadline, kNever),
+          .tenant = submission.tenant,
+          .end_by = std::exchange(submission.end_by, kNever)},
          std::make_shared<Work>(), nullptr);
   Enqueue(std::move(submission), std::make_shared<Work>(), listener);
   entries_.at(gate).guards = id;
