@@ -23,6 +23,7 @@ ALLOWED = {
     "backends/cuda/": ("base/", "backends/hal/", "backends/onnx/", "kernels/cuda/"),
     "backends/vulkan/": ("base/", "backends/hal/", "kernels/vulkan/"),
     "server/module/": ("base/", "backends/hal/", "shunter/module/", *MESSAGES),
+    "server/sandbox/": ("base/",),
     "server/scheduler/": ("base/", "backends/hal/"),
     "server/worker/": ("base/", "backends/hal/", "server/module/", "server/scheduler/", *WORKER),
     "server/control/": ("base/", "backends/hal/memory.h", "server/module/", *WORKER),
@@ -35,6 +36,7 @@ EXCEPTIONS = {
     "server/worker/main.cc": (
         *(f"backends/{name}/backend.h" for name in ("cpu", "cuda", "vulkan")),
         "backends/cpu/plugin.h",
+        "server/sandbox/sandbox.h",
     ),
     "server/module/onnx_import.cc": ("shunter/internal/onnx.pb.h",),
 }

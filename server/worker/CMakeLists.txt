@@ -1,2 +1,2 @@
 shunter_library(worker shunter_scheduler shunter_module shunter_hal shunter_ipc shunter_worker_proto shunter_log)
-shunter_program(shunter-worker shunter_worker shunter_cpu shunter_cuda shunter_vulkan)
+shunter_program(shunter-worker shunter_worker shunter_sandbox shunter_cpu shunter_cuda shunter_vulkan)

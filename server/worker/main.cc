@@ -1,5 +1,7 @@
 // shunter-worker: owns one device. shunterd starts it, with a socket and a ring on fixed fds.
 #include <fcntl.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include <array>
 #include <csignal>
@@ -16,6 +18,7 @@
 #include "proto/ipc/load_board.h"
 #include "proto/ipc/socket.h"
 #include "proto/ipc/status_message.h"
+#include "server/sandbox/sandbox.h"
 #include "server/worker/endpoint.h"
 #include "shunter/internal/worker.pb.h"
 
@@ -25,11 +28,14 @@ namespace {
 absl::StatusOr<std::unique_ptr<hal::Device>> OpenDevice(const internal::Start& start,
                                                         ipc::Channel& channel,
                                                         internal::Hello& hello) {
-  const hal::DeviceOptions options = {.index = start.index(),
-                                      .cache_directory = start.cache_directory(),
-                                      .plain_replay = start.plain_replay(),
-                                      .memory_budget = start.memory_budget(),
-                                      .wake = [&channel] { channel.Wake(); }};
+  const hal::DeviceOptions options = {
+      .index = start.index(),
+      .cache_directory = start.cache_directory(),
+      .plain_replay = start.plain_replay(),
+      .memory_budget = start.memory_budget(),
+      .wake = [&channel] { channel.Wake(); },
+      .urgent_lanes = !start.no_priorities(),
+      .reserved_percent = start.no_priorities() ? 0 : start.reserved_percent()};
   if (start.has_cores()) {
     hello.set_device_count(1);
     return cpu::OpenCores(options, start.cores().first(), start.cores().last());
@@ -56,6 +62,24 @@ void Describe(const hal::DeviceInfo& info, v1::Device& device) {
   device.set_numa_node(info.numa_node);
 }
 
+// After a boot, CUDA's driver makes its device files by running a setuid program, which a sandboxed
+// process cannot.
+void MakeCudaDeviceFiles() {
+  if (access("/dev/nvidia-uvm", F_OK) == 0 || access("/proc/driver/nvidia", F_OK) != 0) return;
+  const pid_t child = fork();
+  if (child == 0) std::_Exit(cuda::GetBackend().count_devices().ok() ? EXIT_SUCCESS : EXIT_FAILURE);
+  if (child > 0) waitpid(child, nullptr, 0);
+}
+
+absl::Status ConfineFiles(const internal::Start& start) {
+  if (start.no_sandbox()) return absl::OkStatus();
+  if (start.target() == "cuda") MakeCudaDeviceFiles();
+  return sandbox::EnterBeforeDriver(
+      {start.target() != "cpu",
+       start.cache_directory(),
+       {start.readable_paths().begin(), start.readable_paths().end()}});
+}
+
 absl::Status Run() {
   constexpr int kSocket = ipc::kWorkerSocketFd;
   internal::Start start;
@@ -72,6 +96,8 @@ absl::Status Run() {
   ASSIGN_OR_RETURN(const auto board,
                    ipc::LoadBoard::Open(packet.fds[0].get(), Mapping::Access::kReadWrite));
 
+  absl::Status confined = ConfineFiles(start);
+
   // Its own thread, so that a stuck kernel or driver cannot keep the worker alive without a front.
   std::thread([] {
     ipc::WaitForHangUp(kSocket);
@@ -79,7 +105,10 @@ absl::Status Run() {
   }).detach();
 
   internal::Hello hello;
-  const absl::StatusOr<std::unique_ptr<hal::Device>> device = OpenDevice(start, channel, hello);
+  absl::StatusOr<std::unique_ptr<hal::Device>> device =
+      confined.ok() ? OpenDevice(start, channel, hello) : confined;
+  if (device.ok() && !start.no_sandbox()) confined = sandbox::EnterAfterDriver();
+  if (!confined.ok()) device = confined;
   if (device.ok()) {
     Describe((*device)->info(), *hello.mutable_device());
     hello.set_runs_onnx((*device)->info().capabilities.onnx);
@@ -92,7 +121,7 @@ absl::Status Run() {
   // It would log each malformed record, which any client can send as fast as it likes.
   google::protobuf::SetLogHandler(nullptr);
   Endpoint endpoint(**device, channel, kSocket, &board->published(start.slot()),
-                    {start.debug(), start.memory_budget(), cpu::MakePluginLoader()});
+                    {start.debug(), start.memory_budget(), cpu::MakePluginLoader(), start});
   log::Error("stopping: " + endpoint.Run().ToString());
   // Work may be stuck on the device, so nothing waits for it. The system takes everything back.
   std::_Exit(EXIT_FAILURE);
