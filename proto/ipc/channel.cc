@@ -119,9 +119,10 @@ void Channel::Sleep(Time spin_until, Time deadline) {
 
 void Channel::Wake() { RingDoorbell(*in_); }
 
-void Channel::Close(const absl::Status& cause) {
+void Channel::Close(const absl::Status& cause, uint64_t culprit) {
   Closure& closure = rings().closure;
   closure.size = cause.message().copy(closure.message.data(), closure.message.size());
+  closure.culprit = culprit;
   closure.code = cause.raw_code();
   RingDoorbell(*out_);
 }

@@ -49,9 +49,11 @@ class Channel {
   void StopWatching();
 
   // Tells the other side why no more records will come.
-  void Close(const absl::Status& cause);
+  void Close(const absl::Status& cause, uint64_t culprit = 0);
   // OK while the other side has not done so.
   absl::Status closure() const;
+  // As in Closure, once the other side has done so.
+  uint64_t culprit() const { return rings().closure.culprit; }
 
  private:
   Channel(Mapping mapping, Side side, UniqueFd eventfd);

@@ -25,8 +25,8 @@ absl::StatusOr<std::unique_ptr<LoadBoard>> LoadBoard::Open(int fd, Mapping::Acce
   return std::make_unique<LoadBoard>(std::move(page));
 }
 
-std::atomic<uint32_t>& LoadBoard::published(uint32_t slot) const {
-  return reinterpret_cast<LoadSlot*>(page_.bytes().data())[slot].load;
+LoadSlot& LoadBoard::slot(uint32_t number) const {
+  return reinterpret_cast<LoadSlot*>(page_.bytes().data())[number];
 }
 
 uint32_t LoadBoard::LoadOf(uint32_t slot) const {

@@ -23,6 +23,8 @@ struct alignas(64) LoadSlot {
 
   // Written by the worker: unfinished calls that have no queue, and queues' work on the device.
   std::atomic<uint32_t> load;
+  // Written by the worker, for metrics.
+  std::atomic<uint64_t> bytes_in_use, evictions, reloads;
 };
 
 // A device that holds a call's module.
@@ -52,7 +54,8 @@ class LoadBoard {
 
   explicit LoadBoard(Mapping page) : page_(std::move(page)) {}
 
-  std::atomic<uint32_t>& published(uint32_t slot) const;
+  LoadSlot& slot(uint32_t number) const;
+  std::atomic<uint32_t>& published(uint32_t number) const { return slot(number).load; }
   // With this process's claims.
   uint32_t LoadOf(uint32_t slot) const;
 

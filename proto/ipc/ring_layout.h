@@ -70,7 +70,9 @@ struct Closure {
   // A gRPC status code, stored last. 0 while the rings are open.
   std::atomic<uint32_t> code;
   uint32_t size;
-  std::array<char, 2040> message;
+  std::array<char, 2032> message;
+  // The id of the step that is thought to have killed the worker, or 0.
+  uint64_t culprit;
 };
 
 struct Rings {

@@ -39,6 +39,8 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
     bool state = false;
     // If set, `fd` is a file or a callback, which only the worker keeps.
     local::v1::ImportFile::Kind file = local::v1::ImportFile::KIND_UNSPECIFIED;
+    // Whose quota it counts against.
+    std::optional<uint32_t> tenant;
   };
 
   static void Create(const Link& link, uint64_t handle, Source source, const Created& created);
@@ -66,6 +68,9 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
 
   // Also fails if the buffer went with its worker, or is no memory.
   absl::Status CheckRange(uint64_t offset, uint64_t size) const;
+
+  // Takes its contents as they are.
+  void Trust() {}
 
   // Copies through staging, on the copy lane. `bytes` stays valid until `done`.
   void Write(uint64_t offset, std::string_view bytes, Done done);

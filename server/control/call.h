@@ -48,6 +48,8 @@ struct Sequence {
   bool end = false;
   // How long its state is kept after this call, if not the usual time.
   std::optional<Duration> idle;
+  // Each has ids of its own too. The invocation fills it in.
+  uint32_t tenant = 0;
 };
 
 // All that it points to stays valid until its outcome is known.
@@ -66,6 +68,11 @@ struct Call {
   uint64_t timeout_microseconds = 0;
   // It means nothing to a module that has no state.
   std::optional<Sequence> sequence;
+  uint32_t tenant = 0;
+  // It is dropped once it cannot be expected to end by then.
+  Time deadline = kNever;
+  // It is part of a request whose caller holds an Admission::Ticket, so a drain lets it through.
+  bool admitted = false;
 };
 
 }  // namespace shunter::control

@@ -27,7 +27,9 @@ absl::StatusOr<std::vector<UniqueFd>> ClientRing::Attach(const std::shared_ptr<S
   RETURN_IF_ERROR(session->AddRing(ring, [&] {
     internal::Request request;
     request.set_id(ring.client);
-    request.mutable_attach_client();
+    request.mutable_attach_client()->set_tenant(session->tenant());
+    request.mutable_attach_client()->set_max_priority(
+        services.admission.tenant(session->tenant()).max_priority);
     return link.worker->Call(
         request, [self](const absl::Status& cause) { self->Close(cause); },
         std::array{fds[0].get(), fds[1].get()},

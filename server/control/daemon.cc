@@ -2,6 +2,7 @@
 
 #include <array>
 #include <cerrno>
+#include <thread>
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
@@ -11,6 +12,16 @@ namespace shunter::control {
 namespace {
 
 constexpr size_t kSessionIdLength = 16;
+constexpr Duration kDrainPoll = std::chrono::milliseconds(10);
+constexpr Duration kDrainPatience = std::chrono::milliseconds(250);
+
+void DescribeTenant(const TenantSettings& settings, internal::Tenant& tenant) {
+  tenant.set_name(settings.name);
+  tenant.set_weight(settings.weight);
+  tenant.set_max_unfinished(settings.max_unfinished);
+  tenant.set_memory_bytes(settings.memory_bytes);
+  tenant.set_max_priority(settings.max_priority);
+}
 
 }  // namespace
 
@@ -23,22 +34,38 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& optio
   start.set_memory_budget(options.memory_budget);
   start.set_log_format(static_cast<int32_t>(options.log_format));
   start.set_log_level(static_cast<int32_t>(options.log_level));
-  auto daemon = std::make_unique<Daemon>(std::move(store));
+  start.set_no_priorities(options.no_priorities);
+  start.set_reserved_percent(options.reserved_percent);
+  start.set_max_unfinished(options.max_unfinished);
+  start.set_no_sandbox(options.no_sandbox);
+  for (const auto& path : options.readable_paths) start.add_readable_paths(path);
+  for (const TenantSettings& tenant : options.tenants) DescribeTenant(tenant, *start.add_tenants());
+  auto daemon = std::make_unique<Daemon>(std::move(store), options);
   RETURN_IF_ERROR(daemon->supervisor_.Start(options.targets, start));
+  daemon->catalog_.SetTenants(options.tenants);
   RETURN_IF_ERROR(daemon->catalog_.Recover());
   return daemon;
 }
 
-absl::StatusOr<std::shared_ptr<Session>> Daemon::OpenSession(std::string_view client_name) {
+absl::StatusOr<std::shared_ptr<Session>> Daemon::OpenSession(std::string_view client_name,
+                                                             uint32_t tenant) {
   ASSIGN_OR_RETURN(const std::string token, NewSecret());
   ASSIGN_OR_RETURN(const std::string id, NewSecret());
-  auto session = std::make_shared<Session>(services(), token, id.substr(0, kSessionIdLength));
+  auto session =
+      std::make_shared<Session>(services(), token, id.substr(0, kSessionIdLength), tenant);
   const std::lock_guard lock(mutex_);
-  if (stopping_) return absl::UnavailableError("the daemon is shutting down");
+  RETURN_IF_ERROR(admission_.CheckOpen());
+  const TenantSettings& settings = admission_.tenant(tenant);
+  if (settings.max_sessions != 0 && session_counts_[tenant] >= settings.max_sessions) {
+    return absl::ResourceExhaustedError(absl::StrCat("tenant ", Quote(settings.name), " has ",
+                                                     settings.max_sessions,
+                                                     " sessions, which is its limit"));
+  }
   if (sessions_.size() >= kMaxSessions) {
     return absl::ResourceExhaustedError(
         absl::StrCat("the daemon has ", kMaxSessions, " sessions, which is the limit"));
   }
+  ++session_counts_[tenant];
   sessions_.emplace(session->token(), session);
   sessions_by_id_.emplace(session->id(), session);
   log::Debug("opened a session for " + Quote(client_name));
@@ -73,7 +100,7 @@ std::vector<std::shared_ptr<Session>> Daemon::ListSessions() const {
 void Daemon::EndSession(Session& session) {
   session.End();
   const std::lock_guard lock(mutex_);
-  sessions_.erase(session.token());
+  session_counts_[session.tenant()] -= sessions_.erase(session.token());
   sessions_by_id_.erase(session.id());
 }
 
@@ -91,6 +118,10 @@ std::string Daemon::RenderMetrics() const {
       seen.ready = true;
       seen.buffer_bytes = link->worker->buffer_bytes;
       seen.staging_bytes = link->staging->bytes();
+      const ipc::LoadSlot& slot = supervisor_.board().slot(device->slot());
+      seen.bytes_in_use = slot.bytes_in_use;
+      seen.evictions = slot.evictions;
+      seen.reloads = slot.reloads;
       const Worker& worker = *link->worker;
       const int64_t requests =
           static_cast<int64_t>(worker.unanswered()) - worker.rings - worker.inquiries;
@@ -104,14 +135,37 @@ std::string Daemon::RenderMetrics() const {
   return metrics_.Render(snapshot);
 }
 
+bool Daemon::HasWork() const {
+  if (!admission_.empty()) return true;
+  // Only the workers know what has come by clients' rings.
+  std::vector<DeviceActivity> devices = ListWorkers(supervisor_);
+  internal::Request request;
+  request.set_list_unfinished(true);
+  AskWorkers(request, kDrainPatience, devices);
+  return std::ranges::any_of(devices, [](const DeviceActivity& device) {
+    return absl::IsDeadlineExceeded(device.status) || device.activity.submissions_size() > 0 ||
+           !device.worker->ListLoading().empty();
+  });
+}
+
 void Daemon::Stop() {
+  const Time deadline = Clock::now() + drain_;
+  admission_.Close();
+  supervisor_.Drain({});
+  // From now on a client's next call comes to the front, which refuses it.
+  internal::Request forget;
+  forget.set_forget_references(catalog_.generation());
+  for (const DeviceActivity& device : ListWorkers(supervisor_)) device.worker->Send(forget);
+  tracer_.Stop();
+  while (!hurried_ && Clock::now() < deadline && HasWork()) std::this_thread::sleep_for(kDrainPoll);
+
   std::unique_lock lock(mutex_);
   stopping_ = true;
   const auto sessions = std::exchange(sessions_, {});
   lock.unlock();
   for (const auto& [token, session] : sessions) session->End();
-  tracer_.Stop();
-  supervisor_.Drain(std::chrono::seconds(5));
+  // For the last completions to reach their clients.
+  supervisor_.Drain(kDrainPatience);
   supervisor_.Stop();
 }
 

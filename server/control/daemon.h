@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <filesystem>
 #include <memory>
 #include <mutex>
@@ -52,16 +53,21 @@ class Daemon {
   // Opens the store and starts the workers.
   static absl::StatusOr<std::unique_ptr<Daemon>> Start(const DaemonOptions& options);
 
-  explicit Daemon(Store store) : catalog_(std::move(store), supervisor_) {}
+  Daemon(Store store, const DaemonOptions& options)
+      : drain_(options.drain),
+        admission_(options.tenants),
+        catalog_(std::move(store), supervisor_) {}
   ~Daemon() { supervisor_.Stop(); }
 
   Services services() {
-    return {supervisor_, catalog_, handles_, metrics_, copiers_, relays_, sequences_, stalls_};
+    return {supervisor_, catalog_,   handles_, metrics_,  copiers_,
+            relays_,     sequences_, stalls_,  admission_};
   }
   Supervisor& supervisor() { return supervisor_; }
   Tracer& tracer() { return tracer_; }
 
-  absl::StatusOr<std::shared_ptr<Session>> OpenSession(std::string_view client_name);
+  absl::StatusOr<std::shared_ptr<Session>> OpenSession(std::string_view client_name,
+                                                       uint32_t tenant = 0);
   absl::StatusOr<std::shared_ptr<Session>> FindSession(const std::string& token) const;
   // The session that has made a grant's token.
   absl::StatusOr<std::shared_ptr<Session>> FindGranter(const std::string& token) const;
@@ -69,12 +75,19 @@ class Daemon {
 
   std::string RenderMetrics() const;
 
-  // Ends the sessions, gives the work in flight a few seconds, and stops the workers.
+  // Goes unready, refuses new sessions and calls, and lets the work that it has accepted end, for
+  // up to DaemonOptions::drain. Then it ends the sessions and stops the workers.
   void Stop();
+  // Ends that wait at once, whether or not it has begun.
+  void Hurry() { hurried_ = true; }
 
  private:
   std::vector<std::shared_ptr<Session>> ListSessions() const;
+  bool HasWork() const;
 
+  const Duration drain_;
+  std::atomic<bool> hurried_ = false;
+  Admission admission_;
   Metrics metrics_;
   Handles handles_;
   Relays relays_;
@@ -86,6 +99,8 @@ class Daemon {
   bool stopping_ = false;
   absl::flat_hash_map<std::string, std::shared_ptr<Session>> sessions_;
   absl::flat_hash_map<std::string, std::weak_ptr<Session>> sessions_by_id_;
+  // By tenant.
+  absl::flat_hash_map<uint32_t, uint32_t> session_counts_;
   Stalls stalls_{supervisor_, [this] { return ListSessions(); }};
   Tracer tracer_{supervisor_};
   TaskRunner copiers_{2};

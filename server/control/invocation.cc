@@ -32,8 +32,15 @@ void Bind(const module::TensorLayout& tensor, const Place* own, uint64_t block, 
 }  // namespace
 
 Invocation::Invocation(Services services, const v1::InvokeRequest& request,
-                       v1::InvokeResponse& response)
-    : services_(services), call_{request.entry_point(), request.device()}, response_(response) {
+                       v1::InvokeResponse& response, uint32_t tenant, Time deadline)
+    : services_(services),
+      call_{.entry_point = request.entry_point(),
+            .device = request.device(),
+            .priority = request.priority(),
+            .tenant = tenant,
+            .deadline = deadline},
+      response_(response) {
+  refusal_ = services.admission.GrantPriority(tenant, request.priority()).status();
   if (ipc::kHasOwnUnknownField(request) || ipc::kHasOwnUnknownField(request.sequence()) ||
       std::any_of(request.inputs().begin(), request.inputs().end(), ipc::kHasOwnUnknownField)) {
     refusal_ = absl::UnimplementedError("the request has a field that this daemon does not know");
@@ -53,6 +60,9 @@ Invocation::Invocation(Services services, const v1::InvokeRequest& request,
 }
 
 std::optional<absl::Status> Invocation::Start() {
+  if (!call_.admitted) {
+    ASSIGN_OR_RETURN(ticket_, services_.admission.Enter());
+  }
   RETURN_IF_ERROR(Plan());
   ASSIGN_OR_RETURN(const bool now, TakeState());
   if (!now) return std::nullopt;
@@ -66,7 +76,7 @@ std::optional<absl::Status> Invocation::Start() {
 
 absl::StatusOr<bool> Invocation::TakeState() {
   if (!call_.sequence) {
-    if (!states_.empty()) state_ = std::make_shared<State>(link_);
+    if (!states_.empty()) state_ = std::make_shared<State>(link_, call_.tenant);
     return true;
   }
   const auto later = [self = shared_from_this()](std::shared_ptr<State> state) {
@@ -147,6 +157,7 @@ absl::Status Invocation::Match() {
     if (!entry_point_->onnx() || std::ranges::count(wanted_, index) > 0) bound_.push_back(index);
   }
   if (!module_->has_state()) call_.sequence.reset();
+  if (call_.sequence) call_.sequence->tenant = call_.tenant;
   return absl::OkStatus();
 }
 
@@ -225,7 +236,13 @@ absl::Status Invocation::Send(const Staging::Lease& block) {
   request.set_id(link_.worker->NewId());
   internal::Submit& submit = *request.mutable_submit();
   submit.set_module(module_->key());
-  submit.set_priority(call_.priority);
+  submit.set_tenant(call_.tenant);
+  submit.set_priority(
+      std::min(call_.priority, services_.admission.tenant(call_.tenant).max_priority));
+  if (call_.deadline != kNever) {
+    const auto left = std::chrono::ceil<std::chrono::microseconds>(call_.deadline - Clock::now());
+    submit.set_deadline_microseconds(std::max<int64_t>(left.count(), 1));
+  }
   submit.mutable_invoke()->set_max_returned_bytes(kMaxInvokeOutputBytes - output_bytes_);
   submit.mutable_submission()->set_timeout_microseconds(call_.timeout_microseconds);
   v1::Call& call = *submit.mutable_submission()->mutable_call();
@@ -341,6 +358,7 @@ void Invocation::Finish(const absl::Status& status) {
   outcome_ = status;
   finished_ = true;
   const Done done = std::move(done_);
+  const Admission::Ticket ticket = std::move(ticket_);
   lock.unlock();
   if (done) done(status);
 }

@@ -19,7 +19,8 @@ namespace shunter::control {
 class Invocation : public std::enable_shared_from_this<Invocation> {
  public:
   // Both messages stay valid until the outcome is known.
-  Invocation(Services services, const v1::InvokeRequest& request, v1::InvokeResponse& response);
+  Invocation(Services services, const v1::InvokeRequest& request, v1::InvokeResponse& response,
+             uint32_t tenant = 0, Time deadline = kNever);
   Invocation(Services services, std::shared_ptr<StoredModule> module, Call call,
              v1::InvokeResponse& response)
       : services_(services),
@@ -74,6 +75,7 @@ class Invocation : public std::enable_shared_from_this<Invocation> {
   const Time started_ = Clock::now();
   // Why the request cannot be made into a call.
   absl::Status refusal_;
+  Admission::Ticket ticket_;
 
   std::shared_ptr<StoredModule> module_;
   const module::EntryPoint* entry_point_ = nullptr;

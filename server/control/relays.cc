@@ -19,11 +19,12 @@ struct CopyEnd {
   uint64_t offset = 0;
 };
 
-void CopyOn(Worker& worker, CopyEnd from, CopyEnd to, uint64_t size, int32_t priority,
+void CopyOn(Worker& worker, CopyEnd from, CopyEnd to, uint64_t size, const Relays::Copy& whole,
             const Done& done) {
   internal::Request request;
   request.set_id(worker.NewId());
-  request.mutable_submit()->set_priority(priority);
+  request.mutable_submit()->set_priority(whole.priority);
+  request.mutable_submit()->set_tenant(whole.tenant);
   v1::Copy& copy = *request.mutable_submit()->mutable_submission()->mutable_copy();
   copy.set_source(from.handle);
   copy.set_source_offset(from.offset);
@@ -83,11 +84,11 @@ class Relays::Staged : public std::enable_shared_from_this<Staged> {
     const Done filled = [self, emptied, alias, offset, size](const absl::Status& status) {
       if (!status.ok()) return self->Retire(status);
       const Copy& copy = *self->copy_;
-      CopyOn(*copy.to->worker(), {alias}, {copy.to->handle(), copy.to_offset + offset}, size,
-             copy.priority, emptied);
+      CopyOn(*copy.to->worker(), {alias}, {copy.to->handle(), copy.to_offset + offset}, size, copy,
+             emptied);
     };
     CopyOn(*copy_->from->worker(), {copy_->from->handle(), copy_->from_offset + offset},
-           {block->handle()}, size, copy_->priority, filled);
+           {block->handle()}, size, *copy_, filled);
   }
 
   // A block has no more to do.
@@ -133,7 +134,7 @@ void Relays::Run(const std::shared_ptr<const Copy>& copy, const Done& done) {
   other.ReachFrom(worker, [=, this](const absl::StatusOr<uint64_t>& alias) {
     if (!alias.ok()) return Stage(copy, done);
     CopyOn(*worker, {pulls ? *alias : copy->from->handle(), copy->from_offset},
-           {pulls ? copy->to->handle() : *alias, copy->to_offset}, copy->size, copy->priority,
+           {pulls ? copy->to->handle() : *alias, copy->to_offset}, copy->size, *copy,
            [copy, done](const absl::Status& status) { done(status); });
   });
 }

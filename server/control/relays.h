@@ -23,6 +23,7 @@ class Relays {
     uint64_t to_offset = 0;
     uint64_t size = 0;
     int32_t priority = 0;
+    uint32_t tenant = 0;
   };
 
   // For the relayed Submit that goes to `worker`: makes the copy when the worker says that its turn

@@ -20,7 +20,7 @@ absl::StatusOr<std::shared_ptr<State>> Sequences::Join(StoredModule& module,
                                                    " bytes; the limit is ", kMaxSequenceIdBytes));
   }
   if (sequence.start) module.WhenGone([this, key = module.key()] { Forget(key); });
-  Key key(module.key(), sequence.origin, sequence.id);
+  Key key(module.key(), sequence.tenant, sequence.origin, sequence.id);
   const std::lock_guard lock(mutex_);
   const auto found = lines_.find(key);
   Line* line = found == lines_.end() ? nullptr : &found->second;
@@ -36,7 +36,8 @@ absl::StatusOr<std::shared_ptr<State>> Sequences::Join(StoredModule& module,
     return absl::ResourceExhaustedError(absl::StrCat(LabelOf(sequence), " has ", kMaxWaitingCalls,
                                                      " calls waiting, which is the limit"));
   }
-  std::shared_ptr<State> state = sequence.start ? std::make_shared<State>(link) : line->state;
+  std::shared_ptr<State> state =
+      sequence.start ? std::make_shared<State>(link, sequence.tenant) : line->state;
   line->state = sequence.end ? nullptr : state;
   if (!std::exchange(line->busy, true)) return state;
   line->waiting.emplace_back(
@@ -59,7 +60,7 @@ absl::Status Sequences::CheckContinues(const Line* line, const Sequence& sequenc
 
 void Sequences::Leave(const StoredModule& module, const Sequence& sequence) {
   std::unique_lock lock(mutex_);
-  const auto found = lines_.find({module.key(), sequence.origin, sequence.id});
+  const auto found = lines_.find({module.key(), sequence.tenant, sequence.origin, sequence.id});
   Line& line = found->second;
   if (!line.waiting.empty()) {
     const std::function<void()> next = std::move(line.waiting.front());

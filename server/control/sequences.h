@@ -39,7 +39,7 @@ class Sequences {
   size_t size() const;
 
  private:
-  using Key = std::tuple<uint64_t, Sequence::Origin, std::string>;
+  using Key = std::tuple<uint64_t, uint32_t, Sequence::Origin, std::string>;
 
   struct Line {
     // What the next call to join would continue. Null after an end.

@@ -22,6 +22,7 @@ void Session::CreateBuffer(std::string_view device, Buffer::Source source,
     return created(absl::ResourceExhaustedError(absl::StrCat(
         "the daemon has ", files.rlim_cur / 2, " buffers, which is half its limit of open files")));
   }
+  if (!source.fd.valid()) source.tenant = tenant_;
   const uint64_t handle = services_.handles.Issue(HandleKind::kBuffer);
   Buffer::Create(*link, handle, std::move(source),
                  [self = shared_from_this(), handle, created](auto buffer) {
@@ -38,18 +39,15 @@ absl::StatusOr<uint64_t> Session::CreateTimeline() {
 }
 
 absl::StatusOr<uint64_t> Session::CreateQueue(std::string_view device, int32_t priority,
-                                              v1::DebugMode debug) {
+                                              v1::DebugMode debug, uint64_t deadline_microseconds) {
   ASSIGN_OR_RETURN(const Device* found, services_.supervisor.Find(device));
-  if (priority < -kMaxPriority || priority > kMaxPriority) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("priority ", priority, " is outside ", -kMaxPriority, " to ", kMaxPriority));
-  }
+  ASSIGN_OR_RETURN(priority, services_.admission.GrantPriority(tenant_, priority));
   if (!v1::DebugMode_IsValid(debug)) {
     return absl::InvalidArgumentError(
         absl::StrCat("debug mode ", debug, " is none that this daemon knows"));
   }
   return Add(services_.handles.Issue(HandleKind::kQueue),
-             std::make_shared<Queue>(Queue{found, priority, debug}));
+             std::make_shared<Queue>(Queue{found, priority, debug, deadline_microseconds}));
 }
 
 absl::StatusOr<uint64_t> Session::Add(uint64_t handle, const Object& object) {
@@ -134,7 +132,7 @@ void Session::AdoptHold(const std::string& id) {
   if (ended_.ok()) {
     ++holds_[id];
   } else {
-    services_.catalog.DropHolds(id, 1);
+    services_.catalog.DropHolds(id, 1, nullptr, tenant());
   }
 }
 
@@ -143,7 +141,7 @@ bool Session::DropHold(const std::string& id, Done done) {
   const auto found = holds_.find(id);
   if (found == holds_.end()) return false;
   if (--found->second == 0) holds_.erase(found);
-  services_.catalog.DropHolds(id, 1, std::move(done));
+  services_.catalog.DropHolds(id, 1, std::move(done), tenant());
   return true;
 }
 
@@ -161,7 +159,9 @@ void Session::End() {
   for (auto next = pending_.rbegin(); next != pending_.rend(); ++next) {
     if (next->second.request != 0) next->second.worker->Cancel(next->second.request);
   }
-  for (const auto& [id, count] : std::exchange(holds_, {})) services_.catalog.DropHolds(id, count);
+  for (const auto& [id, count] : std::exchange(holds_, {})) {
+    services_.catalog.DropHolds(id, count, nullptr, tenant());
+  }
   const auto objects = std::exchange(objects_, {});
   lock.unlock();
   for (const auto& [handle, object] : objects) {

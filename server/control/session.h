@@ -14,6 +14,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "server/control/admission.h"
 #include "server/control/buffer.h"
 #include "server/control/catalog.h"
 #include "server/control/handles.h"
@@ -39,6 +40,7 @@ struct Services {
   Relays& relays;
   Sequences& sequences;
   Stalls& stalls;
+  Admission& admission;
 };
 
 // One client: the handles that it owns, the modules that it holds and the work that it has pending.
@@ -54,17 +56,19 @@ class Session : public std::enable_shared_from_this<Session> {
   };
 
   // `token` is its secret. `id` is not, and starts the tokens of its grants.
-  Session(Services services, std::string token, std::string id)
-      : services_(services), token_(std::move(token)), id_(std::move(id)) {}
+  Session(Services services, std::string token, std::string id, uint32_t tenant)
+      : services_(services), token_(std::move(token)), id_(std::move(id)), tenant_(tenant) {}
 
   const std::string& token() const { return token_; }
   const std::string& id() const { return id_; }
+  uint32_t tenant() const { return tenant_; }
 
   void CreateBuffer(std::string_view device, Buffer::Source source,
                     const std::function<void(absl::StatusOr<uint64_t>)>& created);
   absl::StatusOr<uint64_t> CreateTimeline();
   absl::StatusOr<uint64_t> CreateQueue(std::string_view device, int32_t priority,
-                                       v1::DebugMode debug = v1::NO_DEBUGGING);
+                                       v1::DebugMode debug = v1::NO_DEBUGGING,
+                                       uint64_t deadline_microseconds = 0);
   absl::Status Release(uint64_t handle);
 
   // Refuses a file or a callback.
@@ -107,6 +111,7 @@ class Session : public std::enable_shared_from_this<Session> {
     const Device* device = nullptr;
     int32_t priority = 0;
     v1::DebugMode debug = v1::NO_DEBUGGING;
+    uint64_t deadline_microseconds = 0;
   };
   struct HeldTimeline {
     std::shared_ptr<SharedTimeline> timeline;
@@ -147,6 +152,7 @@ class Session : public std::enable_shared_from_this<Session> {
   const Services services_;
   const std::string token_;
   const std::string id_;
+  const uint32_t tenant_;
   mutable std::mutex mutex_;
   absl::Status ended_;
   absl::flat_hash_map<uint64_t, Object> objects_;

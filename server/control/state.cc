@@ -22,7 +22,8 @@ void State::Provide(std::span<const module::TensorLayout* const> tensors, const 
     end = offset + tensor->size;
   }
   if (added.empty()) return done(absl::OkStatus());
-  Buffer::Create(link_, Buffer::kOwnHandle | link_.worker->NewId(), {.size = end, .state = true},
+  Buffer::Create(link_, Buffer::kOwnHandle | link_.worker->NewId(),
+                 {.size = end, .state = true, .tenant = tenant_},
                  [this, added = std::move(added), done](const auto& buffer) {
                    if (!buffer.ok()) return done(WithContext(buffer.status(), "the call's state"));
                    for (const auto& [name, place] : added) {

@@ -16,7 +16,7 @@ namespace shunter::control {
 // its start to its end, or those of a lone call. All but link() is for one call at a time.
 class State {
  public:
-  explicit State(Link link) : link_(std::move(link)) {}
+  State(Link link, uint32_t tenant) : link_(std::move(link)), tenant_(tenant) {}
 
   const Link& link() const { return link_; }
 
@@ -33,6 +33,7 @@ class State {
 
  private:
   const Link link_;
+  const uint32_t tenant_;
   absl::Status damage_;
   std::map<std::string, Place, std::less<>> places_;
 };

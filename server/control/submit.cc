@@ -63,6 +63,7 @@ void Session::Teach(const Ring& ring, v1::Submission& question, internal::Answer
     name(*answer.mutable_queue(), question.queue(), question.queue())
         .set_priority((*queue)->priority);
     answer.mutable_queue()->set_debug((*queue)->debug);
+    answer.mutable_queue()->set_deadline_microseconds((*queue)->deadline_microseconds);
   }
   ipc::TranslateBuffers(question, [&](uint64_t handle) {
     const auto buffer = FindLocked<Buffer>(handle, HandleKind::kBuffer);
@@ -81,7 +82,7 @@ void Session::Teach(const Ring& ring, v1::Submission& question, internal::Answer
           .set_may_signal((*held)->may_signal);
     }
   }
-  if (!question.has_call()) return;
+  if (!question.has_call() || !services_.admission.CheckOpen().ok()) return;
   answer.set_generation(services_.catalog.generation());
   const auto module = services_.catalog.Find(question.call().module());
   if (module.ok()) answer.set_module((*module)->key());
@@ -95,6 +96,8 @@ absl::Status Session::Forward(uint64_t number, v1::Submission submission, Pendin
   absl::Status refusal = CheckSignals(sent, pending);
   if (sent.has_refusal()) refusal = absl::InvalidArgumentError(sent.refusal());
   RETURN_IF_ERROR(ended_);
+  submit.set_tenant(tenant_);
+  submit.set_priority(std::min(0, services_.admission.tenant(tenant_).max_priority));
   if (ring != nullptr) {
     pending.worker = ring->worker;
     submit.set_client(ring->client);
@@ -103,6 +106,7 @@ absl::Status Session::Forward(uint64_t number, v1::Submission submission, Pendin
     ASSIGN_OR_RETURN(const auto queue, FindLocked<Queue>(sent.queue(), HandleKind::kQueue));
     submit.set_priority(queue->priority);
     submit.set_debug(queue->debug);
+    submit.set_deadline_microseconds(queue->deadline_microseconds);
     if (ring == nullptr) {
       ASSIGN_OR_RETURN(const Link link, queue->device->link());
       pending.worker = link.worker;
@@ -198,7 +202,16 @@ absl::Status Session::CheckWork(internal::Submit& submit, Pending& pending) {
   });
   RETURN_IF_ERROR(status);
   if (!submission.has_call()) return absl::OkStatus();
-  ASSIGN_OR_RETURN(pending.module, services_.catalog.Find(submission.call().module()));
+  RETURN_IF_ERROR(services_.admission.CheckOpen());
+  const v1::Call& call = submission.call();
+  if (call.has_priority()) {
+    ASSIGN_OR_RETURN(const int32_t priority,
+                     services_.admission.GrantPriority(tenant_, call.priority()));
+    submit.set_priority(priority);
+  }
+  if (call.has_deadline_microseconds())
+    submit.set_deadline_microseconds(call.deadline_microseconds());
+  ASSIGN_OR_RETURN(pending.module, services_.catalog.Find(call.module()));
   submit.set_module(pending.module->key());
   return pending.module->PlaceOn(pending.worker);
 }
@@ -215,7 +228,7 @@ absl::Status Session::CheckRelayed(internal::Submit& submit, Pending& pending) {
                               "the copy's destination"));
   pending.relayed = std::make_shared<Relays::Copy>(
       Relays::Copy{std::move(from), copy.source_offset(), std::move(to), copy.destination_offset(),
-                   copy.size(), submit.priority()});
+                   copy.size(), submit.priority(), tenant_});
   submit.set_relayed(true);
   submit.mutable_submission()->clear_copy();
   return absl::OkStatus();

@@ -27,6 +27,14 @@ size_t Worker::unanswered() const {
   return callbacks_.size();
 }
 
+std::vector<uint64_t> Worker::ListLoading() const {
+  const std::lock_guard lock(mutex_);
+  std::vector<uint64_t> keys;
+  keys.reserve(loading_.size());
+  for (const auto& [id, key] : loading_) keys.push_back(key);
+  return keys;
+}
+
 void Worker::Send(const internal::Request& request) {
   const std::string record = request.SerializeAsString();
   const std::lock_guard lock(mutex_);
@@ -49,6 +57,7 @@ absl::Status Worker::Call(const internal::Request& request, Done done, std::span
                                 device_ + "'s worker"));
   }
   callbacks_[request.id()] = {std::move(done), std::move(inspect)};
+  if (request.has_load_module()) loading_[request.id()] = request.load_module().key();
   SendLocked(record);
   return absl::OkStatus();
 }
@@ -161,6 +170,7 @@ void Worker::Deliver(internal::Reply& reply) {
   std::unique_lock lock(mutex_);
   const auto found = callbacks_.find(reply.id());
   if (found == callbacks_.end()) return;
+  if (!loading_.empty()) loading_.erase(reply.id());
   const auto [done, inspect] = reply.has_report() ? std::pair(Done(), found->second.second)
                                                   : std::move(callbacks_.extract(found).mapped());
   lock.unlock();

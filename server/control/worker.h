@@ -6,6 +6,7 @@
 #include <memory>
 #include <mutex>
 #include <string>
+#include <vector>
 
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/status.h"
@@ -34,6 +35,8 @@ class Worker {
   // Why it has closed, or OK.
   absl::Status health() const;
   size_t unanswered() const;
+  // The keys of the modules that it has been sent and has not answered for.
+  std::vector<uint64_t> ListLoading() const;
 
   uint64_t NewId() { return ++last_id_; }
 
@@ -88,6 +91,8 @@ class Worker {
   mutable std::mutex mutex_;
   absl::Status closed_;
   absl::flat_hash_map<uint64_t, std::pair<Done, Inspect>> callbacks_;
+  // Modules' keys, by request.
+  absl::flat_hash_map<uint64_t, uint64_t> loading_;
 
   // Held while replies are delivered, so that they keep their order.
   std::mutex delivery_mutex_;

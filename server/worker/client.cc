@@ -21,6 +21,8 @@ constexpr int kStepsPerTurn = 4;
 constexpr Duration kReportInterval = milliseconds(50);
 // The most that a reported signal takes, besides its text.
 constexpr size_t kSignalBytes = 40;
+// The front refuses any lower.
+constexpr int32_t kMinPriority = -100;
 constexpr Duration kRetrySending = milliseconds(5);
 
 }  // namespace
@@ -79,7 +81,13 @@ bool Client::TrySubmit(const ipc::Step& step, Time now) {
   }
   const uint64_t id = submission.id = executor_.NewId();
   submission.queue = header.queue;
-  if (header.queue != 0) submission.priority = queue->second.priority;
+  submission.tenant = tenant_;
+  submission.priority = header.queue != 0 ? queue->second.priority : std::min(0, max_priority_);
+  uint64_t deadline = header.queue != 0 ? queue->second.deadline_microseconds : 0;
+  const v1::Call& call = work->submission.call();
+  if (call.has_priority()) submission.priority = call.priority();
+  if (call.has_deadline_microseconds()) deadline = call.deadline_microseconds();
+  submission.end_by = DeadlineAfter(now, deadline);
   Running running = {.step_id = header.id, .waits = step.waits, .signals = step.signals};
   Report(running.signals, Reported::EXPECTED);
   Track(id, std::move(running));
@@ -118,7 +126,12 @@ std::shared_ptr<Work> Client::TranslateWork(const ipc::Step& step) const {
   });
   auto work = std::make_shared<Work>();
   if (submission->has_call()) {
-    const auto module = modules_.find(submission->call().module());
+    const v1::Call& call = submission->call();
+    if (call.has_priority() &&
+        (call.priority() > max_priority_ || call.priority() < kMinPriority)) {
+      return nullptr;
+    }
+    const auto module = modules_.find(call.module());
     if (module == modules_.end() || !executor_.HasModule(module->second)) return nullptr;
     work->module = module->second;
   }
@@ -163,7 +176,8 @@ void Client::Take(const internal::Answer& answer, uint64_t generation) {
   events_answered_ = events_reported_;
   if (!asked_ || !asked_->sent) return;
   const auto learn = [](KnownMap& map, const internal::Answer::Known& known) {
-    map[known.handle()] = {known.object(), known.priority(), known.may_signal(), known.debug()};
+    map[known.handle()] = {known.object(), known.priority(), known.may_signal(), known.debug(),
+                           known.deadline_microseconds()};
   };
   for (const auto& buffer : answer.buffers()) learn(buffers_, buffer);
   for (const auto& timeline : answer.timelines()) learn(timelines_, timeline);

@@ -30,8 +30,11 @@ class Client final : public Executor::Listener {
   };
 
   // `held_by_all` counts the completions that wait for the front, over all of a worker's clients.
-  Client(Executor& executor, ipc::Channel channel, size_t& held_by_all, Hooks hooks)
+  Client(Executor& executor, const internal::AttachClient& terms, ipc::Channel channel,
+         size_t& held_by_all, Hooks hooks)
       : executor_(executor),
+        tenant_(terms.tenant()),
+        max_priority_(terms.max_priority()),
         channel_(std::move(channel)),
         held_by_all_(held_by_all),
         hooks_(std::move(hooks)) {}
@@ -71,6 +74,7 @@ class Client final : public Executor::Listener {
     int32_t priority = 0;
     bool may_signal = false;
     v1::DebugMode debug = v1::NO_DEBUGGING;
+    uint64_t deadline_microseconds = 0;
   };
   using KnownMap = absl::flat_hash_map<uint64_t, Known>;
 
@@ -119,6 +123,8 @@ class Client final : public Executor::Listener {
   void SendReport();
 
   Executor& executor_;
+  const uint32_t tenant_;
+  const int32_t max_priority_;
   ipc::Channel channel_;
   size_t& held_by_all_;
   Hooks hooks_;

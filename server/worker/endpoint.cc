@@ -131,7 +131,8 @@ void Endpoint::Handle(internal::Request request, Time now) {
   const uint64_t id = request.id();
   switch (request.kind_case()) {
     case internal::Request::kAttachClient:
-      if (const absl::Status status = Attach(id); !status.ok()) Reply(id, status);
+      if (const absl::Status status = Attach(id, request.attach_client()); !status.ok())
+        Reply(id, status);
       break;
     case internal::Request::kDetachClient:
       if (Client* client = Touch(request.detach_client())) {
@@ -167,7 +168,7 @@ void Endpoint::Handle(internal::Request request, Time now) {
   }
 }
 
-absl::Status Endpoint::Attach(uint64_t key) {
+absl::Status Endpoint::Attach(uint64_t key, const internal::AttachClient& terms) {
   ASSIGN_OR_RETURN(std::vector<UniqueFd> fds, ipc::ReceiveFds(socket_, 2));
   ASSIGN_OR_RETURN(ipc::Channel channel,
                    ipc::Channel::Open(fds[0].get(), ipc::Channel::Side::kWorker));
@@ -179,7 +180,7 @@ absl::Status Endpoint::Attach(uint64_t key) {
     front_.Send(reply.SerializeAsString());
   };
   clients_.try_emplace(key, key,
-                       Client(executor_, std::move(channel), held_completions_,
+                       Client(executor_, terms, std::move(channel), held_completions_,
                               {report, [this, key] { Touch(key); }}),
                        std::move(fds[1]));
   Touch(key);

@@ -50,7 +50,7 @@ class Endpoint {
 
   absl::StatusOr<bool> ReadFront(Time now, bool wholly);
   void Handle(internal::Request request, Time now);
-  absl::Status Attach(uint64_t key);
+  absl::Status Attach(uint64_t key, const internal::AttachClient& terms);
   absl::Status TieSemaphore(uint64_t id, const internal::TieSemaphore& request);
   // Makes it busy. Null if it has gone.
   Client* Touch(uint64_t key);
