@@ -35,10 +35,13 @@ class Device final : public hal::Device {
   Device(hal::DeviceOptions options, Node node, size_t threads, const std::string& part)
       : options_(std::move(options)),
         node_(std::move(node)),
+        ordinary_lanes_(CountComputeLanes(threads)),
+        urgent_lanes_(options_.urgent_lanes ? ordinary_lanes_ : 0),
         budget_(options_.memory_budget),
         allocator_(node_, budget_),
-        scratch_({.lanes = CountComputeLanes(threads) + 1, .device_bytes = allocator_.capacity()},
-                 budget_, [this](uint32_t /*slot*/, uint64_t size) { return Allocate(size); }),
+        scratch_(
+            {.lanes = ordinary_lanes_ + urgent_lanes_ + 1, .device_bytes = allocator_.capacity()},
+            budget_, [this](uint32_t /*slot*/, uint64_t size) { return Allocate(size); }),
         pool_(threads, PlaceHelpers(node_, threads)) {
     info_ = {.target = "cpu",
              .description =
@@ -47,14 +50,18 @@ class Device final : public hal::Device {
              .architecture = NameOf(level_),
              .memory_bytes = allocator_.capacity(),
              .numa_node = node_.number(),
-             .capabilities = {.compute_lanes = CountComputeLanes(threads),
+             .capabilities = {.compute_lanes = ordinary_lanes_ + urgent_lanes_,
                               .onnx = true,
                               .shares_host_memory = true,
                               .wakes = true,
                               .chains_tiles = !options_.plain_replay,
-                              .dispatches_indirectly = true}};
+                              .dispatches_indirectly = true,
+                              .urgent_lanes = urgent_lanes_}};
     for (uint32_t index = 0; index <= info_.capabilities.compute_lanes; ++index) {
-      lanes_.emplace_back(index, Lane::Shared{options_, node_, scratch_, scratch_turn_, pool_});
+      Lane::Kind kind = index < ordinary_lanes_ ? Lane::Kind::kOrdinary : Lane::Kind::kUrgent;
+      if (index == info_.capabilities.compute_lanes) kind = Lane::Kind::kCopy;
+      lanes_.emplace_back(index, kind,
+                          Lane::Shared{options_, node_, scratch_, scratch_turn_, pool_, way_});
     }
   }
 
@@ -99,8 +106,7 @@ class Device final : public hal::Device {
     }
     lock.unlock();
     // Each call brings its lane's thread, and threads that share a core spin against each other.
-    const size_t calls =
-        std::min<size_t>({source.instances, info_.capabilities.compute_lanes, pool_.width()});
+    const size_t calls = std::min<size_t>({source.instances, ordinary_lanes_, pool_.width()});
     const size_t own_threads = calls > 1 ? pool_.width() - calls + 1 : 0;
     const auto locate = [](const hal::Span& span) { return onnx::Site::Address{AddressOf(span)}; };
     ASSIGN_OR_RETURN(auto session, onnx::Session::Create(*runtime_, source, {locate, own_threads}));
@@ -118,12 +124,16 @@ class Device final : public hal::Device {
   }
 
   void Trim() override { scratch_.Trim(); }
+  absl::StatusOr<hal::Budget::Charge> Reserve(uint64_t bytes) override {
+    return budget_.Take(bytes);
+  }
   uint64_t bytes_in_use() const override { return budget_.used(); }
   void TimeWork(bool on) override { timing_ = on; }
+  void YieldWork(std::optional<Duration> expected) override { yielding_ = expected.has_value(); }
 
   hal::Ticket Issue(uint32_t lane, std::span<const hal::Ticket> /*waits*/,
                     std::span<const hal::Operation> operations) override {
-    return lanes_[lane].Issue(operations, timing_);
+    return lanes_[lane].Issue(operations, timing_, yielding_);
   }
 
   void Poll(std::vector<hal::Completion>& completions) override {
@@ -135,13 +145,17 @@ class Device final : public hal::Device {
  private:
   const hal::DeviceOptions options_;
   const Node node_;
+  const uint32_t ordinary_lanes_;
+  const uint32_t urgent_lanes_;
   const Level level_ = HostLevel();
   hal::DeviceInfo info_;
   hal::Budget budget_;
   Allocator allocator_;
   hal::Scratch scratch_;
   std::mutex scratch_turn_;
+  RightOfWay way_;
   bool timing_ = false;
+  bool yielding_ = false;
   KernelLoader loader_{level_};
   ThreadPool pool_;
   std::mutex runtime_mutex_;

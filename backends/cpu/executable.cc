@@ -49,7 +49,8 @@ Executable::Executable(hal::Plan plan, hal::Resources resources, ThreadPool& poo
   }
 }
 
-absl::Status Executable::Run(std::span<const hal::Span> bindings, std::byte* scratch) {
+absl::Status Executable::Run(std::span<const hal::Span> bindings, std::byte* scratch,
+                             Courtesy& courtesy) {
   const auto locate = [&](const hal::Range& range) -> std::byte* {
     if (range.size == 0) return nullptr;
     switch (range.space) {
@@ -67,11 +68,12 @@ absl::Status Executable::Run(std::span<const hal::Span> bindings, std::byte* scr
   const Time start = Clock::now();
   auto chain = plan_.chains.begin();
   for (size_t i = 0; i < steps_.size(); ++i) {
+    courtesy.GiveWay();
     absl::Status status;
     if (chain != plan_.chains.end() && chain->begin == i) {
-      status = RunChain(*chain, locate, scratch);
+      status = RunChain(*chain, locate, scratch, courtesy);
       i = chain++->end - 1;
-    } else if (status = RunCommand(plan_.commands[i], steps_[i], locate); !status.ok()) {
+    } else if (status = RunCommand(plan_.commands[i], steps_[i], locate, courtesy); !status.ok()) {
       status = WithContext(status, plan_.commands[i].label);
     }
     if (!status.ok()) {
@@ -85,9 +87,9 @@ absl::Status Executable::Run(std::span<const hal::Span> bindings, std::byte* scr
 }
 
 absl::Status Executable::RunCommand(const hal::Command& command, Step& step,
-                                    TiledGemm::Locate locate) {
+                                    TiledGemm::Locate locate, Courtesy& courtesy) {
   if (const auto* dispatch = std::get_if<hal::Dispatch>(&command.operation)) {
-    return RunDispatch(*dispatch, step, locate);
+    return RunDispatch(*dispatch, step, locate, courtesy);
   }
   if (const auto* copy = std::get_if<hal::Copy>(&command.operation)) {
     CopyBytes(pool_, locate(copy->from), locate(copy->to), copy->to.size);
@@ -97,26 +99,31 @@ absl::Status Executable::RunCommand(const hal::Command& command, Step& step,
     FillBytes(pool_, fill->byte, locate(fill->to), fill->to.size);
     return absl::OkStatus();
   }
-  return Spread(step, step.gemm->tiles(),
+  return Spread(step, step.gemm->tiles(), courtesy,
                 [&](uint64_t begin, uint64_t end) { return step.gemm->Run(begin, end, locate); });
 }
 
 absl::Status Executable::RunDispatch(const hal::Dispatch& dispatch, Step& step,
-                                     TiledGemm::Locate locate) {
+                                     TiledGemm::Locate locate, Courtesy& courtesy) {
   const BoundDispatch bound(dispatch, resources_, locate);
   if (bound.workgroups() == 0) return absl::OkStatus();
-  return Spread(step, bound.workgroups(),
+  return Spread(step, bound.workgroups(), courtesy,
                 [&](uint64_t begin, uint64_t end) { return bound.Run(begin, end); });
 }
 
 absl::Status Executable::RunChain(const hal::TileChain& chain, TiledGemm::Locate locate,
-                                  std::byte* scratch) {
+                                  std::byte* scratch, Courtesy& courtesy) {
   const uint64_t threads = CountThreads(chain);
   ChainRun run(std::span(plan_.commands).subspan(chain.begin, chain.end - chain.begin), resources_,
                locate, threads);
-  return Spread(steps_[chain.begin], threads, [&](uint64_t thread, uint64_t /*end*/) {
-    return run.Work(scratch + tiles_offset_ + thread * chain.tile_scratch_size);
-  });
+  const auto work = [&](uint64_t thread, uint64_t /*end*/) {
+    return run.Work(scratch + tiles_offset_ + thread * chain.tile_scratch_size, courtesy);
+  };
+  while (!run.done()) {
+    courtesy.GiveWay();
+    RETURN_IF_ERROR(Spread(steps_[chain.begin], threads, courtesy, work));
+  }
+  return absl::OkStatus();
 }
 
 uint64_t Executable::CountThreads(const hal::TileChain& chain) const {
@@ -124,7 +131,8 @@ uint64_t Executable::CountThreads(const hal::TileChain& chain) const {
   return std::min<uint64_t>(pool_.width(), CountWorkgroups(first));
 }
 
-absl::Status Executable::Spread(Step& step, uint64_t count, ThreadPool::Body body) {
+absl::Status Executable::Spread(Step& step, uint64_t count, Courtesy& courtesy,
+                                ThreadPool::Body body) {
   if (count == 1) return body(0, 1);
   std::atomic<Duration::rep> total = 0;
   const auto timed = [&](uint64_t begin, uint64_t end) {
@@ -133,7 +141,7 @@ absl::Status Executable::Spread(Step& step, uint64_t count, ThreadPool::Body bod
     total += (Clock::now() - start).count();
     return status;
   };
-  RETURN_IF_ERROR(step.pace.quick() ? timed(0, count) : pool_.ParallelFor(count, timed));
+  RETURN_IF_ERROR(step.pace.quick() ? timed(0, count) : pool_.ParallelFor(count, timed, courtesy));
   step.pace.Record(Duration(total));
   return absl::OkStatus();
 }

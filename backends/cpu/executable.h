@@ -33,7 +33,7 @@ class Executable final : public hal::Executable {
   bool quick() const { return !indirect_ && pace_.quick(); }
 
   // `scratch` holds scratch_size(). Stops at the first command that fails.
-  absl::Status Run(std::span<const hal::Span> bindings, std::byte* scratch);
+  absl::Status Run(std::span<const hal::Span> bindings, std::byte* scratch, Courtesy& courtesy);
 
  private:
   struct Step {
@@ -42,11 +42,14 @@ class Executable final : public hal::Executable {
     std::unique_ptr<const TiledGemm> gemm;
   };
 
-  absl::Status RunCommand(const hal::Command& command, Step& step, TiledGemm::Locate locate);
-  absl::Status RunDispatch(const hal::Dispatch& dispatch, Step& step, TiledGemm::Locate locate);
-  absl::Status RunChain(const hal::TileChain& chain, TiledGemm::Locate locate, std::byte* scratch);
+  absl::Status RunCommand(const hal::Command& command, Step& step, TiledGemm::Locate locate,
+                          Courtesy& courtesy);
+  absl::Status RunDispatch(const hal::Dispatch& dispatch, Step& step, TiledGemm::Locate locate,
+                           Courtesy& courtesy);
+  absl::Status RunChain(const hal::TileChain& chain, TiledGemm::Locate locate, std::byte* scratch,
+                        Courtesy& courtesy);
   uint64_t CountThreads(const hal::TileChain& chain) const;
-  absl::Status Spread(Step& step, uint64_t count, ThreadPool::Body body);
+  absl::Status Spread(Step& step, uint64_t count, Courtesy& courtesy, ThreadPool::Body body);
 
   const hal::Plan plan_;
   const hal::Resources resources_;

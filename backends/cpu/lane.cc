@@ -34,8 +34,8 @@ uint64_t MostScratchOf(std::span<const hal::Operation> operations) {
 
 }  // namespace
 
-Lane::Lane(uint32_t index, const Shared& shared)
-    : index_(index), shared_(shared), thread_([this] { Serve(); }) {}
+Lane::Lane(uint32_t index, Kind kind, const Shared& shared)
+    : index_(index), kind_(kind), shared_(shared), thread_([this] { Serve(); }) {}
 
 Lane::~Lane() {
   {
@@ -46,13 +46,14 @@ Lane::~Lane() {
   thread_.join();
 }
 
-hal::Ticket Lane::Issue(std::span<const hal::Operation> operations, bool timed) {
-  const Work work = {{index_, ++issued_}, operations, MostScratchOf(operations), timed};
+hal::Ticket Lane::Issue(std::span<const hal::Operation> operations, bool timed, bool yields) {
+  const Work work = {{index_, ++issued_}, operations, MostScratchOf(operations), timed, yields};
   std::unique_lock lock(mutex_);
   const bool now = !busy_ && queue_.empty() && IsQuick(operations);
   if (std::optional<Room> room = now ? FindRoom(work.scratch_size) : std::nullopt) {
     Complete(work, std::move(room), lock);
   } else {
+    if (kind_ == Kind::kUrgent) shared_.way.Claim();
     queue_.push_back(work);
     lock.unlock();
     changed_.notify_one();
@@ -65,6 +66,7 @@ void Lane::Poll(std::vector<hal::Completion>& completions) {
   const std::lock_guard lock(mutex_);
   std::ranges::move(completions_, std::back_inserter(completions));
   completions_.clear();
+  for (; claims_ > 0; --claims_) shared_.way.Release();
   has_completions_ = false;
 }
 
@@ -80,7 +82,11 @@ Lane::Room Lane::AwaitRoom(uint64_t size) const {
   if (std::optional<Room> room = FindRoom(size)) return *std::move(room);
   shared_.scratch.Provide(index_, size);
   if (std::optional<Room> room = FindRoom(size)) return *std::move(room);
-  return {std::unique_lock(shared_.scratch_turn), shared_.scratch.shared()};
+  // The lane that has the turn must not be held meanwhile.
+  if (kind_ == Kind::kUrgent) shared_.way.Release();
+  std::unique_lock turn(shared_.scratch_turn);
+  if (kind_ == Kind::kUrgent) shared_.way.Claim();
+  return {std::move(turn), shared_.scratch.shared()};
 }
 
 bool Lane::IsQuick(std::span<const hal::Operation> operations) const {
@@ -126,13 +132,17 @@ void Lane::Complete(const Work& work, std::optional<Room> room,
                     std::unique_lock<std::mutex>& lock) {
   busy_ = true;
   lock.unlock();
-  if (!room) room = AwaitRoom(work.scratch_size);
+  const bool queued = !room;
+  if (queued) room = AwaitRoom(work.scratch_size);
   const Time start = work.timed ? Clock::now() : Time();
-  hal::Completion completion = {work.ticket, Execute(work.operations, *room)};
+  const Courtesy courtesy =
+      queued && kind_ == Kind::kOrdinary ? Courtesy(shared_.way, work.yields) : Courtesy();
+  hal::Completion completion = {work.ticket, Execute(work.operations, *room, courtesy)};
   if (work.timed) completion.times = {start, Clock::now()};
   room.reset();
   lock.lock();
   busy_ = false;
+  if (queued && kind_ == Kind::kUrgent) ++claims_;
   completions_.push_back(std::move(completion));
   has_completions_ = true;
   lock.unlock();
@@ -140,11 +150,13 @@ void Lane::Complete(const Work& work, std::optional<Room> room,
   lock.lock();
 }
 
-absl::Status Lane::Execute(std::span<const hal::Operation> operations, const Room& room) {
+absl::Status Lane::Execute(std::span<const hal::Operation> operations, const Room& room,
+                           Courtesy courtesy) {
   std::byte* scratch = room.block ? static_cast<const HostMemory&>(*room.block).data() : nullptr;
   for (const hal::Operation& operation : operations) {
     if (const auto* run = std::get_if<hal::Run>(&operation)) {
-      RETURN_IF_ERROR(static_cast<Executable&>(*run->executable).Run(run->bindings, scratch));
+      RETURN_IF_ERROR(
+          static_cast<Executable&>(*run->executable).Run(run->bindings, scratch, courtesy));
     } else if (const auto* transfer = std::get_if<hal::Transfer>(&operation)) {
       CopyBytes(shared_.pool, AddressOf(transfer->from), AddressOf(transfer->to),
                 transfer->to.size);

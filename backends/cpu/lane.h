@@ -29,13 +29,16 @@ class Lane {
     // Held by the lane that is in the shared block.
     std::mutex& scratch_turn;
     ThreadPool& pool;
+    RightOfWay& way;
   };
 
-  Lane(uint32_t index, const Shared& shared);
+  enum class Kind { kOrdinary, kUrgent, kCopy };
+
+  Lane(uint32_t index, Kind kind, const Shared& shared);
   ~Lane();
 
   // As in hal::Device, and from one thread.
-  hal::Ticket Issue(std::span<const hal::Operation> operations, bool timed);
+  hal::Ticket Issue(std::span<const hal::Operation> operations, bool timed, bool yields);
   void Poll(std::vector<hal::Completion>& completions);
 
  private:
@@ -44,6 +47,7 @@ class Lane {
     std::span<const hal::Operation> operations;
     uint64_t scratch_size = 0;
     bool timed = false;
+    bool yields = false;
   };
 
   // Scratch that no other lane is using.
@@ -56,11 +60,14 @@ class Lane {
   Room AwaitRoom(uint64_t size) const;
   bool IsQuick(std::span<const hal::Operation> operations) const;
   void Serve();
-  // Called with the lock held, which it lets go of meanwhile.
+  // Called with the lock held, which it lets go of meanwhile. It has `room` already if it is on the
+  // caller of Issue.
   void Complete(const Work& work, std::optional<Room> room, std::unique_lock<std::mutex>& lock);
-  absl::Status Execute(std::span<const hal::Operation> operations, const Room& room);
+  absl::Status Execute(std::span<const hal::Operation> operations, const Room& room,
+                       Courtesy courtesy);
 
   const uint32_t index_;
+  const Kind kind_;
   const Shared shared_;
   uint64_t issued_ = 0;
 
@@ -70,6 +77,8 @@ class Lane {
   bool busy_ = false;
   bool stopping_ = false;
   std::vector<hal::Completion> completions_;
+  // Those of them that have the right of way. They keep it until Poll, which needs a core too.
+  size_t claims_ = 0;
   // Lets Poll pass over the lane without the mutex.
   std::atomic<bool> has_completions_ = false;
 

@@ -12,6 +12,7 @@
 
 #include "absl/functional/function_ref.h"
 #include "absl/status/status.h"
+#include "backends/cpu/right_of_way.h"
 
 namespace shunter::cpu {
 
@@ -38,6 +39,8 @@ class ThreadPool {
   // Covers 0 up to `count`. After a failure no more ranges start, and the first is returned. A loop
   // of one step wakes nobody.
   absl::Status ParallelFor(uint64_t count, Body body);
+  // Likewise. Whenever `courtesy` is due the helpers leave, and the caller gives way.
+  absl::Status ParallelFor(uint64_t count, Body body, Courtesy& courtesy);
 
  private:
   struct Loop;
@@ -50,6 +53,8 @@ class ThreadPool {
   };
 
   void Help(size_t number, Helper& self);
+  // These two return when no range is left, or it is time to give way.
+  void Share(Loop& loop);
   void Work(Loop& loop);
 
   const size_t width_;

@@ -1,6 +1,7 @@
 #include "backends/cpu/tile_chain.h"
 
 #include <algorithm>
+#include <thread>
 #include <vector>
 
 #include "backends/cpu/dispatch.h"
@@ -34,7 +35,7 @@ ChainRun::ChainRun(std::span<const hal::Command> commands, const hal::Resources&
       workgroups_(CountWorkgroups(std::get<hal::Dispatch>(commands.front().operation))),
       share_(std::max<uint64_t>(workgroups_ / threads / 64, 1)) {}
 
-absl::Status ChainRun::Work(std::byte* tile_scratch) {
+absl::Status ChainRun::Work(std::byte* tile_scratch, const Courtesy& courtesy) {
   std::vector<ChainStage> stages;
   stages.reserve(commands_.size());
   for (const hal::Command& command : commands_) {
@@ -61,6 +62,8 @@ absl::Status ChainRun::Work(std::byte* tile_scratch) {
         }
       }
     }
+    if (courtesy.due()) break;
+    if (courtesy.attentive()) std::this_thread::yield();
   }
   return absl::OkStatus();
 }

@@ -7,6 +7,7 @@
 
 #include "absl/status/status.h"
 #include "backends/cpu/gemm.h"
+#include "backends/cpu/right_of_way.h"
 #include "backends/hal/device.h"
 
 namespace shunter::cpu {
@@ -18,8 +19,10 @@ class ChainRun {
   ChainRun(std::span<const hal::Command> commands, const hal::Resources& resources,
            TiledGemm::Locate locate, uint64_t threads);
 
-  // Works until nothing is left or a kernel fails, in `tile_scratch` of the thread's own.
-  absl::Status Work(std::byte* tile_scratch);
+  // Works until nothing is left, a kernel fails or `courtesy` is due, in `tile_scratch` of the
+  // thread's own.
+  absl::Status Work(std::byte* tile_scratch, const Courtesy& courtesy);
+  bool done() const { return next_ >= workgroups_; }
 
  private:
   const std::span<const hal::Command> commands_;

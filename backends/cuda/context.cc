@@ -5,6 +5,7 @@
 #include "absl/strings/ascii.h"
 #include "absl/strings/escaping.h"
 #include "absl/strings/str_cat.h"
+#include "backends/cuda/log.h"
 #include "base/status.h"
 
 namespace shunter::cuda {
@@ -58,7 +59,7 @@ absl::StatusOr<Card> DescribeCard(uint32_t index) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Context>> Context::Open(uint32_t index) {
+absl::StatusOr<std::unique_ptr<Context>> Context::Open(uint32_t index, uint32_t reserved_percent) {
   RETURN_IF_ERROR(LoadDriver());
   int count = 0;
   RETURN_IF_ERROR(CUDA_CALL(cuDeviceGetCount, &count));
@@ -71,12 +72,22 @@ absl::StatusOr<std::unique_ptr<Context>> Context::Open(uint32_t index) {
   RETURN_IF_ERROR(CUDA_CALL(cuDevicePrimaryCtxRetain, &context->context_, context->card_.device));
   context->Bind();
   ASSIGN_OR_RETURN(context->idle_, CreateStream());
+  if (reserved_percent == 0) return context;
+  auto partition = Partition::Create(context->card_.device, reserved_percent);
+  if (partition.ok()) {
+    context->unreserved_ = *std::move(partition);
+    context->card_.multiprocessors = context->unreserved_->multiprocessors();
+  } else {
+    LogWarning(absl::StrCat("running with no multiprocessors reserved, since ", reserved_percent,
+                            "% cannot be: ", partition.status().message()));
+  }
   return context;
 }
 
 Context::~Context() {
   if (context_ == nullptr) return;
   idle_.reset();
+  unreserved_.reset();
   Cu().cuDevicePrimaryCtxRelease(card_.device);
 }
 

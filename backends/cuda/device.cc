@@ -7,6 +7,7 @@
 #include "backends/cuda/executable.h"
 #include "backends/cuda/flow.h"
 #include "backends/cuda/library_call.h"
+#include "backends/cuda/log.h"
 #include "backends/cuda/shared_memory.h"
 #include "backends/cuda/translate.h"
 #include "base/status.h"
@@ -20,7 +21,10 @@ bool OnHost(const hal::Span& span) { return static_cast<const Memory*>(span.memo
 
 absl::StatusOr<std::unique_ptr<Device>> Device::Open(const hal::DeviceOptions& options,
                                                      Settings settings) {
-  ASSIGN_OR_RETURN(std::unique_ptr<Context> context, Context::Open(options.index));
+  if (!options.urgent_lanes) settings.urgent_lanes = 0;
+  ASSIGN_OR_RETURN(
+      std::unique_ptr<Context> context,
+      Context::Open(options.index, options.urgent_lanes ? options.reserved_percent : 0));
   auto device = std::make_unique<Device>(std::move(context), settings, options);
   RETURN_IF_ERROR(device->Start(options));
   return device;
@@ -33,15 +37,17 @@ Device::Device(std::unique_ptr<Context> context, Settings settings,
       plain_replay_(options.plain_replay),
       budget_(options.memory_budget),
       kernel_loader_(*context_),
-      scratch_({.lanes = settings_.compute_lanes,
+      scratch_({.lanes = settings_.copy_lane(),
                 .device_bytes = context_->card().memory_bytes,
                 .most_own_bytes = settings_.most_lane_scratch,
                 .rest = settings_.scratch_rest},
                budget_,
                [this](uint32_t slot, uint64_t size) { return arenas_[slot]->Reserve(size); }),
-      lanes_(*context_, settings_, [this](const auto& operation, uint32_t slot, CUstream stream) {
-        return std::visit([&](const auto& work) { return Launch(work, slot, stream); }, operation);
-      }) {
+      lanes_(*context_, settings_,
+             [this](const auto& operation, const Manner& manner, CUstream stream) {
+               return std::visit([&](const auto& work) { return Launch(work, manner, stream); },
+                                 operation);
+             }) {
   const Card& card = context_->card();
   info_ = {
       .target = "cuda",
@@ -50,16 +56,19 @@ Device::Device(std::unique_ptr<Context> context, Settings settings,
       .architecture = absl::StrCat("sm_", card.architecture),
       .memory_bytes = card.memory_bytes,
       .numa_node = card.numa_node,
-      .capabilities = {.compute_lanes = settings_.compute_lanes,
+      .capabilities = {.compute_lanes = settings_.copy_lane(),
                        .chains_work = true,
                        .convolution = true,
                        .attention = true,
-                       .runs_flows = !plain_replay_},
+                       .runs_flows = !plain_replay_,
+                       .urgent_lanes = settings_.urgent_lanes,
+                       .reserves = context_->reserves()},
   };
 }
 
 Device::~Device() {
   context_->Bind();
+  if (yield_point_) yield_point_->Hold(false);
   lanes_.Drain();
 }
 
@@ -67,19 +76,33 @@ absl::Status Device::Start(const hal::DeviceOptions& options) {
   RETURN_IF_ERROR(lanes_.Open());
   ASSIGN_OR_RETURN(allocator_, Allocator::Create(*context_));
   ASSIGN_OR_RETURN(byte_mover_, ByteMover::Create(context_->card()));
-  toolbox_ = std::make_unique<Toolbox>(context_->card());
+  toolbox_ = std::make_unique<Toolbox>(context_->card(), options.cache_directory);
   tuner_ = std::make_unique<Tuner>(*context_, *allocator_, options.cache_directory);
-  arenas_.resize(settings_.compute_lanes + 1);
+  arenas_.resize(settings_.copy_lane() + 1);
   for (std::unique_ptr<Arena>& arena : arenas_) {
     ASSIGN_OR_RETURN(arena, Arena::Create(*context_, budget_));
   }
-  ASSIGN_OR_RETURN(recorder_.record_stream, CreateStream());
-  ASSIGN_OR_RETURN(recorder_.patch_stream, CreateStream());
+  ASSIGN_OR_RETURN(recorder_.ordinary.record, context_->CreateOrdinaryStream());
+  ASSIGN_OR_RETURN(recorder_.ordinary.patch, context_->CreateOrdinaryStream());
+  if (settings_.urgent_lanes > 0) RETURN_IF_ERROR(StartUrgentLanes());
   if (onnx::Runtime::HasCudaProvider()) {
     info_.capabilities.onnx = true;
     info_.capabilities.model_lanes = settings_.model_lanes;
-    model_lanes_ = std::make_unique<ModelLanes>(*context_, settings_.compute_lanes + 1,
+    model_lanes_ = std::make_unique<ModelLanes>(*context_, settings_.copy_lane() + 1,
                                                 settings_.model_lanes, options.wake);
+  }
+  return absl::OkStatus();
+}
+
+absl::Status Device::StartUrgentLanes() {
+  ASSIGN_OR_RETURN(recorder_.urgent.record, CreateStream(Priority::kHigh));
+  ASSIGN_OR_RETURN(recorder_.urgent.patch, CreateStream(Priority::kHigh));
+  if (settings_.yield_spacing == Duration::zero()) return absl::OkStatus();
+  absl::StatusOr<std::unique_ptr<YieldPoint>> point = YieldPoint::Create(*context_);
+  if (point.ok()) {
+    yield_point_ = *std::move(point);
+  } else {
+    LogWarning("running without yield points: " + point.status().ToString());
   }
   return absl::OkStatus();
 }
@@ -151,7 +174,8 @@ absl::StatusOr<std::unique_ptr<hal::Executable>> Device::MakeExecutable(
                                                      *std::move(claim), !plain_replay_);
   const bool tiny = plan.commands.size() <= settings_.most_direct_steps &&
                     std::ranges::none_of(plan.commands, IsLibraryCall);
-  if (!tiny && !plain_replay_) executable->KeepGraphs(arenas_.size(), settings_.most_graphs);
+  if (!tiny && !plain_replay_) executable->KeepGraphs(settings_.most_graphs);
+  if (yield_point_) executable->AllowYielding(*yield_point_, settings_.yield_spacing);
   return executable;
 }
 
@@ -178,37 +202,51 @@ void Device::Trim() {
 
 hal::Ticket Device::Issue(uint32_t lane, std::span<const hal::Ticket> waits,
                           std::span<const hal::Operation> operations) {
-  if (lane > settings_.compute_lanes) return model_lanes_->Issue(lane, operations, timing_);
+  if (lane > settings_.copy_lane()) return model_lanes_->Issue(lane, operations, timing_);
   uint64_t scratch_size = 0;
   bool must_share = false;
   for (const hal::Operation& operation : operations) {
     const auto* run = std::get_if<hal::Run>(&operation);
-    if (run == nullptr || lane == settings_.compute_lanes) continue;
+    if (run == nullptr || lane == settings_.copy_lane()) continue;
     auto& executable = static_cast<Executable&>(*run->executable);
     scratch_size = std::max(scratch_size, executable.scratch_size());
     must_share |= !executable.SuitsOwnSlot(lane);
   }
-  if (scratch_size == 0) {
-    return lanes_.Issue(lane, waits, operations, hal::Scratch::SlotOf(lane), timing_);
+  hal::ScratchTurns::Turn turn = {.slot = hal::Scratch::SlotOf(lane)};
+  if (scratch_size > 0) {
+    turn = turns_.Take(lanes_.next(lane), scratch_size, waits, must_share);
+    waits = turn.waits;
   }
-  const auto turn = turns_.Take(lanes_.next(lane), scratch_size, waits, must_share);
-  return lanes_.Issue(lane, turn.waits, operations, turn.slot, timing_);
+  const bool yields = expected_ > Duration::zero() && lane < settings_.compute_lanes;
+  // Before the launch, so that no more starts meanwhile.
+  holding_.Issued(lanes_.next(lane), waits, yields);
+  UpdateHold();
+  return lanes_.Issue(lane, waits, operations,
+                      {turn.slot, holding_.IsUrgent(lane), yields ? expected_ : Duration()},
+                      timing_);
+}
+
+void Device::UpdateHold() {
+  if (yield_point_ && holding_.active()) yield_point_->Hold(holding_.Decide(Clock::now()));
 }
 
 void Device::Poll(std::vector<hal::Completion>& completions) {
   const size_t before = completions.size();
   lanes_.Poll(completions);
   turns_.Retire(std::span(completions).subspan(before));
+  for (const auto& ended : std::span(completions).subspan(before)) holding_.Ended(ended.ticket);
+  UpdateHold();
   if (model_lanes_) model_lanes_->Poll(completions);
 }
 
-absl::Status Device::Launch(const hal::Run& run, uint32_t slot, CUstream stream) {
-  if (slot >= arenas_.size()) return absl::InternalError("the copy lane was given a run");
+absl::Status Device::Launch(const hal::Run& run, const Manner& manner, CUstream stream) {
+  if (manner.slot >= arenas_.size()) return absl::InternalError("the copy lane was given a run");
   return static_cast<Executable&>(*run.executable)
-      .Launch(run.bindings, slot, arenas_[slot]->address(), stream);
+      .Launch(run.bindings, manner, arenas_[manner.slot]->address(), stream);
 }
 
-absl::Status Device::Launch(const hal::Transfer& transfer, uint32_t /*slot*/, CUstream stream) {
+absl::Status Device::Launch(const hal::Transfer& transfer, const Manner& /*manner*/,
+                            CUstream stream) {
   const auto& [from, to] = transfer;
   if (to.size == 0) return absl::OkStatus();
   if (OnHost(from) && OnHost(to)) {
@@ -217,7 +255,7 @@ absl::Status Device::Launch(const hal::Transfer& transfer, uint32_t /*slot*/, CU
   return CUDA_CALL(cuMemcpyAsync, AddressOf(to), AddressOf(from), to.size, stream);
 }
 
-absl::Status Device::Launch(const hal::Clear& clear, uint32_t /*slot*/, CUstream stream) {
+absl::Status Device::Launch(const hal::Clear& clear, const Manner& /*manner*/, CUstream stream) {
   if (clear.to.size == 0) return absl::OkStatus();
   return CUDA_CALL(cuMemsetD8Async, AddressOf(clear.to), clear.byte, clear.to.size, stream);
 }

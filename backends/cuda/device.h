@@ -15,6 +15,7 @@
 #include "backends/cuda/settings.h"
 #include "backends/cuda/toolbox.h"
 #include "backends/cuda/tuner.h"
+#include "backends/cuda/yield_points.h"
 #include "backends/hal/budget.h"
 #include "backends/hal/device.h"
 #include "backends/hal/scratch_turns.h"
@@ -44,8 +45,14 @@ class Device final : public hal::Device {
       hal::Plan plan, const hal::Resources& resources) override;
   absl::StatusOr<std::unique_ptr<hal::Executable>> PrepareFlow(const hal::Flow& flow) override;
   void Trim() override;
+  absl::StatusOr<hal::Budget::Charge> Reserve(uint64_t bytes) override {
+    return budget_.Take(bytes);
+  }
   uint64_t bytes_in_use() const override { return budget_.used(); }
   void TimeWork(bool on) override { timing_ = on; }
+  void YieldWork(std::optional<Duration> expected) override {
+    expected_ = expected.value_or(Duration());
+  }
   hal::Ticket Issue(uint32_t lane, std::span<const hal::Ticket> waits,
                     std::span<const hal::Operation> operations) override;
   void Poll(std::vector<hal::Completion>& completions) override;
@@ -57,6 +64,8 @@ class Device final : public hal::Device {
 
  private:
   absl::Status Start(const hal::DeviceOptions& options);
+  absl::Status StartUrgentLanes();
+  void UpdateHold();
 
   // Makes a call from any thread, and notices if its failure was the loss of the device.
   template <typename Call>
@@ -65,10 +74,11 @@ class Device final : public hal::Device {
   absl::StatusOr<std::unique_ptr<hal::Executable>> MakeExecutable(const hal::Plan& plan,
                                                                   const hal::Resources& resources);
   absl::StatusOr<std::unique_ptr<hal::Executable>> MakeFlow(const hal::Flow& flow);
-  absl::Status Launch(const hal::Run& run, uint32_t slot, CUstream stream);
-  absl::Status Launch(const hal::Transfer& transfer, uint32_t slot, CUstream stream);
-  absl::Status Launch(const hal::Clear& clear, uint32_t slot, CUstream stream);
-  static absl::Status Launch(const hal::Infer& /*infer*/, uint32_t /*slot*/, CUstream /*stream*/) {
+  absl::Status Launch(const hal::Run& run, const Manner& manner, CUstream stream);
+  absl::Status Launch(const hal::Transfer& transfer, const Manner& manner, CUstream stream);
+  absl::Status Launch(const hal::Clear& clear, const Manner& manner, CUstream stream);
+  static absl::Status Launch(const hal::Infer& /*infer*/, const Manner& /*manner*/,
+                             CUstream /*stream*/) {
     return absl::InternalError("an ONNX model was not given a model lane");
   }
 
@@ -76,10 +86,14 @@ class Device final : public hal::Device {
   Settings settings_;
   bool plain_replay_;
   bool timing_ = false;
+  Duration expected_ = {};
   hal::DeviceInfo info_;
   hal::Budget budget_;
   std::unique_ptr<Allocator> allocator_;
   std::unique_ptr<ByteMover> byte_mover_;
+  // Null unless there are urgent lanes.
+  std::unique_ptr<YieldPoint> yield_point_;
+  Holding holding_{settings_.compute_lanes, settings_.copy_lane()};
   KernelLoader kernel_loader_;
   std::unique_ptr<Toolbox> toolbox_;
   std::unique_ptr<Tuner> tuner_;
@@ -89,7 +103,7 @@ class Device final : public hal::Device {
   // One for each slot of `scratch_`.
   std::vector<std::unique_ptr<Arena>> arenas_;
   hal::Scratch scratch_;
-  hal::ScratchTurns turns_{scratch_};
+  hal::ScratchTurns turns_{scratch_, settings_.urgent_lanes};
   Lanes lanes_;
   Recorder recorder_;
   // Null unless ONNX Runtime has the CUDA provider.

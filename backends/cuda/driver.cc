@@ -62,13 +62,17 @@ absl::Status DriverStatus(CUresult result, const char* action) {
                        name != nullptr ? name : absl::StrCat(result), ")")};
 }
 
-absl::StatusOr<Stream> CreateStream(Priority priority) {
+absl::StatusOr<int> NumberOf(Priority priority) {
   int lowest = 0;
   int highest = 0;
   RETURN_IF_ERROR(CUDA_CALL(cuCtxGetStreamPriorityRange, &lowest, &highest));
+  return priority == Priority::kHigh ? highest : lowest;
+}
+
+absl::StatusOr<Stream> CreateStream(Priority priority) {
+  ASSIGN_OR_RETURN(const int number, NumberOf(priority));
   CUstream stream = nullptr;
-  RETURN_IF_ERROR(CUDA_CALL(cuStreamCreateWithPriority, &stream, CU_STREAM_NON_BLOCKING,
-                            priority == Priority::kHigh ? highest : lowest));
+  RETURN_IF_ERROR(CUDA_CALL(cuStreamCreateWithPriority, &stream, CU_STREAM_NON_BLOCKING, number));
   return Stream(stream);
 }
 

@@ -14,10 +14,13 @@
 #define SHUNTER_DRIVER_FUNCTIONS(X)              \
   X(cuCtxGetStreamPriorityRange)                 \
   X(cuCtxSetCurrent)                             \
+  X(cuDevResourceGenerateDesc)                   \
+  X(cuDevSmResourceSplitByCount)                 \
   X(cuDeviceCanAccessPeer)                       \
   X(cuDeviceGet)                                 \
   X(cuDeviceGetAttribute)                        \
   X(cuDeviceGetCount)                            \
+  X(cuDeviceGetDevResource)                      \
   X(cuDeviceGetName)                             \
   X(cuDeviceGetPCIBusId)                         \
   X(cuDeviceGetUuid)                             \
@@ -47,6 +50,9 @@
   X(cuGraphLaunch)                               \
   X(cuGraphNodeGetType)                          \
   X(cuGraphUpload)                               \
+  X(cuGreenCtxCreate)                            \
+  X(cuGreenCtxDestroy)                           \
+  X(cuGreenCtxStreamCreate)                      \
   X(cuInit)                                      \
   X(cuIpcCloseMemHandle)                         \
   X(cuIpcOpenMemHandle)                          \
@@ -131,6 +137,9 @@ using GraphExec = std::unique_ptr<CUgraphExec_st, DriverDeleter<&Driver::cuGraph
 using Module = std::unique_ptr<CUmod_st, DriverDeleter<&Driver::cuModuleUnload>>;
 
 enum class Priority { kNormal, kHigh };
+
+// The driver's.
+absl::StatusOr<int> NumberOf(Priority priority);
 
 absl::StatusOr<Stream> CreateStream(Priority priority = Priority::kNormal);
 absl::StatusOr<Event> CreateEvent(unsigned flags = CU_EVENT_DISABLE_TIMING);

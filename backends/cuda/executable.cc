@@ -13,18 +13,32 @@ PlanExecutable::PlanExecutable(const Context& context, Recorder& recorder, Progr
       claim_(std::move(claim)),
       overlap_(overlap) {}
 
-void PlanExecutable::KeepGraphs(size_t slots, size_t capacity) {
-  while (graphs_.size() < slots) graphs_.emplace_back(context_, program_, recorder_, capacity);
+void PlanExecutable::AllowYielding(const YieldPoint& point, Duration spacing) {
+  yield_point_ = &point;
+  yield_spacing_ = spacing;
 }
 
-absl::Status PlanExecutable::Launch(std::span<const hal::Span> bindings, uint32_t slot,
+absl::Status PlanExecutable::Launch(std::span<const hal::Span> bindings, const Manner& manner,
                                     CUdeviceptr scratch, CUstream stream) {
   Frame frame;
   for (const hal::Span& binding : bindings) frame.push_back(AddressOf(binding));
   frame.push_back(scratch);
-  if (!graphs_.empty()) return graphs_[slot].Launch(frame, stream);
-  ++recorder_.counts.stepwise;
-  return program_.LaunchAll(frame, {.stream = stream, .overlap = overlap_});
+  Form form = manner.urgent ? Form::kUrgent : Form::kPlain;
+  if (yield_point_ != nullptr && manner.expected > yield_spacing_) {
+    form = Form::kYielding;
+    if (!yielding_)
+      yielding_ = WithYieldPoints(program_, *yield_point_, manner.expected, yield_spacing_);
+  }
+  const Program& program = form == Form::kYielding ? *yielding_ : program_;
+  if (capacity_ == 0) {
+    ++recorder_.counts.stepwise;
+    return program.LaunchAll(frame, {.stream = stream, .overlap = overlap_});
+  }
+  const Recorder::Streams& streams = manner.urgent ? recorder_.urgent : recorder_.ordinary;
+  const auto graphs =
+      graphs_.try_emplace({manner.slot, form}, context_, program, recorder_, streams, capacity_)
+          .first;
+  return graphs->second.Launch(frame, stream);
 }
 
 }  // namespace shunter::cuda

@@ -1,11 +1,13 @@
 #pragma once
 
 #include <cstdint>
-#include <deque>
+#include <map>
+#include <optional>
 #include <span>
 
 #include "backends/cuda/graph_cache.h"
 #include "backends/cuda/program.h"
+#include "backends/cuda/yield_points.h"
 #include "backends/hal/device.h"
 #include "backends/hal/scratch.h"
 
@@ -21,7 +23,7 @@ class Executable : public hal::Executable {
   virtual bool SuitsOwnSlot(uint32_t /*lane*/) { return true; }
 
   // Calls do not overlap. `scratch` is the slot's address.
-  virtual absl::Status Launch(std::span<const hal::Span> bindings, uint32_t slot,
+  virtual absl::Status Launch(std::span<const hal::Span> bindings, const Manner& manner,
                               CUdeviceptr scratch, CUstream stream) = 0;
 
  protected:
@@ -41,19 +43,29 @@ class PlanExecutable final : public Executable {
 
   const Program& program() const { return program_; }
 
-  // Up to `capacity` for each slot.
-  void KeepGraphs(size_t slots, size_t capacity);
+  // Up to `capacity` for each slot and form.
+  void KeepGraphs(size_t capacity) { capacity_ = capacity; }
+  // `point` outlives this.
+  void AllowYielding(const YieldPoint& point, Duration spacing);
 
-  absl::Status Launch(std::span<const hal::Span> bindings, uint32_t slot, CUdeviceptr scratch,
-                      CUstream stream) override;
+  absl::Status Launch(std::span<const hal::Span> bindings, const Manner& manner,
+                      CUdeviceptr scratch, CUstream stream) override;
 
  private:
+  enum class Form { kPlain, kYielding, kUrgent };
+
   const Context& context_;
   Recorder& recorder_;
   const Program program_;
   const hal::Scratch::Claim claim_;
   const bool overlap_;
-  std::deque<GraphCache> graphs_;
+  size_t capacity_ = 0;
+  const YieldPoint* yield_point_ = nullptr;
+  Duration yield_spacing_ = {};
+  // Made at the first launch that yields.
+  std::optional<Program> yielding_;
+  // By slot.
+  std::map<std::pair<uint32_t, Form>, GraphCache> graphs_;
 };
 
 }  // namespace shunter::cuda

@@ -73,7 +73,7 @@ void FlowExecutable::StartRecording(uint32_t slot) {
     ASSIGN_OR_RETURN(
         slots_[slot].graph,
         FlowGraph::Record(shared_.context, shared_.kernels, shared_.byte_mover, layout_,
-                          shared_.arenas[slot]->address(), shared_.recorder.record_stream.get()));
+                          shared_.arenas[slot]->address(), shared_.recorder.ordinary.record.get()));
     return absl::OkStatus();
   });
   slots_[slot].tried = true;
@@ -96,9 +96,10 @@ bool FlowExecutable::SuitsOwnSlot(uint32_t lane) {
   return slot.graph.executable != nullptr;
 }
 
-absl::Status FlowExecutable::Launch(std::span<const hal::Span> /*bindings*/, uint32_t slot,
+absl::Status FlowExecutable::Launch(std::span<const hal::Span> /*bindings*/, const Manner& manner,
                                     CUdeviceptr /*scratch*/, CUstream stream) {
-  const FlowGraph& graph = slots_[scratch_size() == 0 ? hal::Scratch::kSharedSlot : slot].graph;
+  const FlowGraph& graph =
+      slots_[scratch_size() == 0 ? hal::Scratch::kSharedSlot : manner.slot].graph;
   return CUDA_CALL(cuGraphLaunch, graph.executable.get(), stream);
 }
 

@@ -36,8 +36,8 @@ class FlowExecutable final : public Executable {
   ~FlowExecutable() override;
 
   bool SuitsOwnSlot(uint32_t lane) override;
-  absl::Status Launch(std::span<const hal::Span> bindings, uint32_t slot, CUdeviceptr scratch,
-                      CUstream stream) override;
+  absl::Status Launch(std::span<const hal::Span> bindings, const Manner& manner,
+                      CUdeviceptr scratch, CUstream stream) override;
 
  private:
   struct Slot {

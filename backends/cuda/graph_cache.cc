@@ -33,7 +33,7 @@ absl::Status GraphCache::Launch(const Frame& frame, CUstream stream) {
 bool GraphCache::TryPatch(Recording& recording, const Frame& frame) {
   const CapturePermit permit(CaptureMutex(), std::try_to_lock);
   if (!permit) return false;
-  const absl::Status status = recording.Patch(frame, recorder_.patch_stream.get(), permit);
+  const absl::Status status = recording.Patch(frame, streams_.patch.get(), permit);
   if (!status.ok()) LogDetail("cannot patch a graph: " + status.ToString());
   return status.ok();
 }
@@ -65,7 +65,7 @@ void GraphCache::StartRecording(const Frame& frame) {
 void GraphCache::Record(const Frame& frame) {
   context_.Bind();
   handover_.reset();
-  auto recording = Recording::Record(program_, frame, recorder_.record_stream.get());
+  auto recording = Recording::Record(program_, frame, streams_.record.get());
   if (recording.ok()) {
     handover_ = *std::move(recording);
   } else {

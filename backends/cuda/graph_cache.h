@@ -22,8 +22,14 @@ struct ReplayCounts {
 
 // What a device's graph caches share.
 struct Recorder {
-  Stream record_stream;
-  Stream patch_stream;
+  // A graph's kernels keep to the multiprocessors of the stream that captured them.
+  struct Streams {
+    Stream record;
+    Stream patch;
+  };
+
+  Streams ordinary;
+  Streams urgent;
   ReplayCounts counts;
   TaskRunner thread;
 };
@@ -34,8 +40,13 @@ struct Recorder {
 // A graph depends on nothing but its frame, so it is right for whatever memory is there now.
 class GraphCache {
  public:
-  GraphCache(const Context& context, const Program& program, Recorder& recorder, size_t capacity)
-      : context_(context), program_(program), recorder_(recorder), capacity_(capacity) {}
+  GraphCache(const Context& context, const Program& program, Recorder& recorder,
+             const Recorder::Streams& streams, size_t capacity)
+      : context_(context),
+        program_(program),
+        recorder_(recorder),
+        streams_(streams),
+        capacity_(capacity) {}
   // Waits for a recording in progress.
   ~GraphCache();
 
@@ -51,6 +62,7 @@ class GraphCache {
   const Context& context_;
   const Program& program_;
   Recorder& recorder_;
+  const Recorder::Streams& streams_;
   size_t capacity_;
 
   // The most recently used is last.

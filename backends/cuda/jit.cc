@@ -4,6 +4,8 @@
 
 #include "absl/cleanup/cleanup.h"
 #include "absl/strings/str_cat.h"
+#include "absl/strings/str_join.h"
+#include "backends/cuda/log.h"
 #include "base/status.h"
 #include "kernels/cuda/sources.h"
 
@@ -20,6 +22,8 @@
 
 namespace shunter::cuda {
 namespace {
+
+constexpr std::array kHeaderNames = {"element.cuh", "product.cuh"};
 
 struct Nvrtc {
   SHUNTER_NVRTC_FUNCTIONS(SHUNTER_DECLARE_FUNCTION)
@@ -49,8 +53,7 @@ absl::StatusOr<std::string> Compile(const std::string& file,
                                     const std::vector<std::string>& options) {
   RETURN_IF_ERROR(GetNvrtc().status());
   const Nvrtc& nvrtc = *GetNvrtc();
-  const std::array header_names = {"element.cuh", "product.cuh"};
-  const std::array headers = {KernelText(header_names[0]), KernelText(header_names[1])};
+  const std::array headers = {KernelText(kHeaderNames[0]), KernelText(kHeaderNames[1])};
   std::vector<const char*> words;
   words.reserve(options.size());
   for (const std::string& option : options) words.push_back(option.c_str());
@@ -60,7 +63,7 @@ absl::StatusOr<std::string> Compile(const std::string& file,
   size_t size = 0;
   nvrtcResult result =
       nvrtc.nvrtcCreateProgram(&program, KernelText(file), file.c_str(), headers.size(),
-                               headers.data(), header_names.data());
+                               headers.data(), kHeaderNames.data());
   if (result == NVRTC_SUCCESS)
     result = nvrtc.nvrtcCompileProgram(program, words.size(), words.data());
   if (result == NVRTC_SUCCESS) result = nvrtc.nvrtcGetCUBINSize(program, &size);
@@ -78,6 +81,21 @@ absl::StatusOr<std::string> Compile(const std::string& file,
 
 int NvrtcVersion() { return GetNvrtc().ok() ? GetNvrtc()->version : 0; }
 
+absl::StatusOr<Module> Jit::Build(const std::string& file,
+                                  const std::vector<std::string>& options) const {
+  std::string recipe =
+      absl::StrCat(NvrtcVersion(), " ", absl::StrJoin(options, " "), KernelText(file));
+  for (const char* header : kHeaderNames) recipe += KernelText(header);
+  if (const std::optional<std::string> kept = cache_.Find(recipe)) {
+    if (absl::StatusOr<Module> module = LoadModule(kept->data()); module.ok()) return module;
+  }
+  ASSIGN_OR_RETURN(const std::string cubin, Compile(file, options));
+  if (const absl::Status status = cache_.Keep(recipe, cubin); !status.ok()) {
+    LogWarning(absl::StrCat("cannot keep a compiled kernel: ", status.message()));
+  }
+  return LoadModule(cubin.data());
+}
+
 absl::StatusOr<Function> Jit::Get(const std::string& name, DataType type, const Macros& macros) {
   std::vector<std::string> options = {
       absl::StrCat("-arch=sm_", card_.architecture, card_.architecture == 90 ? "a" : ""),
@@ -92,8 +110,7 @@ absl::StatusOr<Function> Jit::Get(const std::string& name, DataType type, const 
 
   const std::lock_guard lock(entry.mutex);
   if (entry.function == nullptr) {
-    ASSIGN_OR_RETURN(const std::string cubin, Compile(name + ".cu", options));
-    ASSIGN_OR_RETURN(entry.module, LoadModule(cubin.data()));
+    ASSIGN_OR_RETURN(entry.module, Build(name + ".cu", options));
     ASSIGN_OR_RETURN(entry.function, FindFunction(card_, entry.module.get(), name));
   }
   return Function{.handle = entry.function, .programmatic = card_.architecture >= 90};

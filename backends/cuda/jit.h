@@ -1,5 +1,6 @@
 #pragma once
 
+#include <filesystem>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -7,6 +8,7 @@
 #include <utility>
 #include <vector>
 
+#include "backends/cuda/cubin_cache.h"
 #include "backends/cuda/kernel.h"
 #include "base/data_type.h"
 
@@ -20,7 +22,8 @@ class Jit {
  public:
   using Macros = std::vector<std::pair<const char*, int>>;
 
-  explicit Jit(const Card& card) : card_(card) {}
+  Jit(const Card& card, const std::filesystem::path& cache_directory)
+      : card_(card), cache_(cache_directory) {}
 
   // The function `name` of `name`.cu, for elements of `type`. It lives as long as the Jit, so
   // macros must have few values. The caller sets the block and the shared memory.
@@ -33,7 +36,11 @@ class Jit {
     CUfunction function = nullptr;
   };
 
+  absl::StatusOr<Module> Build(const std::string& file,
+                               const std::vector<std::string>& options) const;
+
   const Card& card_;
+  const CubinCache cache_;
   std::mutex mutex_;
   std::map<std::pair<std::string, std::vector<std::string>>, Entry> entries_;
 };

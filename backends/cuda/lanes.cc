@@ -22,10 +22,12 @@ constexpr int kCoresForRelay = 4;
 }  // namespace
 
 absl::Status Lanes::Open() {
-  lanes_.resize(settings_.compute_lanes + 1);
+  lanes_.resize(settings_.copy_lane() + 1);
   if (lanes_.size() > page_->lanes.size()) return absl::InternalError("there are too many lanes");
-  for (Lane& lane : lanes_) {
-    ASSIGN_OR_RETURN(lane.stream, CreateStream());
+  for (uint32_t index = 0; index < lanes_.size(); ++index) {
+    const bool urgent = index >= settings_.compute_lanes && index < settings_.copy_lane();
+    ASSIGN_OR_RETURN(lanes_[index].stream,
+                     urgent ? CreateStream(Priority::kHigh) : context_.CreateOrdinaryStream());
   }
   ASSIGN_OR_RETURN(pinned_page_,
                    PinHostMemory(context_, std::as_writable_bytes(std::span(page_->lanes))));
@@ -41,9 +43,10 @@ absl::Status Lanes::Open() {
 }
 
 hal::Ticket Lanes::Issue(uint32_t lane, std::span<const hal::Ticket> waits,
-                         std::span<const hal::Operation> operations, uint32_t slot, bool timed) {
+                         std::span<const hal::Operation> operations, const Manner& manner,
+                         bool timed) {
   Lane& chosen = lanes_[lane];
-  Job job = {.stream = chosen.stream.get(), .operations = operations, .slot = slot};
+  Job job = {.stream = chosen.stream.get(), .operations = operations, .manner = manner};
   for (const hal::Ticket& wait : waits) {
     const Lane& other = lanes_[wait.lane];
     if (wait.lane == lane || wait.sequence <= other.retired) continue;
@@ -120,7 +123,7 @@ absl::Status Lanes::Launch(const Job& job) {
   const bool timed = job.lap_start != nullptr;
   if (timed) RETURN_IF_ERROR(CUDA_CALL(cuEventRecord, job.lap_start, job.stream));
   for (const hal::Operation& operation : job.operations) {
-    RETURN_IF_ERROR(launcher_(operation, job.slot, job.stream));
+    RETURN_IF_ERROR(launcher_(operation, job.manner, job.stream));
   }
   if (timed) RETURN_IF_ERROR(CUDA_CALL(cuEventRecord, job.lap_end, job.stream));
   // From here on the ticket may be returned, and its operations destroyed.

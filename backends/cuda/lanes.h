@@ -12,6 +12,7 @@
 #include "absl/container/inlined_vector.h"
 #include "backends/cuda/context.h"
 #include "backends/cuda/memory.h"
+#include "backends/cuda/operator.h"
 #include "backends/cuda/settings.h"
 #include "backends/cuda/timer.h"
 #include "backends/hal/device.h"
@@ -30,7 +31,7 @@ class Lanes {
  public:
   // Puts one operation on a lane's stream. Calls do not overlap, but may come from either thread.
   // Later work may already depend on it, so if it fails the device is lost.
-  using Launcher = std::function<absl::Status(const hal::Operation&, uint32_t slot, CUstream)>;
+  using Launcher = std::function<absl::Status(const hal::Operation&, const Manner&, CUstream)>;
 
   Lanes(Context& context, const Settings& settings, Launcher launcher)
       : context_(context), settings_(settings), launcher_(std::move(launcher)) {}
@@ -42,9 +43,9 @@ class Lanes {
     return {lane, lanes_[lane].retired + lanes_[lane].events.size() + 1};
   }
 
-  // As in hal::Device. `slot` is the operations' slot of scratch.
+  // As in hal::Device.
   hal::Ticket Issue(uint32_t lane, std::span<const hal::Ticket> waits,
-                    std::span<const hal::Operation> operations, uint32_t slot, bool timed);
+                    std::span<const hal::Operation> operations, const Manner& manner, bool timed);
   void Poll(std::vector<hal::Completion>& completions);
 
   // Waits for all issued work.
@@ -73,7 +74,7 @@ class Lanes {
     CUstream stream = nullptr;
     std::span<const hal::Operation> operations;
     absl::InlinedVector<Mark, 1> waits;
-    uint32_t slot = 0;
+    Manner manner;
     // Null unless it is timed.
     CUevent lap_start = nullptr;
     CUevent lap_end = nullptr;

@@ -4,6 +4,7 @@
 #include <span>
 
 #include "backends/cuda/driver.h"
+#include "base/clock.h"
 
 namespace shunter::cuda {
 
@@ -17,6 +18,15 @@ struct Target {
   Purpose purpose = Purpose::kIssue;
   // Kernels that allow it may start before the previous one ends.
   bool overlap = true;
+};
+
+// How a ticket's runs are launched.
+struct Manner {
+  // Of scratch.
+  uint32_t slot = 0;
+  bool urgent = false;
+  // Unless it is zero they have yield points, and should take about this long.
+  Duration expected = {};
 };
 
 // A command with everything decided but its addresses. Thread-safe.

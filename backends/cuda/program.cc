@@ -5,6 +5,7 @@
 namespace shunter::cuda {
 
 absl::Status Program::Launch(const Step& step, const Frame& frame, const Target& target) const {
+  if (step.prelude != nullptr) RETURN_IF_ERROR(step.prelude->Launch({}, 0, target));
   absl::InlinedVector<CUdeviceptr, 16> operands;
   for (const auto& [base, offset] : step.operands) {
     operands.push_back(offset + (base == Location::kAbsolute ? 0 : frame[base]));

@@ -29,6 +29,10 @@ struct Step {
   Placement placement;
   // Within scratch.
   uint64_t workspace_offset = 0;
+  // Zero unless it has been timed.
+  double microseconds = 0;
+  // Launched first, with no operands. May be null.
+  const Operator* prelude = nullptr;
 };
 
 // A plan translated for the card. It does not change, so any thread may launch it.

@@ -11,6 +11,10 @@ namespace shunter::cuda {
 // The backend's fixed numbers. Tests change them to reach rare paths.
 struct Settings {
   uint32_t compute_lanes = 4;
+  // Besides those, if the device is to have any.
+  uint32_t urgent_lanes = 4;
+  // The longest stretch of several kernels with no yield point. Zero means that there are none.
+  Duration yield_spacing = std::chrono::microseconds(35);
   // Where ONNX Runtime has the CUDA provider.
   uint32_t model_lanes = 4;
   // Per executable and slot of scratch.
@@ -23,6 +27,8 @@ struct Settings {
   // As in hal::Scratch::Limits.
   uint64_t most_lane_scratch = uint64_t{1} << 30;
   Duration scratch_rest = hal::Scratch::Limits().rest;
+
+  uint32_t copy_lane() const { return compute_lanes + urgent_lanes; }
 };
 
 }  // namespace shunter::cuda

@@ -38,13 +38,14 @@ double OrNever(const absl::StatusOr<double>& time) {
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Stopwatch>> Stopwatch::Create(const Card& card,
+absl::StatusOr<std::unique_ptr<Stopwatch>> Stopwatch::Create(const Context& context,
                                                              Allocator& allocator) {
   auto stopwatch = std::make_unique<Stopwatch>(allocator);
-  ASSIGN_OR_RETURN(stopwatch->stream_, CreateStream(Priority::kHigh));
+  ASSIGN_OR_RETURN(stopwatch->stream_, context.CreateOrdinaryStream(Priority::kHigh));
   ASSIGN_OR_RETURN(stopwatch->start_, CreateEvent(CU_EVENT_DEFAULT));
   ASSIGN_OR_RETURN(stopwatch->stop_, CreateEvent(CU_EVENT_DEFAULT));
-  ASSIGN_OR_RETURN(stopwatch->evictor_, allocator.Allocate(uint64_t{2} * card.cache_bytes));
+  ASSIGN_OR_RETURN(stopwatch->evictor_,
+                   allocator.Allocate(uint64_t{2} * context.card().cache_bytes));
   return stopwatch;
 }
 

@@ -14,7 +14,8 @@ namespace shunter::cuda {
 // random data, and with weights that are not in the card's cache.
 class Stopwatch {
  public:
-  static absl::StatusOr<std::unique_ptr<Stopwatch>> Create(const Card& card, Allocator& allocator);
+  static absl::StatusOr<std::unique_ptr<Stopwatch>> Create(const Context& context,
+                                                           Allocator& allocator);
   explicit Stopwatch(Allocator& allocator) : allocator_(allocator) {}
   ~Stopwatch();
 

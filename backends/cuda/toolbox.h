@@ -1,5 +1,7 @@
 #pragma once
 
+#include <filesystem>
+
 #include "backends/cuda/cublaslt.h"
 #include "backends/cuda/cudnn.h"
 #include "backends/cuda/jit.h"
@@ -9,7 +11,8 @@ namespace shunter::cuda {
 // What library calls are made from. Each part is opened at its first use, and outlives the
 // operators that it makes.
 struct Toolbox {
-  explicit Toolbox(const Card& card) : card(card), jit(card) {}
+  explicit Toolbox(const Card& card, const std::filesystem::path& cache_directory = {})
+      : card(card), jit(card, cache_directory) {}
 
   const Card& card;
   Jit jit;

@@ -38,7 +38,7 @@ class Translator {
       if (steps_[index].action != nullptr) continue;
       RETURN_IF_ERROR(WithContext(solution->status(), steps_[index].label));
       steps_[index].action = (*solution)->action;
-      tasks_[index].microseconds = (*solution)->microseconds;
+      tasks_[index].microseconds = steps_[index].microseconds = (*solution)->microseconds;
       ++solution;
     }
     return absl::OkStatus();

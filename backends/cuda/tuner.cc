@@ -126,7 +126,7 @@ void Tuner::Judge(std::span<Search* const> searches) {
   for (Search* search : searches) {
     const std::vector<Candidate>& candidates = search->candidates;
     if (candidates.empty()) continue;
-    if (!stopwatch) stopwatch = Stopwatch::Create(context_.card(), allocator_);
+    if (!stopwatch) stopwatch = Stopwatch::Create(context_, allocator_);
     const auto times = stopwatch->ok() ? (**stopwatch)->Time(search->problem->operands, candidates)
                                        : stopwatch->status();
     context_.Probe();

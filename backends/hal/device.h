@@ -16,6 +16,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "backends/hal/budget.h"
 #include "backends/hal/kernel.h"
 #include "backends/hal/memory.h"
 #include "backends/hal/model.h"
@@ -56,6 +57,11 @@ struct Capabilities {
   bool dispatches_indirectly = false;
   // PrepareFlow can succeed.
   bool runs_flows = false;
+  // How many of the compute lanes, the last ones, have the right of way: their work goes ahead of
+  // the others' as far as the device can make it, and has scratch of its own if there is room.
+  uint32_t urgent_lanes = 0;
+  // Part of the device is for those lanes alone.
+  bool reserves = false;
 };
 
 struct DeviceInfo {
@@ -255,11 +261,19 @@ class Device {
   // Executable can still be issued, during this and after it.
   virtual void Trim() {}
 
+  // Counts memory that something else allocates against the budget.
+  virtual absl::StatusOr<Budget::Charge> Reserve(uint64_t /*bytes*/) { return Budget::Charge(); }
+
   // What counts against DeviceOptions::memory_budget now. Cheap.
   virtual uint64_t bytes_in_use() const { return 0; }
 
   // Whether work issued from now on gets Completion::times. For the scheduler thread.
   virtual void TimeWork(bool /*on*/) {}
+
+  // Whether work issued from now on stops at its yield points while urgent lanes have work. If so,
+  // this is how long each ticket should take, or zero if that is not known. For the scheduler
+  // thread.
+  virtual void YieldWork(std::optional<Duration> /*expected*/) {}
 
   // Runs `operations`, which may be none, in order, after the lane's earlier work and after
   // `waits`, which are issued tickets that Poll has not yet returned. The operations and all that

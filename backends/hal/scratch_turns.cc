@@ -16,8 +16,10 @@ ScratchTurns::Turn ScratchTurns::Take(Ticket ticket, uint64_t size, std::span<co
     };
     if (latest_ && !follows_latest(ticket) && std::ranges::none_of(waits, follows_latest)) {
       turn.waits.push_back(latest_->ticket);
-      Relieve({ticket, size});
+      // One lane can always stay in the shared block, so none need leave if the other is leaving.
+      if (scratch_.Own(latest_->ticket.lane, latest_->size) == nullptr) Provide({ticket, size});
     }
+    if (ticket.lane >= first_urgent_) Provide({ticket, size});
     latest_ = {ticket, size};
   }
   turn.memory = block.get();
@@ -25,15 +27,11 @@ ScratchTurns::Turn ScratchTurns::Take(Ticket ticket, uint64_t size, std::span<co
   return turn;
 }
 
-void ScratchTurns::Relieve(const Use& waiting) {
-  // One lane can always stay in the shared block, so none need leave if the other is leaving.
-  if (providing_ || scratch_.Own(latest_->ticket.lane, latest_->size) != nullptr ||
-      !scratch_.MayProvide(waiting.size)) {
-    return;
-  }
+void ScratchTurns::Provide(const Use& use) {
+  if (providing_ || !scratch_.MayProvide(use.size)) return;
   providing_ = true;
-  thread_.Post([this, waiting] {
-    scratch_.Provide(waiting.ticket.lane, waiting.size);
+  thread_.Post([this, use] {
+    scratch_.Provide(use.ticket.lane, use.size);
     providing_ = false;
   });
 }

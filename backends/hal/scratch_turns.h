@@ -16,7 +16,8 @@ namespace shunter::hal {
 
 // Chooses each ticket's scratch, for a device that chains work. A ticket in the shared block waits
 // for the one before it there. If nothing else would have made it wait, its lane is given a block
-// of its own in the background. Belongs to the scheduler thread.
+// of its own in the background. An urgent lane is given one before it has had to wait. Belongs to
+// the scheduler thread.
 class ScratchTurns {
  public:
   struct Turn {
@@ -27,7 +28,9 @@ class ScratchTurns {
     absl::InlinedVector<Ticket, 4> waits;
   };
 
-  explicit ScratchTurns(Scratch& scratch) : scratch_(scratch), held_(scratch.lanes()) {}
+  // The urgent lanes are the last.
+  explicit ScratchTurns(Scratch& scratch, uint32_t urgent_lanes = 0)
+      : scratch_(scratch), first_urgent_(scratch.lanes() - urgent_lanes), held_(scratch.lanes()) {}
 
   // For a ticket that is about to be issued on a compute lane. `size` is not 0, and is claimed.
   Turn Take(Ticket ticket, uint64_t size, std::span<const Ticket> waits, bool must_share = false);
@@ -46,9 +49,10 @@ class ScratchTurns {
     uint64_t size = 0;
   };
 
-  void Relieve(const Use& waiting);
+  void Provide(const Use& use);
 
   Scratch& scratch_;
+  const uint32_t first_urgent_;
   // For each lane, in order.
   std::vector<std::deque<Held>> held_;
   // The latest in the shared block, until it is retired.

@@ -42,12 +42,14 @@ class Device final : public hal::Device {
                          .gemm_16_bit = card.Has(kStorageBuffer16BitAccess),
                          .gemm_f64 = card.Has(kFloat64),
                          .has_limits = true,
-                         .dispatches_indirectly = true},
+                         .dispatches_indirectly = true,
+                         .urgent_lanes = static_cast<uint32_t>(
+                             std::ranges::count_if(context_->lane_queues(), &Queue::urgent))},
         .software = card.software,
         .driver_uuid = card.driver_uuid};
     scratch_.emplace(hal::Scratch::Limits{info_.capabilities.compute_lanes, info_.memory_bytes},
                      budget_, [this](uint32_t /*slot*/, uint64_t size) { return Allocate(size); });
-    turns_.emplace(*scratch_);
+    turns_.emplace(*scratch_, info_.capabilities.urgent_lanes);
     return lanes_.Open(allocator_->patterns(), plain_replay_,
                        info_.capabilities.wakes ? options.wake : nullptr);
   }
@@ -105,6 +107,9 @@ class Device final : public hal::Device {
     scratch_->Trim();
     allocator_->Trim();
   }
+  absl::StatusOr<hal::Budget::Charge> Reserve(uint64_t bytes) override {
+    return budget_.Take(bytes);
+  }
   uint64_t bytes_in_use() const override { return budget_.used(); }
   void TimeWork(bool on) override { lanes_.TimeWork(on, *allocator_); }
 
@@ -147,13 +152,16 @@ absl::StatusOr<uint32_t> CountDevices() {
 
 // NOLINTNEXTLINE(performance-unnecessary-value-param): the signature is the interface's.
 absl::StatusOr<std::unique_ptr<hal::Device>> OpenDevice(hal::DeviceOptions options) {
-  ASSIGN_OR_RETURN(std::unique_ptr<Context> context, Context::Open(options.index));
+  ASSIGN_OR_RETURN(std::unique_ptr<Context> context,
+                   Context::Open(options.index, options.urgent_lanes));
   auto device = std::make_unique<Device>(std::move(context), options);
   RETURN_IF_ERROR(device->Start(options));
   return device;
 }
 
 }  // namespace
+
+std::shared_ptr<void> WarmUp() { return Instance::Open().value_or(nullptr); }
 
 hal::Backend GetBackend() {
   return {.target = "vulkan", .count_devices = CountDevices, .open = OpenDevice};

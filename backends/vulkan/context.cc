@@ -36,12 +36,12 @@ std::optional<uint32_t> FindTransferFamily(std::span<const VkQueueFamilyProperti
 
 }  // namespace
 
-absl::StatusOr<std::unique_ptr<Context>> Context::Open(uint32_t index) {
+absl::StatusOr<std::unique_ptr<Context>> Context::Open(uint32_t index, bool urgent_lanes) {
   auto context = std::make_unique<Context>();
   ASSIGN_OR_RETURN(context->instance_, Instance::Open());
   ASSIGN_OR_RETURN(context->card_, Card::Examine(*context->instance_, index));
   context->api_ = context->instance_->api();
-  RETURN_IF_ERROR(context->ChooseQueues());
+  RETURN_IF_ERROR(context->ChooseQueues(urgent_lanes));
   RETURN_IF_ERROR(context->CreateDevice());
   return context;
 }
@@ -56,7 +56,7 @@ Queue* Context::TakeQueue(uint32_t family) {
   return &queue;
 }
 
-absl::Status Context::ChooseQueues() {
+absl::Status Context::ChooseQueues(bool urgent_lanes) {
   const std::optional<uint32_t> compute = FindComputeFamily(card_.families);
   if (!compute) return absl::FailedPreconditionError(card_.name + " has no compute queue");
   while (lane_queues_.size() < kMostComputeLanes) {
@@ -71,21 +71,32 @@ absl::Status Context::ChooseQueues() {
     // The scheduler fills the lowest lanes first, so the last is the least busy.
     return queue != nullptr ? queue : lane_queues_.back();
   };
-  lane_queues_.push_back(take_for_copies());
+  Queue* const copy_queue = take_for_copies();
   upload_queue_ = take_for_copies();
+  while (urgent_lanes && lane_queues_.size() < size_t{2} * kMostComputeLanes) {
+    Queue* queue = TakeQueue(*compute);
+    if (queue == nullptr) break;
+    queue->urgent = true;
+    lane_queues_.push_back(queue);
+  }
+  lane_queues_.push_back(copy_queue);
   return absl::OkStatus();
 }
 
 absl::Status Context::CreateDevice() {
-  const std::vector<float> priorities(queues_.size(), 1);
+  const bool ranked = std::ranges::any_of(queues_, &Queue::urgent);
+  std::deque<std::vector<float>> priorities;
   std::vector<VkDeviceQueueCreateInfo> requests;
   requests.reserve(families_.size());
   for (const uint32_t family : families_) {
-    requests.push_back(
-        {.sType = VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO,
-         .queueFamilyIndex = family,
-         .queueCount = static_cast<uint32_t>(std::ranges::count(queues_, family, &Queue::family)),
-         .pQueuePriorities = priorities.data()});
+    std::vector<float>& own = priorities.emplace_back();
+    for (const Queue& queue : queues_) {
+      if (queue.family == family) own.push_back(ranked && !queue.urgent ? 0 : 1);
+    }
+    requests.push_back({.sType = VK_STRUCTURE_TYPE_DEVICE_QUEUE_CREATE_INFO,
+                        .queueFamilyIndex = family,
+                        .queueCount = static_cast<uint32_t>(own.size()),
+                        .pQueuePriorities = own.data()});
   }
   Features features = card_.features;
   const VkDeviceCreateInfo info = {

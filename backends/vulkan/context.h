@@ -18,6 +18,7 @@ namespace shunter::vulkan {
 struct Queue {
   uint32_t family = 0;
   uint32_t index = 0;
+  bool urgent = false;
   VkQueue handle = nullptr;
   std::mutex mutex;
 };
@@ -30,7 +31,7 @@ struct TimelinePoint {
 // A logical device, its queues, and whether it has been lost. Thread-safe.
 class Context {
  public:
-  static absl::StatusOr<std::unique_ptr<Context>> Open(uint32_t index);
+  static absl::StatusOr<std::unique_ptr<Context>> Open(uint32_t index, bool urgent_lanes);
 
   const Api& api() const { return api_; }
   const Card& card() const { return card_; }
@@ -76,7 +77,7 @@ class Context {
   absl::Status health() const { return lost_ ? cause_ : absl::OkStatus(); }
 
  private:
-  absl::Status ChooseQueues();
+  absl::Status ChooseQueues(bool urgent_lanes);
   // A queue of the family that nothing has yet, or null.
   Queue* TakeQueue(uint32_t family);
   absl::Status CreateDevice();

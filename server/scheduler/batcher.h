@@ -2,7 +2,7 @@
 // with which others. Like the scheduler, it has no clock and no threads.
 //
 // A batch never waits on an idle device. It grows only while its module has all its instances
-// running or, for at most the policy's delay, while the device is doing something else.
+// running or, for at most the policy's delay, while the device is doing something as urgent.
 #pragma once
 
 #include <cstdint>
@@ -13,6 +13,8 @@
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
+#include "absl/container/node_hash_map.h"
+#include "absl/functional/function_ref.h"
 #include "base/clock.h"
 #include "server/scheduler/submission.h"
 
@@ -48,16 +50,26 @@ class Batcher {
     bool full = false;
   };
 
-  // `membership` stays valid until Remove.
-  void Add(Rank rank, SubmissionId id, const Membership& membership, Time now);
+  enum class Role {
+    kNone,
+    // It may start a batch.
+    kLeader,
+    // Likewise, but only on a device that is idle.
+    kPatientLeader,
+  };
+  using Appoint = absl::FunctionRef<void(SubmissionId, Role)>;
+
+  // `membership` stays valid until Remove, which also ends the call's role.
+  void Add(Rank rank, uint32_t tenant, SubmissionId id, const Membership& membership, Time now);
   void Remove(Rank rank, const Membership& membership);
 
-  // For each module, the first call that may start a batch now.
-  std::vector<SubmissionId> FindLeaders(Time now, bool device_idle);
-  // When a batch that FindLeaders has held back will have waited long enough.
-  Time next_deadline() const { return next_deadline_; }
+  // Tells of changes of role. A module has leaders for each priority and tenant, and is looked at
+  // only if something has happened to it.
+  void Review(Time now, Appoint appoint);
+  // When a batch that Review has held back will have waited long enough.
+  Time next_deadline() const { return due_.empty() ? kNever : due_.begin()->first; }
 
-  // A leader, and the calls after it that fit with it in `max_rows`.
+  // A leader, and the most urgent calls that fit with it in `max_rows`.
   Batch Gather(const Policy& policy, Rank leader, uint32_t max_rows) const;
 
   // Once for each batch. Started comes before its members are removed.
@@ -69,6 +81,7 @@ class Batcher {
     SubmissionId id = 0;
     const Membership* membership = nullptr;
     Time since;
+    uint32_t tenant = 0;
   };
 
   // Exists only while it has calls waiting or running.
@@ -76,12 +89,20 @@ class Batcher {
     uint32_t running = 0;
     std::map<Rank, Waiting> waiting;
     absl::flat_hash_map<std::string, std::set<Rank>> by_key;
+    std::map<std::pair<int32_t, uint32_t>, std::set<Rank>> by_party;
+    std::vector<SubmissionId> leaders;
+    Time due = kNever;
+    bool changed = false;
   };
 
+  Group& Touch(const Policy& policy);
+  void FindLeaders(const Policy& policy, const std::set<Rank>& ranks, Time now, Appoint appoint);
   void DropIfUnused(const Policy& policy);
 
-  std::map<const Policy*, Group> groups_;
-  Time next_deadline_ = kNever;
+  absl::node_hash_map<const Policy*, Group> groups_;
+  // Some of these may have gone since.
+  std::vector<const Policy*> changed_;
+  std::set<std::pair<Time, const Policy*>> due_;
 };
 
 }  // namespace shunter::scheduler

@@ -23,8 +23,8 @@ class Lanes {
 
   // The lane for work of this kind, or nothing if it must wait for room. `previous` is the lane of
   // its queue's unfinished work. `producers` is the issued work that it must follow, with its
-  // queue's own last.
-  std::optional<uint32_t> Choose(WorkKind kind, std::optional<uint32_t> previous,
+  // queue's own last. Compute work gets an urgent lane if and only if `urgent`.
+  std::optional<uint32_t> Choose(WorkKind kind, bool urgent, std::optional<uint32_t> previous,
                                  std::span<const SubmissionId> producers) const;
 
   void Add(uint32_t lane, SubmissionId id) { held_[lane].push_back(id); }
@@ -32,15 +32,15 @@ class Lanes {
   SubmissionId TakeOldest(uint32_t lane);
 
   bool busy() const;
-  // Leaves out the copy lane.
-  bool computing() const;
+  uint32_t copy_lane() const { return copy_lane_; }
 
  private:
   std::optional<uint32_t> FindFreeModelLane() const;
-  uint32_t ChooseCompute(std::optional<uint32_t> previous,
+  uint32_t ChooseCompute(bool urgent, std::optional<uint32_t> previous,
                          std::span<const SubmissionId> producers) const;
 
   const size_t depth_;
+  const uint32_t first_urgent_;
   const uint32_t copy_lane_;
   std::vector<std::deque<SubmissionId>> held_;
 };

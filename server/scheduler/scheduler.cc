@@ -1,7 +1,10 @@
 #include "server/scheduler/scheduler.h"
 
 #include <algorithm>
+#include <bit>
 #include <utility>
+
+#include "absl/strings/str_format.h"
 
 namespace shunter::scheduler {
 namespace {
@@ -16,14 +19,22 @@ bool RunsAlone(const Submission& submission) {
   return submission.kind == WorkKind::kModel || submission.in_steps;
 }
 
+Duration ExpectedOf(const Estimates* estimates) {
+  return estimates != nullptr ? estimates->alone.value().value_or(Duration()) : Duration();
+}
+
 }  // namespace
 
-Scheduler::Scheduler(const hal::Capabilities& capabilities, Owner& owner)
-    : chains_work_(capabilities.chains_work), owner_(owner), lanes_(capabilities) {}
+Scheduler::Scheduler(const hal::Capabilities& capabilities, Owner& owner, const Settings& settings)
+    : chains_work_(capabilities.chains_work),
+      no_priorities_(settings.no_priorities),
+      owner_(owner),
+      lanes_(capabilities),
+      computing_(capabilities, settings.weights, /*withholds=*/true),
+      copying_(capabilities, settings.weights, /*withholds=*/false) {}
 
 void Scheduler::Submit(Submission submission) {
   const SubmissionId id = submission.id;
-  if (submission.deadline != kNever) deadlines_.emplace(submission.deadline, id);
   for (const Points* points : {&submission.waits, &submission.signals}) {
     for (const Point& point : *points) ++timelines_[point.timeline].uses;
   }
@@ -32,11 +43,17 @@ void Scheduler::Submit(Submission submission) {
   entry.submission = std::move(submission);
   entry.place = queue.waiting.insert(queue.waiting.end(), &entry);
   to_examine_.push_back(id);
+  SetExpiry(entry);
+  if (no_priorities_) return;
+  entry.priority = entry.submission.priority;
+  Inherit(entry);
 }
 
 void Scheduler::Prepared(SubmissionId id, absl::Status status,
-                         std::shared_ptr<const Membership> membership) {
+                         std::shared_ptr<const Membership> membership, Estimates* estimates) {
   if (Entry* entry = FindWaiting(id)) {
+    entry->estimates = estimates;
+    SetExpiry(*entry);
     entry->prepared = std::move(status);
     if (membership && membership->takes_model_lane) entry->submission.kind = WorkKind::kModel;
     entry->membership = std::move(membership);
@@ -49,8 +66,31 @@ void Scheduler::PreparedInSteps(SubmissionId id, std::shared_ptr<const Membershi
   Prepared(id, absl::OkStatus(), std::move(membership));
 }
 
-bool Scheduler::Pause(hal::Ticket ticket) {
-  Entry& entry = entries_.at(lanes_.TakeOldest(ticket.lane));
+bool Scheduler::Due(SubmissionId id) const {
+  const Entry& entry = entries_.at(id);
+  if (entry.state != Entry::State::kWaiting) return true;
+  const Queue& queue = queues_.at(entry.submission.queue);
+  return queue.waiting.front() == &entry && queue.started.empty() &&
+         std::ranges::all_of(entry.submission.waits, [&](const Point& wait) {
+           return Find(wait.timeline)->Outcome(wait.value).has_value();
+         });
+}
+
+void Scheduler::Shelve(SubmissionId id) {
+  Entry* entry = FindWaiting(id);
+  if (entry == nullptr) return;
+  Unrank(*entry);
+  entry->prepared.reset();
+  entry->membership = nullptr;
+  entry->estimates = nullptr;
+  entry->submission.in_steps = false;
+  if (entry->submission.kind == WorkKind::kModel) entry->submission.kind = WorkKind::kCompute;
+  entry->shelved = true;
+  to_examine_.push_back(id);
+}
+
+bool Scheduler::Pause(hal::Ticket ticket, Time now) {
+  Entry& entry = entries_.at(TakeEnded({ticket}, now));
   entry.state = Entry::State::kPaused;
   entry.ticket.reset();
   if (entry.result.ok()) return true;
@@ -58,11 +98,7 @@ bool Scheduler::Pause(hal::Ticket ticket) {
   return false;
 }
 
-void Scheduler::Resume(SubmissionId id) {
-  Entry& entry = entries_.at(id);
-  entry.rank = Rank(-entry.submission.priority, ++times_ready_);
-  ReadyFor(entry).emplace(*entry.rank, &entry);
-}
+void Scheduler::Resume(SubmissionId id) { MakeReady(entries_.at(id)); }
 
 void Scheduler::Conclude(SubmissionId id, absl::Status result) {
   Entry& entry = entries_.at(id);
@@ -87,8 +123,9 @@ void Scheduler::Cancel(SubmissionId id, absl::Status cause) {
   }
 }
 
-void Scheduler::Complete(const hal::Completion& completion, std::span<const absl::Status> each) {
-  Entry& leader = entries_.at(lanes_.TakeOldest(completion.ticket.lane));
+void Scheduler::Complete(const hal::Completion& completion, Time now,
+                         std::span<const absl::Status> each) {
+  Entry& leader = entries_.at(TakeEnded(completion, now));
   if (leader.membership) batcher_.Ended(*leader.membership->policy);
   for (size_t i = 0; i <= leader.followers.size(); ++i) {
     Entry& entry = i == 0 ? leader : entries_.at(leader.followers[i - 1]);
@@ -123,19 +160,58 @@ const Timeline* Scheduler::Find(TimelineId timeline) const {
 }
 
 void Scheduler::Run(Time now) {
+  SetTime(now);
   while (!deadlines_.empty() && deadlines_.begin()->first <= now) {
-    Cancel(deadlines_.begin()->second,
-           absl::DeadlineExceededError("the submission's timeout passed before it could start"));
+    Expire(entries_.at(deadlines_.begin()->second));
   }
   do {
     while (!to_examine_.empty()) {
       Entry* entry = FindWaiting(to_examine_.front());
       to_examine_.pop_front();
       if (entry != nullptr && queues_.at(entry->submission.queue).waiting.front() == entry) {
-        Examine(*entry, now);
+        Examine(*entry);
       }
     }
-  } while (IssueOne(now));
+  } while (IssueOne());
+}
+
+void Scheduler::SetTime(Time now) {
+  now_ = now;
+  computing_.Advance(now);
+  copying_.Advance(now);
+}
+
+void Scheduler::SetExpiry(Entry& entry) {
+  const Submission& submission = entry.submission;
+  const Time expires = std::min(
+      submission.deadline,
+      submission.end_by == kNever ? kNever : submission.end_by - ExpectedOf(entry.estimates));
+  if (expires == entry.expires) return;
+  deadlines_.erase({std::exchange(entry.expires, expires), submission.id});
+  deadlines_.emplace(expires, submission.id);
+}
+
+void Scheduler::Expire(Entry& entry) {
+  std::string cause = "the submission's deadline passed before it could start";
+  if (entry.submission.deadline <= now_) {
+    cause = "the submission's timeout passed before it could start";
+  } else if (entry.submission.end_by > now_) {
+    using Milliseconds = std::chrono::duration<double, std::milli>;
+    cause = absl::StrFormat(
+        "the submission cannot be expected to end by its deadline, which is %.3f ms away: it takes "
+        "about %.3f ms once it starts",
+        Milliseconds(entry.submission.end_by - now_).count(),
+        Milliseconds(ExpectedOf(entry.estimates)).count());
+    if (entry.estimates != nullptr) entry.estimates->alone.NoteRefusal();
+  }
+  End(entry, absl::DeadlineExceededError(cause), Report::kPromptly);
+}
+
+SubmissionId Scheduler::TakeEnded(const hal::Completion& completion, Time now) {
+  SetTime(now);
+  const uint32_t lane = completion.ticket.lane;
+  (lane == lanes_.copy_lane() ? copying_ : computing_).Ended(lane, completion.status.ok());
+  return lanes_.TakeOldest(lane);
 }
 
 Scheduler::Entry* Scheduler::FindWaiting(SubmissionId id) {
@@ -148,7 +224,7 @@ void Scheduler::Recheck(std::span<const Timeline::Waiter> ids) {
   to_examine_.insert(to_examine_.end(), ids.begin(), ids.end());
 }
 
-void Scheduler::Examine(Entry& head, Time now) {
+void Scheduler::Examine(Entry& head) {
   const Submission& submission = head.submission;
   if (head.prepared && !head.prepared->ok()) {
     End(head, *head.prepared, Report::kInQueueOrder);
@@ -172,18 +248,39 @@ void Scheduler::Examine(Entry& head, Time now) {
     ready = ready && chains && FindPromise(wait);
     chained = true;
   }
+  if (head.shelved && Due(submission.id)) {
+    head.shelved = false;
+    owner_.Unshelve(submission.id);
+  }
   if (!ready) {
     Unrank(head);
   } else if (submission.kind == WorkKind::kNone && !chained) {
     End(head, absl::OkStatus(), Report::kInQueueOrder);
   } else if (!head.rank) {
-    head.rank = Rank(-submission.priority, ++times_ready_);
-    if (head.membership) {
-      batcher_.Add(*head.rank, submission.id, *head.membership, now);
-    } else {
-      ReadyFor(head).emplace(*head.rank, &head);
-    }
+    MakeReady(head);
   }
+}
+
+void Scheduler::MakeReady(Entry& entry) {
+  const uint32_t tenant = no_priorities_ ? 0 : entry.submission.tenant;
+  entry.rank = Rank(-entry.priority, ++times_ready_);
+  entry.party = &ArbiterOf(entry).Join(entry.priority, tenant);
+  if (entry.membership && entry.state == Entry::State::kWaiting) {
+    batcher_.Add(*entry.rank, tenant, entry.submission.id, *entry.membership, now_);
+  } else {
+    Enlist(entry, Batcher::Role::kLeader);
+  }
+}
+
+void Scheduler::Enlist(Entry& entry, Batcher::Role role) {
+  using enum Arbiter::List;
+  const uint64_t order = std::get<1>(*entry.rank);
+  if (entry.list != nullptr) std::exchange(entry.list, nullptr)->erase(order);
+  if (role == Batcher::Role::kNone) return;
+  const Arbiter::List prompt = entry.submission.kind == WorkKind::kModel ? kModelLanes : kLanes;
+  entry.list = &entry.party->list(role == Batcher::Role::kLeader ? prompt : kPatient);
+  (*entry.list)[order] = {entry.submission.id,
+                          entry.estimates != nullptr ? &entry.estimates->alone : nullptr};
 }
 
 std::optional<SubmissionId> Scheduler::FindPromise(const Point& wait) {
@@ -203,49 +300,52 @@ Scheduler::Producers Scheduler::FindProducers(const Entry& head) {
   return producers;
 }
 
-bool Scheduler::IssueOne(Time now) {
-  // Leaders compete with all other work, but only for this turn.
-  const std::vector<SubmissionId> leaders = batcher_.FindLeaders(now, !lanes_.computing());
-  absl::InlinedVector<std::pair<std::map<Rank, Entry*>*, Rank>, 4> places;
-  for (const SubmissionId id : leaders) {
-    Entry& leader = entries_.at(id);
-    places.emplace_back(&ReadyFor(leader), *leader.rank);
-    ReadyFor(leader).emplace(*leader.rank, &leader);
-  }
-  const bool issued = IssueFirstReady();
-  for (const auto& [ready, rank] : places) ready->erase(rank);
-  return issued;
+bool Scheduler::IssueOne() {
+  batcher_.Review(now_,
+                  [this](SubmissionId id, Batcher::Role role) { Enlist(entries_.at(id), role); });
+  const auto take = [this](SubmissionId id, Arbiter::Terms terms) { return Take(id, terms); };
+  return computing_.Offer(take) || copying_.Offer(take);
 }
 
-bool Scheduler::IssueFirstReady() {
-  for (const std::map<Rank, Entry*>& ready : ready_) {
-    for (const auto& [rank, head] : ready) {
-      const std::deque<Entry*>& started = queues_.at(head->submission.queue).started;
-      const auto last = std::find_if(started.rbegin(), started.rend(),
-                                     [](const Entry* entry) { return entry->ticket.has_value(); });
-      const Entry* previous = last == started.rend() ? nullptr : *last;
-      const WorkKind kind = head->submission.kind;
-      Producers producers = FindProducers(*head);
-      if (previous != nullptr) producers.push_back(previous->submission.id);
-      const std::optional<uint32_t> lane = lanes_.Choose(
-          kind, previous ? std::optional(previous->ticket->lane) : std::nullopt, producers);
-      if (lane) {
-        if (head->membership && head->state == Entry::State::kWaiting) {
-          IssueWithFollowers(*head, *lane);
-        } else {
-          Issue(*head, *lane, std::move(producers));
-        }
-        return true;
-      }
-      // A queue whose own lane is full holds back no other. There are few such: each has work
-      // issued.
-      if (!lanes_.Choose(kind, std::nullopt, {})) break;
-    }
+Arbiter::Answer Scheduler::Take(SubmissionId id, Arbiter::Terms terms) {
+  Entry& head = entries_.at(id);
+  const Submission& submission = head.submission;
+  const std::deque<Entry*>& started = queues_.at(submission.queue).started;
+  const auto last = std::find_if(started.rbegin(), started.rend(),
+                                 [](const Entry* entry) { return entry->ticket.has_value(); });
+  const Entry* previous = last == started.rend() ? nullptr : *last;
+  Producers producers = FindProducers(head);
+  if (previous != nullptr) producers.push_back(previous->submission.id);
+  // There is one copy lane, and urgent copies must not stand in it behind lower compute work.
+  const auto computes = [&](SubmissionId producer) {
+    const Entry& entry = entries_.at(producer);
+    return entry.state == Entry::State::kIssued && entry.submission.kind != WorkKind::kCopy;
+  };
+  if (terms.yields && submission.kind == WorkKind::kCopy &&
+      std::ranges::any_of(producers, computes)) {
+    return Arbiter::Answer::kNotThisOne;
   }
-  return false;
+  const std::optional<uint32_t> lane =
+      lanes_.Choose(submission.kind, terms.urgent,
+                    previous ? std::optional(previous->ticket->lane) : std::nullopt, producers);
+  if (!lane) {
+    // A queue whose own lane is full holds back no other. There are few such: each has work issued.
+    const bool room = lanes_.Choose(submission.kind, terms.urgent, std::nullopt, {}).has_value();
+    return room ? Arbiter::Answer::kNotThisOne : Arbiter::Answer::kNoRoom;
+  }
+  const bool starts = head.state == Entry::State::kWaiting;
+  if (starts && submission.end_by != kNever &&
+      now_ + computing_.Backlog(*lane) + ExpectedOf(head.estimates) > submission.end_by) {
+    Expire(head);
+  } else if (starts && head.membership) {
+    IssueWithFollowers(head, *lane, terms);
+  } else {
+    Issue(head, *lane, std::move(producers), terms);
+  }
+  return Arbiter::Answer::kTaken;
 }
 
-void Scheduler::Issue(Entry& head, uint32_t lane, Producers producers) {
+void Scheduler::Issue(Entry& head, uint32_t lane, Producers producers, Arbiter::Terms terms) {
   const Submission& submission = head.submission;
   std::vector<hal::Ticket> waits;
   for (const SubmissionId id : producers) {
@@ -256,22 +356,42 @@ void Scheduler::Issue(Entry& head, uint32_t lane, Producers producers) {
     }
   }
   head.producers = std::move(producers);
+  Occupy(lane, head, *head.party, head.estimates != nullptr ? &head.estimates->alone : nullptr,
+         terms.yields);
   MarkIssued(head, owner_.Issue(submission.id, lane, waits));
-  lanes_.Add(lane, submission.id);
 }
 
-void Scheduler::IssueWithFollowers(Entry& leader, uint32_t lane) {
+void Scheduler::IssueWithFollowers(Entry& leader, uint32_t lane, Arbiter::Terms terms) {
   const SubmissionId id = leader.submission.id;
   const Policy& policy = *leader.membership->policy;
   Batcher::Batch batch = batcher_.Gather(policy, *leader.rank, policy.max_rows);
   if (batch.members.size() > 1)
     batch = batcher_.Gather(policy, *leader.rank, owner_.Admit(id, batch.rows));
+  Estimate* estimate = nullptr;
+  if (Estimates* all = leader.estimates) {
+    estimate = batch.members.size() > 1 ? &all->batches[std::bit_ceil(batch.rows)] : &all->alone;
+  }
+  // Mates come in order of rank, and the first outranks a leader only if that one was starved.
+  const Entry& mate = entries_.at(batch.members[batch.members.size() > 1 ? 1 : 0]);
+  const bool outranked = mate.priority > leader.priority;
+  Occupy(lane, leader, *(outranked ? mate : leader).party, estimate, terms.yields && !outranked);
   const hal::Ticket ticket =
       batch.members.size() > 1 ? owner_.IssueBatch(batch, lane) : owner_.Issue(id, lane, {});
   batcher_.Started(policy);
   leader.followers.assign(batch.members.begin() + 1, batch.members.end());
   for (const SubmissionId member : batch.members) MarkIssued(entries_.at(member), ticket);
-  lanes_.Add(lane, id);
+}
+
+void Scheduler::Occupy(uint32_t lane, const Entry& entry, Arbiter::Party& party, Estimate* estimate,
+                       bool yields) {
+  lanes_.Add(lane, entry.submission.id);
+  ArbiterOf(entry).Started(lane, party, estimate);
+  if (yields) {
+    owner_.Yield(estimate != nullptr ? estimate->value().value_or(Duration()) : Duration());
+  } else if (yielding_) {
+    owner_.Yield(std::nullopt);
+  }
+  yielding_ = yields;
 }
 
 void Scheduler::MarkIssued(Entry& head, hal::Ticket ticket) {
@@ -297,7 +417,7 @@ void Scheduler::MarkIssued(Entry& head, hal::Ticket ticket) {
 void Scheduler::Withdraw(Entry& entry) {
   const Submission& submission = entry.submission;
   Unrank(entry);
-  deadlines_.erase({submission.deadline, submission.id});
+  deadlines_.erase({entry.expires, submission.id});
   if (entry.watching) {
     for (const Point& wait : submission.waits) {
       timelines_[wait.timeline].timeline.RemoveWaiter(wait.value, submission.id);
@@ -310,7 +430,8 @@ void Scheduler::Withdraw(Entry& entry) {
 
 void Scheduler::Unrank(Entry& entry) {
   if (!entry.rank) return;
-  ReadyFor(entry).erase(*entry.rank);
+  Enlist(entry, Batcher::Role::kNone);
+  ArbiterOf(entry).Leave(*std::exchange(entry.party, nullptr));
   if (entry.membership && entry.state == Entry::State::kWaiting) {
     batcher_.Remove(*entry.rank, *entry.membership);
   }
@@ -374,6 +495,7 @@ void Scheduler::Finish(Entry& entry) {
     queues_.erase(submission.queue);
   }
   owner_.Finish(id, entry.result);
+  if (lending_) Deregister(entry);
   for (const Points* points : {&submission.waits, &submission.signals}) {
     for (const Point& point : *points) {
       TimelineState& state = timelines_[point.timeline];
@@ -381,11 +503,6 @@ void Scheduler::Finish(Entry& entry) {
     }
   }
   entries_.erase(id);
-}
-
-std::map<Rank, Scheduler::Entry*>& Scheduler::ReadyFor(const Entry& entry) {
-  const WorkKind kind = entry.submission.kind;
-  return ready_[kind == WorkKind::kCopy ? 1 : kind == WorkKind::kModel ? 2 : 0];
 }
 
 }  // namespace shunter::scheduler

@@ -13,6 +13,7 @@
 //   never holds work that needs a further submission to finish. A call whose module has a policy
 //   is never chained, since it would hold up its batch; when ready it goes to the batcher.
 //   Work on a model lane or in steps can fail, so it promises nothing, and its queue waits for it.
+//   The arbiter chooses among ready work, by the priority that each has or has inherited.
 // - Issued: it runs to its end; cancellation and deadlines no longer apply.
 // - Paused: work in steps is between two of them. It holds no lane, competes afresh for its next,
 //   and can be cancelled.
@@ -22,11 +23,9 @@
 #pragma once
 
 #include <algorithm>
-#include <array>
 #include <cstdint>
 #include <deque>
 #include <list>
-#include <map>
 #include <memory>
 #include <optional>
 #include <set>
@@ -40,7 +39,9 @@
 #include "backends/hal/device.h"
 #include "base/clock.h"
 #include "base/timeline.h"
+#include "server/scheduler/arbiter.h"
 #include "server/scheduler/batcher.h"
+#include "server/scheduler/estimate.h"
 #include "server/scheduler/lanes.h"
 #include "server/scheduler/submission.h"
 
@@ -55,30 +56,48 @@ class Scheduler {
     virtual ~Owner() = default;
     virtual hal::Ticket Issue(SubmissionId id, uint32_t lane,
                               std::span<const hal::Ticket> waits) = 0;
+    // As hal::Device::YieldWork, for the work that is issued next.
+    virtual void Yield(std::optional<Duration> expected) = 0;
     // How many of `rows` a batch that `leader` heads can have now.
     virtual uint32_t Admit(SubmissionId leader, uint32_t rows) = 0;
     // Two or more calls as one piece of work, which waits for nothing.
     virtual hal::Ticket IssueBatch(const Batcher::Batch& batch, uint32_t lane) = 0;
+    // A shelved submission is due, and is to be prepared again.
+    virtual void Unshelve(SubmissionId /*id*/) {}
     // Once for every submission.
     virtual void Finish(SubmissionId id, const absl::Status& status) = 0;
   };
 
-  Scheduler(const hal::Capabilities& capabilities, Owner& owner);
+  struct Settings {
+    // Every submission is taken to have priority 0 and tenant 0.
+    bool no_priorities = false;
+    // By tenant. One that is absent or 0 is 1.
+    std::vector<uint32_t> weights;
+  };
+
+  Scheduler(const hal::Capabilities& capabilities, Owner& owner, const Settings& settings);
 
   // Takes its place in its queue, where it stays until Prepared. The id must not be in use.
   void Submit(Submission submission);
 
   // Its work can now be issued or, if `status` is not OK, never can. Ignored once it has failed.
+  // The scheduler keeps `estimates` up to date, and they last until Finish.
   void Prepared(SubmissionId id, absl::Status status,
-                std::shared_ptr<const Membership> membership = nullptr);
+                std::shared_ptr<const Membership> membership = nullptr,
+                Estimates* estimates = nullptr);
 
   // As Prepared, for work that Issue gives to the device a step at a time, with no waits. It is
   // one of its policy's instances from its first step to its last, and has no key.
   void PreparedInSteps(SubmissionId id, std::shared_ptr<const Membership> membership);
 
+  // Whether it has started, or has nothing to wait for but its preparation and a lane.
+  bool Due(SubmissionId id) const;
+  // Takes back Prepared from a waiting submission, until it is due.
+  void Shelve(SubmissionId id);
+
   // In place of Complete, for a step that has ended well and is not the last. Returns false if the
   // submission has been cancelled. Otherwise the owner goes on to call Resume or Conclude.
-  bool Pause(hal::Ticket ticket);
+  bool Pause(hal::Ticket ticket, Time now);
   void Resume(SubmissionId id);
   void Conclude(SubmissionId id, absl::Status result);
 
@@ -87,7 +106,8 @@ class Scheduler {
   void Cancel(SubmissionId id, absl::Status cause);
 
   // Issued work has ended. If `each` is given, it has the status of each member of the batch.
-  void Complete(const hal::Completion& completion, std::span<const absl::Status> each = {});
+  void Complete(const hal::Completion& completion, Time now,
+                std::span<const absl::Status> each = {});
 
   // News of a timeline from outside this device. Timelines exist from their first mention.
   void Advance(TimelineId timeline, uint64_t value);
@@ -103,8 +123,8 @@ class Scheduler {
 
   // When Run must next be called, even if nothing happens.
   Time next_deadline() const {
-    return std::min(batcher_.next_deadline(),
-                    deadlines_.empty() ? kNever : deadlines_.begin()->first);
+    return std::min({batcher_.next_deadline(), computing_.next_deadline(),
+                     deadlines_.empty() ? kNever : deadlines_.begin()->first});
   }
   bool device_busy() const { return lanes_.busy(); }
   // Until the owner's Finish for it returns.
@@ -122,7 +142,16 @@ class Scheduler {
     std::optional<absl::Status> prepared;
     std::list<Entry*>::iterator place;
     bool watching = false;
+    bool shelved = false;
+    // Its own, or the highest that it has been lent.
+    int32_t priority = 0;
+    // These two are set while it is ready, and the third while the arbiter can choose it.
     std::optional<Rank> rank;
+    Arbiter::Party* party = nullptr;
+    Arbiter::Candidates* list = nullptr;
+    Estimates* estimates = nullptr;
+    // It fails if it is still waiting then.
+    Time expires = kNever;
     std::optional<hal::Ticket> ticket;
     // The issued work that it was chained behind.
     Producers producers;
@@ -149,42 +178,68 @@ class Scheduler {
     // How often unfinished submissions name it.
     size_t uses = 0;
     bool forgotten = false;
+    // The values that unfinished submissions wait for and signal. Kept only while `lending_`.
+    std::set<std::pair<uint64_t, SubmissionId>> waiters;
+    std::set<std::pair<uint64_t, SubmissionId>> signallers;
   };
 
   enum class Report { kInQueueOrder, kPromptly };
 
   Entry* FindWaiting(SubmissionId id);
   void Recheck(std::span<const Timeline::Waiter> ids);
-  void Examine(Entry& head, Time now);
+  void Examine(Entry& head);
   std::optional<SubmissionId> FindPromise(const Point& wait);
   Producers FindProducers(const Entry& head);
-  bool IssueOne(Time now);
-  bool IssueFirstReady();
-  void Issue(Entry& head, uint32_t lane, Producers producers);
-  void IssueWithFollowers(Entry& leader, uint32_t lane);
+  void SetTime(Time now);
+  void MakeReady(Entry& entry);
+  void Enlist(Entry& entry, Batcher::Role role);
+  void SetExpiry(Entry& entry);
+  void Expire(Entry& entry);
+  SubmissionId TakeEnded(const hal::Completion& completion, Time now);
+  bool IssueOne();
+  Arbiter::Answer Take(SubmissionId id, Arbiter::Terms terms);
+  void Issue(Entry& head, uint32_t lane, Producers producers, Arbiter::Terms terms);
+  void IssueWithFollowers(Entry& leader, uint32_t lane, Arbiter::Terms terms);
+  void Occupy(uint32_t lane, const Entry& entry, Arbiter::Party& party, Estimate* estimate,
+              bool yields);
   void MarkIssued(Entry& head, hal::Ticket ticket);
   void Withdraw(Entry& entry);
   void Unrank(Entry& entry);
   void End(Entry& entry, absl::Status result, Report report);
   void FinishEnded();
   void Finish(Entry& entry);
-  std::map<Rank, Entry*>& ReadyFor(const Entry& entry);
+  Arbiter& ArbiterOf(const Entry& entry) {
+    return entry.submission.kind == WorkKind::kCopy ? copying_ : computing_;
+  }
+
+  // In inheritance.cc.
+  void Inherit(Entry& entry);
+  void Register(const Entry& entry);
+  void Deregister(const Entry& entry);
+  void Lend(Entry& lender);
 
   const bool chains_work_;
+  const bool no_priorities_;
   Owner& owner_;
   Lanes lanes_;
   Batcher batcher_;
+  Arbiter computing_;
+  Arbiter copying_;
   absl::node_hash_map<SubmissionId, Entry> entries_;
   absl::node_hash_map<QueueId, Queue> queues_;
   absl::node_hash_map<TimelineId, TimelineState> timelines_;
   // Entries whose readiness may have changed.
   std::deque<SubmissionId> to_examine_;
-  // For the compute lanes, the copy lane and the model lanes.
-  std::array<std::map<Rank, Entry*>, 3> ready_;
   uint64_t times_ready_ = 0;
   // The queues whose first started entry has ended.
   std::set<QueueId> finishing_;
   std::set<std::pair<Time, SubmissionId>> deadlines_;
+  // Nothing can be lent until two priorities have been seen.
+  std::optional<int32_t> only_priority_;
+  bool lending_ = false;
+  // The owner was last told that work yields.
+  bool yielding_ = false;
+  Time now_;
 };
 
 }  // namespace shunter::scheduler

@@ -12,6 +12,8 @@ absl::Status Absent() {
 
 }  // namespace
 
+void WarmUp() {}
+
 hal::Backend GetBackend() {
   return {
       .target = "cuda",

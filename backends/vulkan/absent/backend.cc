@@ -8,6 +8,8 @@ absl::Status Absent() { return absl::FailedPreconditionError("this build has no 
 
 }  // namespace
 
+std::shared_ptr<void> WarmUp() { return nullptr; }
+
 hal::Backend GetBackend() {
   return {
       .target = "vulkan",

@@ -59,6 +59,30 @@ TEST(Device, PatchingAGraphLeavesEarlierLaunchesAlone) {
   }
 }
 
+TEST(Device, YieldingAndUrgentRunsAreRightWithOrWithoutAReserve) {
+  constexpr uint32_t kUrgentLane = Settings().compute_lanes;
+  for (const uint32_t percent : {0, 25}) {
+    Rig rig({}, {.urgent_lanes = true, .reserved_percent = percent});
+    EXPECT_EQ(rig.device().info().capabilities.reserves, percent > 0);
+    ASSERT_OK_AND_ASSIGN(hal::Executable * chain, rig.Prepare(Chain(50)));
+    const hal::Span in = rig.Buffer();
+    const std::array outs = {rig.Buffer(), rig.Buffer(), rig.Buffer()};
+    for (size_t round = 0; rig.device().replay_counts().cached < 100; ++round) {
+      ASSERT_LT(round, 5000) << "no graph is replayed with a reserve of " << percent;
+      const hal::Span& lower = outs[round % 2];
+      rig.Issue(0, hal::Clear{lower});
+      rig.device().YieldWork(std::chrono::milliseconds(1));
+      rig.Issue(0, hal::Run{chain, {in, lower}});
+      rig.device().YieldWork(std::nullopt);
+      rig.Issue(kUrgentLane, hal::Clear{outs[2]});
+      rig.Issue(kUrgentLane, hal::Run{chain, {in, outs[2]}});
+      ASSERT_OK(rig.Finish());
+      ASSERT_EQ(rig.Read(lower), All(50));
+      ASSERT_EQ(rig.Read(outs[2]), All(50));
+    }
+  }
+}
+
 TEST(Device, PlainReplayUsesNoGraph) {
   Rig rig({}, {.plain_replay = true});
   ASSERT_OK_AND_ASSIGN(hal::Executable * chain, rig.Prepare(Chain(50)));

@@ -1,5 +1,5 @@
 // A CUDA driver with one card that has memory and copies it, but runs no kernels. Whatever is put
-// on a stream is done at once.
+// on a stream is done at once. It accepts a launch only to list it in the file $STAND_IN_LAUNCHES.
 #include <cuda.h>
 #include <fcntl.h>
 #include <sys/mman.h>
@@ -9,9 +9,12 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <fstream>
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
+#include <string>
 
 #include "tests/support/stand_in/address.h"
 
@@ -26,6 +29,9 @@ using shunter::stand_in::kOnCard;
 
 constexpr size_t kCardBytes = size_t{4} << 30;
 constexpr size_t kPageBytes = 4096;
+constexpr unsigned kMultiprocessors = 132;
+constexpr unsigned kPartitionUnit = 8;
+constexpr int kHighestPriority = -5;
 
 // Each is a memfd, which another process opens through /proc.
 struct Allocation {
@@ -46,6 +52,20 @@ template <typename Object>
 CUresult GiveHandle(Object** handle) {
   static char anything = 0;
   return Give(handle, reinterpret_cast<Object*>(&anything));
+}
+
+// The handle is its name, as a C string.
+template <typename Object>
+CUresult GiveNamed(Object** handle, const char* name) {
+  static std::set<std::string> names;
+  const std::lock_guard lock(mutex);
+  return Give(handle,
+              reinterpret_cast<Object*>(const_cast<char*>(names.emplace(name).first->c_str())));
+}
+
+CUresult GiveMultiprocessors(CUdevResource* resource, unsigned count) {
+  resource->type = count > 0 ? CU_DEV_RESOURCE_TYPE_SM : CU_DEV_RESOURCE_TYPE_INVALID;
+  return Give(&resource->sm.smCount, count);
 }
 
 int NewFile(size_t size) {
@@ -85,8 +105,30 @@ CUresult cuDevicePrimaryCtxRetain(CUcontext* context, CUdevice) { return GiveHan
 CUresult cuCtxSetCurrent(CUcontext) { return CUDA_SUCCESS; }
 CUresult cuCtxSynchronize() { return CUDA_SUCCESS; }
 
-CUresult cuCtxGetStreamPriorityRange(int*, int*) { return CUDA_SUCCESS; }
-CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned, int) { return GiveHandle(stream); }
+CUresult cuDeviceGetDevResource(CUdevice, CUdevResource* all, CUdevResourceType) {
+  return GiveMultiprocessors(all, kMultiprocessors);
+}
+CUresult cuDevSmResourceSplitByCount(CUdevResource* group, unsigned*, const CUdevResource* all,
+                                     CUdevResource* rest, unsigned, unsigned least) {
+  const unsigned count = (least + kPartitionUnit - 1) / kPartitionUnit * kPartitionUnit;
+  if (count > all->sm.smCount) return CUDA_ERROR_INVALID_RESOURCE_CONFIGURATION;
+  GiveMultiprocessors(group, count);
+  return GiveMultiprocessors(rest, all->sm.smCount - count);
+}
+CUresult cuDevResourceGenerateDesc(CUdevResourceDesc* description, CUdevResource* part, unsigned) {
+  return GiveNamed(description, (std::to_string(part->sm.smCount) + " multiprocessors").c_str());
+}
+CUresult cuGreenCtxCreate(CUgreenCtx* context, CUdevResourceDesc description, CUdevice, unsigned) {
+  return GiveNamed(context, reinterpret_cast<const char*>(description));
+}
+CUresult cuGreenCtxStreamCreate(CUstream* stream, CUgreenCtx context, unsigned, int) {
+  return GiveNamed(stream, reinterpret_cast<const char*>(context));
+}
+
+CUresult cuCtxGetStreamPriorityRange(int*, int* highest) { return Give(highest, kHighestPriority); }
+CUresult cuStreamCreateWithPriority(CUstream* stream, unsigned, int priority) {
+  return GiveNamed(stream, priority == kHighestPriority ? "a high stream" : "a stream");
+}
 CUresult cuStreamQuery(CUstream) { return CUDA_SUCCESS; }
 CUresult cuStreamSynchronize(CUstream) { return CUDA_SUCCESS; }
 CUresult cuStreamWaitEvent(CUstream, CUevent, unsigned) { return CUDA_SUCCESS; }
@@ -114,8 +156,20 @@ CUresult cuEventElapsedTime(float* milliseconds, CUevent from, CUevent to) {
 CUresult cuModuleLoadDataEx(CUmodule* module, const void*, unsigned, CUjit_option*, void**) {
   return GiveHandle(module);
 }
-CUresult cuModuleGetFunction(CUfunction* function, CUmodule, const char*) {
-  return GiveHandle(function);
+CUresult cuModuleGetFunction(CUfunction* function, CUmodule, const char* name) {
+  return GiveNamed(function, name);
+}
+CUresult cuLaunchKernelEx(const CUlaunchConfig* config, CUfunction function, void** arguments,
+                          void**) {
+  const char* path = std::getenv("STAND_IN_LAUNCHES");
+  if (path == nullptr) return CUDA_ERROR_NOT_SUPPORTED;
+  const std::string name = reinterpret_cast<const char*>(function);
+  const bool held =
+      name == "give_way" &&
+      *reinterpret_cast<const uint32_t*>(BytesAt(*static_cast<CUdeviceptr*>(arguments[0]))) != 0;
+  std::ofstream(path, std::ios::app) << name << (held ? ", held," : "") << " on "
+                                     << reinterpret_cast<const char*>(config->hStream) << "\n";
+  return CUDA_SUCCESS;
 }
 CUresult cuFuncGetAttribute(int* value, CUfunction_attribute, CUfunction) { return Give(value, 0); }
 CUresult cuFuncSetAttribute(CUfunction, CUfunction_attribute, int) { return CUDA_SUCCESS; }

@@ -6,6 +6,7 @@
 
 #include "backends/cuda/branches.h"
 #include "backends/cuda/choice_cache.h"
+#include "backends/cuda/cubin_cache.h"
 #include "backends/cuda/kernel_forms.h"
 #include "base/file.h"
 #include "tests/support/scratch_directory.h"
@@ -92,6 +93,18 @@ TEST(KernelForms, ACubinCutShortIsRefused) {
   for (size_t size = 0; size < bytes.size(); ++size) {
     EXPECT_TRUE(Fails(CheckCubin(bytes.first(size)), absl::StatusCode::kInvalidArgument, "cubin"));
   }
+}
+
+TEST(CubinCache, GivesBackOnlyWhatTheSameRecipeMadeAndOnlyIfItIsWhole) {
+  const test::ScratchDirectory directory;
+  const std::string cubin("a\n\0b", 4);
+  ASSERT_OK(CubinCache(directory.path).Keep("recipe", cubin));
+  const CubinCache cache(directory.path);
+  EXPECT_EQ(cache.Find("recipe"), cubin);
+  EXPECT_FALSE(cache.Find("another"));
+  const auto file = std::filesystem::directory_iterator(directory.path)->path();
+  std::filesystem::resize_file(file, std::filesystem::file_size(file) - 1);
+  EXPECT_FALSE(cache.Find("recipe"));
 }
 
 TEST(ChoiceCache, WorkersShareChoicesAndDamagedLinesAreIgnored) {

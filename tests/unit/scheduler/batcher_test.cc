@@ -137,7 +137,8 @@ TEST(Batcher, EachMemberHasItsOwnOutcome) {
   rig.Add({.id = 2, .signals = {{kTimeline, 1}}});
   rig.Add({.id = 3, .signals = {{kTimeline + 1, 1}}});
   rig.End(1);
-  rig.scheduler.Complete({rig.tickets[2]}, std::array{absl::AbortedError("bad"), absl::OkStatus()});
+  rig.scheduler.Complete({rig.tickets[2]}, rig.now,
+                         std::array{absl::AbortedError("bad"), absl::OkStatus()});
   EXPECT_TRUE(Fails(rig.scheduler.Find(kTimeline)->failure(), StatusCode::kAborted, "bad"));
   EXPECT_OK(rig.results.at(3));
   EXPECT_EQ(rig.scheduler.Find(kTimeline + 1)->value(), 1);

@@ -21,6 +21,12 @@ constexpr TimelineId kQueueTimelines = 1000;
 bool IsSteady(QueueId queue) { return queue < 4; }
 size_t DeviceOf(QueueId queue) { return queue % 2; }
 
+hal::Capabilities WithUrgentLanes(hal::Capabilities device, uint32_t count) {
+  device.compute_lanes += count;
+  device.urgent_lanes = count;
+  return device;
+}
+
 struct Node {
   Submission submission;
   // For each wait, the nodes that must succeed for it to be reached.
@@ -39,8 +45,8 @@ class Simulation {
  public:
   explicit Simulation(uint32_t seed)
       : random_(seed),
-        rigs_{Rig(seed % 3 == 0 ? fake::kPlain : fake::kChaining),
-              Rig(seed % 3 == 1 ? fake::kChaining : fake::kPlain)} {
+        rigs_{Rig(WithUrgentLanes(seed % 3 == 0 ? fake::kPlain : fake::kChaining, seed % 2)),
+              Rig(WithUrgentLanes(seed % 3 == 1 ? fake::kChaining : fake::kPlain, seed % 2))} {
     for (size_t id = 0; id < kNodes; ++id) AddNode(id);
   }
 
@@ -73,7 +79,8 @@ class Simulation {
                   .queue = queue,
                   .priority = static_cast<int32_t>(queue % 3),
                   .kind = static_cast<WorkKind>(Below(3)),
-                  .signals = {{id, 1}}};
+                  .signals = {{id, 1}},
+                  .tenant = static_cast<uint32_t>(queue / 3)};
     for (size_t count = id == 0 ? 0 : Below(3); count > 0; --count) AddWait(node, Below(id));
     if (IsSteady(queue)) {
       submission.signals.push_back({kQueueTimelines + queue, id + 1});

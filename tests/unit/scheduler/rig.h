@@ -12,14 +12,17 @@ namespace shunter::scheduler {
 
 // A scheduler on a fake device, with a clock that moves only when a test moves it.
 struct Rig : Scheduler::Owner {
-  explicit Rig(const hal::Capabilities& capabilities)
-      : device(capabilities), scheduler(capabilities, *this) {}
+  explicit Rig(const hal::Capabilities& capabilities, const Scheduler::Settings& settings = {})
+      : device(capabilities), scheduler(capabilities, *this, settings) {}
 
   hal::Ticket Issue(SubmissionId id, uint32_t lane, std::span<const hal::Ticket> waits) override {
     EXPECT_FALSE(tickets.contains(id) || results.contains(id)) << id;
     issued.push_back(id);
+    if (yielding) yields[id] = *yielding;
     return tickets[id] = device.Issue(lane, waits, {});
   }
+
+  void Yield(std::optional<Duration> expected) override { yielding = expected; }
 
   uint32_t Admit(SubmissionId /*leader*/, uint32_t rows) override {
     return std::min(rows, admitted_rows);
@@ -40,7 +43,7 @@ struct Rig : Scheduler::Owner {
   void Step() {
     std::vector<hal::Completion> completions;
     device.Poll(completions);
-    for (const hal::Completion& completion : completions) scheduler.Complete(completion);
+    for (const hal::Completion& completion : completions) scheduler.Complete(completion, now);
     scheduler.Run(now);
   }
 
@@ -56,6 +59,9 @@ struct Rig : Scheduler::Owner {
   std::vector<std::vector<SubmissionId>> batches;
   std::map<SubmissionId, hal::Ticket> tickets;
   std::map<SubmissionId, absl::Status> results;
+  std::optional<Duration> yielding;
+  // Of the work that was to yield, how long it was expected to take.
+  std::map<SubmissionId, Duration> yields;
   std::vector<SubmissionId> issued;
   std::vector<SubmissionId> finished;
 };

@@ -221,7 +221,7 @@ struct InSteps : Script {
     device.End(ticket);
     std::vector<hal::Completion> completions;
     device.Poll(completions);
-    return scheduler.Pause(ticket);
+    return scheduler.Pause(ticket, now);
   }
 
   const std::shared_ptr<Membership> membership =

@@ -3,8 +3,12 @@
 #include "backends/cuda/device.h"
 
 #include <cstdlib>
+#include <filesystem>
+#include <fstream>
+#include <string>
 #include <thread>
 
+#include "tests/support/scratch_directory.h"
 #include "tests/support/status_matchers.h"
 
 namespace shunter::cuda {
@@ -66,6 +70,63 @@ TEST(CudaDevice, ScratchGrowsOnlyWhenLanesOverlapAndTrimTakesItBack) {
   EXPECT_EQ(device->bytes_in_use(), 4 * kMiB);
   device->Issue(1, {}, run);
   Collect(*device, 1);
+}
+
+TEST(CudaDevice, AnUrgentLaneGetsScratchOfItsOwnWithoutHavingWaited) {
+  const auto device = Open({.urgent_lanes = true});
+  ASSERT_OK_AND_ASSIGN(const auto program, device->Prepare({.scratch_size = 4 * kMiB}, {}));
+  const std::array<hal::Operation, 1> run = {hal::Run{program.get()}};
+  device->Issue(device->info().capabilities.compute_lanes - 1, {}, run);
+  Collect(*device, 1);
+  while (device->bytes_in_use() < 8 * kMiB) std::this_thread::yield();
+}
+
+TEST(CudaDevice, AReserveThatTheDriverRefusesHarmsNothing) {
+  const auto device = Open({.urgent_lanes = true, .reserved_percent = 99});
+  EXPECT_FALSE(device->info().capabilities.reserves);
+  for (uint32_t lane = 0; lane <= 8; ++lane) device->Issue(lane, {}, {});
+  Collect(*device, 9);
+}
+
+// Issues a program of two kernels on each lane in turn, as work that yields unless the lane is
+// urgent, and gives what the driver was asked to launch.
+std::vector<std::string> LaunchesFor(Device& device, const std::vector<uint32_t>& lanes) {
+  const test::ScratchDirectory folder;
+  const std::filesystem::path list = folder.path / "launches";
+  setenv("STAND_IN_LAUNCHES", list.c_str(), 1);
+  const hal::Fill fill = {{hal::Range::Space::kScratch, 0, 0, 0}};
+  const auto program =
+      device.Prepare({.commands = {{"one", fill}, {"two", fill, {0}}}}, {}).value();
+  const std::array<hal::Operation, 1> run = {hal::Run{program.get()}};
+  for (const uint32_t lane : lanes) {
+    const bool urgent = lane >= Settings().compute_lanes;
+    device.YieldWork(urgent ? std::nullopt : std::optional<Duration>(std::chrono::seconds(1)));
+    device.Issue(lane, {}, run);
+  }
+  Collect(device, lanes.size());
+  unsetenv("STAND_IN_LAUNCHES");
+  std::vector<std::string> lines;
+  std::ifstream file(list);
+  for (std::string line; std::getline(file, line);) lines.push_back(line);
+  return lines;
+}
+
+TEST(CudaDevice, YieldPointsHoldOnlyWhileAnUrgentLaneHasWork) {
+  const auto device = Open({.urgent_lanes = true});
+  EXPECT_THAT(LaunchesFor(*device, {4, 0}),
+              testing::ElementsAre("move_bytes on a high stream", "move_bytes on a high stream",
+                                   "move_bytes on a stream", "give_way, held, on a stream",
+                                   "move_bytes on a stream"));
+  EXPECT_THAT(LaunchesFor(*device, {0}), testing::Contains("give_way on a stream"));
+}
+
+TEST(CudaDevice, OnlyUrgentLanesReachAReserve) {
+  const auto device = Open({.urgent_lanes = true, .reserved_percent = 12});
+  EXPECT_TRUE(device->info().capabilities.reserves);
+  EXPECT_THAT(LaunchesFor(*device, {0, 3}),
+              testing::Each(testing::EndsWith("116 multiprocessors")));
+  EXPECT_THAT(LaunchesFor(*device, {7}),
+              testing::ElementsAre("move_bytes on a high stream", "move_bytes on a high stream"));
 }
 
 TEST(CudaDevice, OnlyWorkIssuedWhileTimingIsOnHasTimes) {
