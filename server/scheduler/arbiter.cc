@@ -85,16 +85,26 @@ void Arbiter::Leave(Party& party) {
 bool Arbiter::Offer(Taker take) {
   next_deadline_ = kNever;
   if (ready_ == 0) return false;
+  if (parties_ == 1) {
+    auto& [priority, level] = *levels_.begin();
+    const Standing standing = {.terms = TermsOf(priority), .idle = level.issued == 0};
+    return OfferParty(level.parties.begin()->second, standing, Duration::max(), take);
+  }
   return (levels_.size() > 1 && OfferLevels(Pass::kStarved, take)) ||
          OfferLevels(Pass::kByPriority, take);
+}
+
+Arbiter::Terms Arbiter::TermsOf(int32_t priority) const {
+  const bool top = priority == levels_.begin()->first;
+  const bool urgent = capabilities_.reserves ? priority > 0 : top && levels_.size() > 1;
+  return {.urgent = urgent && capabilities_.urgent_lanes > 0, .yields = !top};
 }
 
 bool Arbiter::OfferLevels(Pass pass, Taker take) {
   Standing standing;
   for (auto& [priority, level] : levels_) {
     const bool top = priority == levels_.begin()->first;
-    const bool urgent = capabilities_.reserves ? priority > 0 : top && levels_.size() > 1;
-    standing.terms = {.urgent = urgent && capabilities_.urgent_lanes > 0, .yields = !top};
+    standing.terms = TermsOf(priority);
     standing.idle = standing.idle && level.issued == 0;
     if (pass == Pass::kByPriority && standing.outranked && withholds_) break;
     if ((pass == Pass::kByPriority || !top) && OfferLevel(level, standing, pass, take)) return true;

@@ -145,6 +145,7 @@ class Arbiter {
 
   void Charge(Duration elapsed);
   void ForgetIdle();
+  Terms TermsOf(int32_t priority) const;
   bool OfferLevels(Pass pass, Taker take);
   bool OfferLevel(Level& level, const Standing& standing, Pass pass, Taker take);
   bool IsStarved(const Party& party);

@@ -2,13 +2,14 @@
 
 #include <algorithm>
 #include <span>
+#include <utility>
 
 namespace shunter::scheduler {
 
 void Estimate::Record(Duration taken) {
-  runs_[count_++ % kRuns] = taken;
+  const Duration replaced = std::exchange(runs_[count_++ % kRuns], taken);
   refusals_ = 0;
-  if (count_ < kFewestRuns) return;
+  if (count_ < kFewestRuns || (count_ > kRuns && std::min(taken, replaced) > value_)) return;
   Duration shortest = Duration::max();
   Duration second = Duration::max();
   for (const Duration run : std::span(runs_).first(std::min<uint64_t>(count_, kRuns))) {

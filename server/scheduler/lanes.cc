@@ -1,7 +1,5 @@
 #include "server/scheduler/lanes.h"
 
-#include <algorithm>
-
 namespace shunter::scheduler {
 
 Lanes::Lanes(const hal::Capabilities& capabilities)
@@ -52,11 +50,8 @@ uint32_t Lanes::ChooseCompute(bool urgent, std::optional<uint32_t> previous,
 SubmissionId Lanes::TakeOldest(uint32_t lane) {
   const SubmissionId id = held_[lane].front();
   held_[lane].pop_front();
+  --count_;
   return id;
-}
-
-bool Lanes::busy() const {
-  return std::ranges::any_of(held_, [](const auto& work) { return !work.empty(); });
 }
 
 }  // namespace shunter::scheduler

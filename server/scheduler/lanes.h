@@ -27,11 +27,14 @@ class Lanes {
   std::optional<uint32_t> Choose(WorkKind kind, bool urgent, std::optional<uint32_t> previous,
                                  std::span<const SubmissionId> producers) const;
 
-  void Add(uint32_t lane, SubmissionId id) { held_[lane].push_back(id); }
+  void Add(uint32_t lane, SubmissionId id) {
+    held_[lane].push_back(id);
+    ++count_;
+  }
   // Removes the lane's oldest work, which is the next to end.
   SubmissionId TakeOldest(uint32_t lane);
 
-  bool busy() const;
+  bool busy() const { return count_ > 0; }
   uint32_t copy_lane() const { return copy_lane_; }
 
  private:
@@ -43,6 +46,7 @@ class Lanes {
   const uint32_t first_urgent_;
   const uint32_t copy_lane_;
   std::vector<std::deque<SubmissionId>> held_;
+  size_t count_ = 0;
 };
 
 }  // namespace shunter::scheduler

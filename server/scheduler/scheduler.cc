@@ -38,6 +38,10 @@ void Scheduler::Submit(Submission submission) {
   for (const Points* points : {&submission.waits, &submission.signals}) {
     for (const Point& point : *points) ++timelines_[point.timeline].uses;
   }
+  if (spare_queue_) {
+    spare_queue_.key() = submission.queue;
+    spare_queue_ = queues_.insert(std::move(spare_queue_)).node;
+  }
   Queue& queue = queues_[submission.queue];
   Entry& entry = entries_[id];
   entry.submission = std::move(submission);
@@ -492,7 +496,7 @@ void Scheduler::Finish(Entry& entry) {
   if (!queue.waiting.empty()) {
     to_examine_.push_back(queue.waiting.front()->submission.id);
   } else if (queue.started.empty()) {
-    queues_.erase(submission.queue);
+    spare_queue_ = queues_.extract(submission.queue);
   }
   owner_.Finish(id, entry.result);
   if (lending_) Deregister(entry);

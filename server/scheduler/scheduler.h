@@ -227,6 +227,8 @@ class Scheduler {
   Arbiter copying_;
   absl::node_hash_map<SubmissionId, Entry> entries_;
   absl::node_hash_map<QueueId, Queue> queues_;
+  // Empty. A client that waits for each call would otherwise pay to make a queue each time.
+  decltype(queues_)::node_type spare_queue_;
   absl::node_hash_map<TimelineId, TimelineState> timelines_;
   // Entries whose readiness may have changed.
   std::deque<SubmissionId> to_examine_;

@@ -285,6 +285,19 @@ TEST(Deadlines, ALengthIsLearntFromPipelinedCalls) {
   EXPECT_TRUE(learnt >= 2ms && learnt <= 2500us) << learnt.count();
 }
 
+TEST(Deadlines, AnEstimateIsTheSecondShortestOfTheLatestRuns) {
+  std::mt19937 random;
+  Estimate estimate;
+  std::vector<Duration> runs;
+  while (runs.size() < 200) {
+    estimate.Record(runs.emplace_back(1ms * (1 + random() % 12)));
+    if (runs.size() < Estimate::kRuns) continue;
+    std::vector<Duration> latest(runs.end() - Estimate::kRuns, runs.end());
+    std::ranges::sort(latest);
+    ASSERT_EQ(estimate.value(), latest[1]) << runs.size();
+  }
+}
+
 TEST(Deadlines, WorkIsDroppedOnceItCannotEndInTime) {
   Crowd rig(kOneLane);
   Estimates slow = Taking(10ms);
