@@ -105,6 +105,16 @@ absl::Status Buffer::Read(std::span<std::byte> to, uint64_t offset,
   return absl::DataLossError(absl::StrCat("asked for ", to.size(), " bytes and got ", received));
 }
 
+absl::Status Buffer::Trust(const Patience& patience) const {
+  RETURN_IF_ERROR(internal::CheckNotForked());
+  auto request = RequestFor<v1::TrustBufferRequest>(resource());
+  request.set_buffer(resource().handle);
+  return resource()
+      .connection->channel()
+      .Unary(&internal::Stub::AsyncTrustBuffer, request, patience)
+      .status();
+}
+
 absl::StatusOr<MappedMemory> Buffer::Map(const Patience& patience) const {
   internal::Resource& buffer = resource();
   RETURN_IF_ERROR(internal::CheckNotForked());

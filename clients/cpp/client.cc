@@ -42,7 +42,8 @@ ModuleInfo ToModuleInfo(const v1::Module& module) {
                   .names = ToVector(module.names()),
                   .size_bytes = module.size_bytes(),
                   .targets = ToVector(module.targets()),
-                  .devices = ToVector(module.devices())};
+                  .devices = ToVector(module.devices()),
+                  .quarantined = ToVector(module.quarantined())};
   for (const v1::Signature& entry : module.entry_points()) {
     Signature signature{.name = entry.name(),
                         .inputs = ToParameters(entry.inputs()),
@@ -108,19 +109,22 @@ absl::StatusOr<std::shared_ptr<Resource>> Accept(
 
 }  // namespace
 
-absl::StatusOr<Client> Client::Connect(const std::string& address, const Patience& patience) {
+absl::StatusOr<Client> Client::Connect(const std::string& address, const Patience& patience,
+                                       const Credentials& credentials) {
   std::string chosen = address;
   if (const char* variable = std::getenv("SHUNTER_ADDRESS"); chosen.empty()) {
     chosen = variable != nullptr && *variable != '\0' ? variable : "127.0.0.1:8001";
   }
-  ASSIGN_OR_RETURN(auto connection, internal::Connection::Open(chosen));
+  ASSIGN_OR_RETURN(auto connection, internal::Connection::Open(chosen, credentials));
   Client client(std::move(connection));
   absl::Status status =
       client
           .ListDevices({patience.timeout.value_or(std::chrono::seconds(10)), patience.interrupted})
           .status();
   if (status.ok()) return client;
-  if (absl::IsUnavailable(status) || absl::IsCancelled(status)) return status;
+  if (absl::IsUnavailable(status) || absl::IsCancelled(status) || absl::IsUnauthenticated(status)) {
+    return status;
+  }
   return absl::UnavailableError(
       absl::StrCat("no daemon answers at ", Quote(chosen), ": ", status.ToString()));
 }
@@ -200,9 +204,12 @@ absl::StatusOr<std::vector<Tensor>> Client::Invoke(const Invocation& invocation,
         FormatBytes(internal::kMaxMessageBytes), "; put them in buffers and use a queue"));
   }
 
+  const Time start = patience.timeout ? Clock::now() : Time();
   if (auto done = connection_->direct().Invoke(connection_, invocation, patience)) {
     return *std::move(done);
   }
+  Patience rest = patience;
+  if (rest.timeout) rest.timeout = internal::Bounded(*rest.timeout) - (Clock::now() - start);
 
   ASSIGN_OR_RETURN(v1::InvokeRequest request, internal::Describe(invocation));
   for (int index = 0; index < request.inputs_size(); ++index) {
@@ -211,7 +218,7 @@ absl::StatusOr<std::vector<Tensor>> Client::Invoke(const Invocation& invocation,
         reinterpret_cast<const char*>(data.data()), data.size());
   }
   ASSIGN_OR_RETURN(v1::InvokeResponse response,
-                   connection_->channel().Unary(&Stub::AsyncInvoke, request, patience));
+                   connection_->channel().Unary(&Stub::AsyncInvoke, request, rest));
   std::vector<Tensor> outputs = internal::TakeOutputs(response);
   connection_->direct().CheckResolution(invocation, outputs);
   return outputs;
@@ -303,9 +310,13 @@ absl::StatusOr<Queue> Client::CreateQueue(const std::string& device, int32_t pri
 
 absl::StatusOr<Queue> Client::CreateQueue(const std::string& device, int32_t priority,
                                           DebugMode debug, const Patience& patience) const {
+  return CreateQueue(device, QueueOptions{priority, debug}, patience);
+}
+
+absl::StatusOr<Queue> Client::CreateQueue(const std::string& device, const QueueOptions& options,
+                                          const Patience& patience) const {
   RETURN_IF_ERROR(CheckText({device}));
-  ASSIGN_OR_RETURN(const uint64_t handle,
-                   connection_->CreateQueue(device, priority, debug, patience));
+  ASSIGN_OR_RETURN(const uint64_t handle, connection_->CreateQueue(device, options, patience));
   return Access::Make<Queue>(std::make_shared<Resource>(connection_, handle, device));
 }
 

@@ -8,6 +8,7 @@
 #include "clients/cpp/direct_calls.h"
 #include "clients/cpp/encoding.h"
 #include "clients/cpp/fork.h"
+#include "clients/cpp/patience.h"
 
 namespace shunter::client::internal {
 namespace {
@@ -28,9 +29,10 @@ class DeadEnd final : public Transport {
 
 }  // namespace
 
-absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(const std::string& address) {
+absl::StatusOr<std::shared_ptr<Connection>> Connection::Open(const std::string& address,
+                                                             const Credentials& credentials) {
   RETURN_IF_ERROR(CheckNotForked());
-  ASSIGN_OR_RETURN(auto channel, OpenGrpcChannel(address));
+  ASSIGN_OR_RETURN(auto channel, OpenGrpcChannel(address, credentials));
   return std::shared_ptr<Connection>(std::make_unique<Connection>(channel, address).release(),
                                      [](Connection* unused) {
                                        if (!Forked()) std::default_delete<Connection>()(unused);
@@ -176,13 +178,15 @@ absl::StatusOr<uint64_t> Connection::Import(const local::v1::Request& request, i
   return answer->reply.buffer();
 }
 
-absl::StatusOr<uint64_t> Connection::CreateQueue(const std::string& device, int32_t priority,
-                                                 DebugMode debug, const Patience& patience) {
+absl::StatusOr<uint64_t> Connection::CreateQueue(const std::string& device,
+                                                 const QueueOptions& options,
+                                                 const Patience& patience) {
   v1::CreateQueueRequest request;
   ASSIGN_OR_RETURN(*request.mutable_session(), OpenSession());
   request.set_device(device);
-  request.set_priority(priority);
-  request.set_debug(static_cast<v1::DebugMode>(debug));
+  request.set_priority(options.priority);
+  request.set_debug(static_cast<v1::DebugMode>(options.debug));
+  if (options.deadline) request.set_deadline_microseconds(ToMicroseconds(*options.deadline));
   ASSIGN_OR_RETURN(const v1::Handle queue,
                    channel_.Unary(&Stub::AsyncCreateQueue, request, patience));
   // So that the first submission does not wait for it.
@@ -213,7 +217,7 @@ absl::Status Connection::FlushStream(const Patience& patience) {
 
   // The daemon takes steps in order, and an empty submission on a new queue waits for nothing. If
   // there is no queue to be had, the submission's refusal serves as well as its success.
-  const absl::StatusOr<uint64_t> queue = CreateQueue(device, 0, DebugMode::kNone, patience);
+  const absl::StatusOr<uint64_t> queue = CreateQueue(device, {}, patience);
   if (absl::IsCancelled(queue.status())) return queue.status();
   ipc::Step marker = {.header = {.queue = queue.value_or(0)}};
   const auto outcome = std::make_shared<Outcome>();

@@ -22,7 +22,8 @@ class DirectCalls;
 class Connection {
  public:
   // In the child of a fork, the result is never destroyed.
-  static absl::StatusOr<std::shared_ptr<Connection>> Open(const std::string& address);
+  static absl::StatusOr<std::shared_ptr<Connection>> Open(const std::string& address,
+                                                          const Credentials& credentials);
 
   Connection(std::shared_ptr<grpc::Channel> channel, const std::string& address);
   ~Connection();
@@ -56,7 +57,7 @@ class Connection {
                                         const Patience& patience);
   absl::StatusOr<uint64_t> ImportFile(const std::string& device, local::v1::ImportFile::Kind kind,
                                       int fd, const Patience& patience);
-  absl::StatusOr<uint64_t> CreateQueue(const std::string& device, int32_t priority, DebugMode debug,
+  absl::StatusOr<uint64_t> CreateQueue(const std::string& device, const QueueOptions& options,
                                        const Patience& patience);
 
   // Returns once the daemon has seen every earlier submission, so that a call which takes away

@@ -51,6 +51,7 @@ absl::StatusOr<v1::InvokeRequest> Describe(const Invocation& invocation) {
   request.set_module(invocation.module);
   request.set_entry_point(invocation.entry_point);
   request.set_device(invocation.device);
+  request.set_priority(invocation.priority);
   for (const TensorView& input : invocation.inputs) {
     RETURN_IF_ERROR(CheckText({input.name}));
     v1::Tensor& tensor = *request.add_inputs();
@@ -147,6 +148,7 @@ absl::StatusOr<std::shared_ptr<const Resolved>> DirectCalls::Resolve(const Invoc
   const auto resolved = std::make_shared<Resolved>();
   if (!unsized) {
     resolved->device = response->device();
+    resolved->repeatable = response->repeatable();
     resolved->outputs = TakeOutputs(*response);
     v1::GetModuleRequest question;
     question.set_module(invocation.module);
@@ -253,7 +255,7 @@ std::string& DirectCalls::Placement::Encode(const Invocation& invocation, uint64
   }
   ipc::Step step = {.header = {.queue = queue}};
   return EncodeCall(step, invocation.module, invocation.entry_point, inputs, outputs,
-                    invocation.attachments);
+                    invocation.attachments, {invocation.priority, deadline_microseconds});
 }
 
 absl::StatusOr<std::unique_ptr<DirectCalls::Block>> DirectCalls::TakeBlock(

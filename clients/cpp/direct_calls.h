@@ -65,7 +65,7 @@ class DirectCalls {
   void DropIdleBlocks();
 
  private:
-  // A buffer of the library's own, mapped here. It is lost with the worker that `ring` leads to.
+  // A buffer of the library's own, mapped here. It is dropped with the worker that `ring` leads to.
   struct Block {
     ~Block() { connection.ReleaseLater(handle); }
 
@@ -100,6 +100,10 @@ class DirectCalls {
     // Zero if it has a queue of its own.
     uint64_t queue = 0;
     uint64_t block_size = 0;
+    // Zero if it has none.
+    uint64_t deadline_microseconds = 0;
+    // It has failed with its worker's death, for which it is not blamed.
+    bool bystander = false;
   };
 
   struct StreamState {

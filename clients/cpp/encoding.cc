@@ -75,11 +75,14 @@ std::string& EncodeBarrier(ipc::Step& step) {
 
 std::string& EncodeCall(ipc::Step& step, const std::string& module, const std::string& entry_point,
                         const BoundTensors& inputs, const BoundTensors& outputs,
-                        std::span<const Attachment> attachments) {
+                        std::span<const Attachment> attachments, const Urgency& urgency) {
   v1::Call& call = GetScratch().call;
   call.Clear();
   SetName(*call.mutable_module(), module);
   SetName(*call.mutable_entry_point(), entry_point);
+  if (urgency.priority != 0) call.set_priority(urgency.priority);
+  if (urgency.deadline_microseconds != 0)
+    call.set_deadline_microseconds(urgency.deadline_microseconds);
   AddBindings(inputs, *call.mutable_inputs());
   AddBindings(outputs, *call.mutable_outputs());
   for (const Attachment& attachment : attachments) {

@@ -2,6 +2,7 @@
 // shared block. A remote one makes such calls only for a sequence, through a buffer.
 
 #include <algorithm>
+#include <bit>
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
@@ -14,6 +15,14 @@ namespace {
 bool IsRefusal(const absl::Status& status) {
   return absl::IsInvalidArgument(status) || absl::IsNotFound(status) ||
          absl::IsFailedPrecondition(status) || absl::IsOutOfRange(status);
+}
+
+// A worker remembers calls by their bytes, so timeouts that are nearly the same are made equal.
+uint64_t DeadlineFor(const Patience& patience) {
+  if (!patience.timeout) return 0;
+  const uint64_t exact = ToMicroseconds(*patience.timeout);
+  const uint64_t step = std::max<uint64_t>(std::bit_floor(exact) / 16, 1);
+  return (exact + step - 1) / step * step;
 }
 
 absl::StatusOr<std::vector<Tensor>> MakeOutputs(const Resolved& resolved) {
@@ -88,6 +97,7 @@ std::optional<absl::StatusOr<std::vector<Tensor>>> DirectCalls::Invoke(
   if (placement->queue != 0) {
     RETURN_IF_ERROR(connection_.deferrals().Wait(placement->queue, patience));
   }
+  placement->deadline_microseconds = DeadlineFor(patience);
   absl::Status status;
   if (link.ok()) {
     auto block = TakeBlock(device, placement->block_size, patience);
@@ -101,6 +111,11 @@ std::optional<absl::StatusOr<std::vector<Tensor>>> DirectCalls::Invoke(
     RETURN_IF_ERROR(resolved.Cut(*outputs));
     return outputs;
   }
+  if (placement->queue != 0 && (placement->bystander || absl::IsUnavailable(status))) {
+    *Access::Of(*invocation.sequence)->broken() = true;
+  }
+  // The daemon's Invoke waits for the next worker.
+  if (placement->bystander && resolved.repeatable && !ours) return std::nullopt;
   if (!IsRefusal(status)) return status;
   ForgetResolutions();
   if (ours) return status;
@@ -117,6 +132,7 @@ absl::Status DirectCalls::RunInBlock(const Invocation& invocation, Placement& pl
   block->ring->Submit(outcome, placement.Encode(invocation, block->handle));
   const absl::Status status = block->ring->WaitOrCancel(*outcome, patience);
   if (status.ok()) placement.CopyOut(staged);
+  placement.bystander = !status.ok() && outcome->done && block->ring->Excuses(*outcome);
   if (outcome->done) ReturnBlock(std::move(block));
   return status;
 }

@@ -18,6 +18,11 @@ inline std::chrono::nanoseconds Bounded(std::chrono::nanoseconds timeout) {
   return std::clamp<std::chrono::nanoseconds>(timeout, {}, std::chrono::years(10));
 }
 
+// For a field in which zero would mean no limit.
+inline uint64_t ToMicroseconds(std::chrono::nanoseconds limit) {
+  return std::max<int64_t>(std::chrono::ceil<std::chrono::microseconds>(Bounded(limit)).count(), 1);
+}
+
 // Calls `block` until it returns true. It must return by the time that it is given. `detail` ends
 // the message if patience runs out.
 absl::Status WaitPatiently(const Patience& patience, const char* detail, const auto& block) {

@@ -49,12 +49,7 @@ v1::Submission DescribeOther(const Work& work) {
 std::string& Encode(const Work& work, ipc::Step& step) {
   AddPoints(work.waits, step.waits);
   AddPoints(work.signals, step.signals);
-  if (work.timeout) {
-    // Zero would mean no limit.
-    const auto timeout =
-        std::chrono::ceil<std::chrono::microseconds>(internal::Bounded(*work.timeout));
-    step.header.timeout_microseconds = std::max<int64_t>(timeout.count(), 1);
-  }
+  if (work.timeout) step.header.timeout_microseconds = internal::ToMicroseconds(*work.timeout);
   if (const Call* call = std::get_if<Call>(&work.operation)) {
     return internal::EncodeCall(step, call->module, call->entry_point, Bind(call->inputs),
                                 Bind(call->outputs), call->attachments);

@@ -29,6 +29,8 @@ struct Resolved : Resolution {
   // With no data.
   std::vector<Tensor> states;
   std::vector<Length> lengths;
+  // As in shunter.v1.InvokeResponse.
+  bool repeatable = false;
 };
 
 // The bytes in a tensor that the daemon has resolved.

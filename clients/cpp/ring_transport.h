@@ -24,6 +24,9 @@ class RingTransport final : public Transport {
   void Close(const absl::Status& cause);
   // Whether the daemon has closed it or it has ended.
   bool closed() const { return ended() || !channel_.closure().ok(); }
+  bool Excuses(const Outcome& outcome) const override {
+    return !channel_.closure().ok() && (outcome.id == 0 || outcome.id != channel_.culprit());
+  }
 
  private:
   void Send(std::string_view record) override;

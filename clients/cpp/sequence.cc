@@ -31,9 +31,13 @@ absl::StatusOr<States::Bound> States::Bind(const std::shared_ptr<Connection>& co
                                            const Patience& patience) {
   const std::lock_guard lock(mutex_);
   RETURN_IF_ERROR(CheckNotEnded());
+  if (*broken_) {
+    return absl::FailedPreconditionError(
+        "the sequence has lost its state, since a worker died during one of its calls; start "
+        "another");
+  }
   if (device_.empty() && has_queue_) {
-    ASSIGN_OR_RETURN(const uint64_t handle,
-                     connection->CreateQueue(device, 0, DebugMode::kNone, patience));
+    ASSIGN_OR_RETURN(const uint64_t handle, connection->CreateQueue(device, {}, patience));
     queue_ = std::make_shared<Resource>(connection, handle, device);
   }
   if (device_.empty()) device_ = device;

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -43,6 +44,9 @@ class States {
 
   void End();
 
+  // To be set if a call's worker dies, since nobody can then tell whether the call took effect.
+  const std::shared_ptr<std::atomic<bool>>& broken() const { return broken_; }
+
  private:
   struct Kept {
     DataType type = DataType::kUnspecified;
@@ -56,6 +60,7 @@ class States {
                           const Patience& patience);
 
   const bool has_queue_;
+  const std::shared_ptr<std::atomic<bool>> broken_ = std::make_shared<std::atomic<bool>>();
   // Held while buffers are made, but not during a call.
   std::mutex mutex_;
   bool ended_ = false;

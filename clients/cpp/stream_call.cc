@@ -110,11 +110,14 @@ absl::StatusOr<Submission> DirectCalls::InvokeOn(const std::shared_ptr<Connectio
   }));
   ASSIGN_OR_RETURN(const std::function<void()> let_go, stream->Hold());
   // The caller may drop everything but the outputs. Closing then would leave those unwritten.
-  ring->Then(*outcome, [this, let_go, outcome, kept = connection]() mutable {
-    if (!outcome->status.ok()) ForgetResolutions();
-    let_go();
-    cuda::DropElsewhere(std::move(kept));
-  });
+  const auto broken = placement.queue != 0 ? Access::Of(*invocation.sequence)->broken() : nullptr;
+  ring->Then(*outcome,
+             [this, let_go, outcome, broken, used = ring.get(), kept = connection]() mutable {
+               if (!outcome->status.ok()) ForgetResolutions();
+               if (!outcome->status.ok() && broken && used->ended()) *broken = true;
+               let_go();
+               cuda::DropElsewhere(std::move(kept));
+             });
   for (const auto& [to, offset] : placement.copies_out) {
     RETURN_IF_ERROR(stream->Copy(to.data(), staged + offset, to.size()));
   }

@@ -54,6 +54,8 @@ std::optional<absl::Status> DirectCalls::Transfer(const Resource& buffer, uint64
     abandoned = !status.ok();
     status.Update(helper.get());
   }
+  // The daemon's transfers wait for the next worker.
+  if (!status.ok() && blocks.front()->ring->ended()) return std::nullopt;
   for (std::unique_ptr<Block>& block : blocks) {
     if (status.ok()) ReturnBlock(std::move(block));
   }

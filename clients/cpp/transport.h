@@ -65,6 +65,9 @@ class Transport {
   // Whether a submission would have to wait for room.
   bool Full();
   bool ended() const { return ended_.load(); }
+  // For a submission that has failed: whether the daemon has closed the transport, and blames
+  // something else.
+  virtual bool Excuses(const Outcome& /*outcome*/) const { return false; }
 
   // Fails every submission, now and later.
   void End(const absl::Status& cause);

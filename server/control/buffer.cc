@@ -11,6 +11,7 @@
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
+#include "server/control/limits.h"
 
 namespace shunter::control {
 
@@ -58,6 +59,18 @@ const char* NounOf(local::v1::ImportFile::Kind kind) {
   return kind == local::v1::ImportFile::FILE ? "file" : "callback";
 }
 
+// The request that gives another worker the memory which `made` has given this one.
+internal::CreateBuffer RestorationOf(internal::CreateBuffer made, const local::v1::Memory& memory) {
+  if (made.imported() != local::v1::Memory::KIND_UNSPECIFIED || made.size() == 0) return made;
+  made.set_restored(true);
+  made.set_imported(memory.kind());
+  if (memory.kind() == local::v1::Memory::VULKAN) {
+    made.set_size(memory.size());
+    *made.mutable_vulkan() = memory.vulkan();
+  }
+  return made;
+}
+
 }  // namespace
 
 void Buffer::Create(const Link& link, uint64_t handle, Source source, const Created& created) {
@@ -86,11 +99,18 @@ void Buffer::Create(const Link& link, uint64_t handle, Source source, const Crea
   // A copy of a callback's socket here would hide the worker's death from the client.
   if (is_memory) buffer->fd_ = std::move(source.fd);
   const bool counts = source.state || ((handle & kOwnHandle) == 0 && !source.pooled);
+  // A client drops its staging with its ring.
+  const bool may_survive = is_memory && (handle & kOwnHandle) == 0 && !source.pooled &&
+                           !source.staging && link.device != nullptr;
   const absl::Status sent = link.worker->Call(
       request,
-      [buffer, created, counts](const absl::Status& status) {
+      [buffer, created, counts, may_survive, create](const absl::Status& status) {
         if (!status.ok()) return created(WithContext(status, buffer->device()));
         if (counts) buffer->link_.worker->buffer_bytes += buffer->counted_ = buffer->size_;
+        if (may_survive && (buffer->fd_.valid() || buffer->size_ == 0)) {
+          buffer->restoration_ = RestorationOf(create, buffer->memory_);
+          buffer->link_.device->survivors().Add(buffer);
+        }
         created(buffer);
       },
       {&imported, imported >= 0 ? 1U : 0U},
@@ -102,7 +122,7 @@ void Buffer::Create(const Link& link, uint64_t handle, Source source, const Crea
 }
 
 Buffer::Buffer(Link link, uint64_t handle, uint64_t size)
-    : link_(std::move(link)), handle_(handle), size_(size) {}
+    : device_(link.worker->device()), handle_(handle), size_(size), link_(std::move(link)) {}
 
 Buffer::~Buffer() {
   link_.worker->buffer_bytes -= counted_;
@@ -115,6 +135,16 @@ Buffer::~Buffer() {
   }
 }
 
+Link Buffer::link() const {
+  const std::lock_guard lock(mutex_);
+  return link_;
+}
+
+std::shared_ptr<Worker> Buffer::worker() const {
+  const std::lock_guard lock(mutex_);
+  return link_.worker;
+}
+
 absl::Status Buffer::CheckIsMemory() const {
   if (file_ == local::v1::ImportFile::KIND_UNSPECIFIED) return absl::OkStatus();
   return absl::InvalidArgumentError(
@@ -122,17 +152,22 @@ absl::Status Buffer::CheckIsMemory() const {
 }
 
 absl::Status Buffer::CheckAlive() const {
-  const absl::Status health = link_.worker->health();
-  if (health.ok()) return health;
-  return WithContext(health, absl::StrCat(NounOf(file_), " ", handle_, " was lost"));
+  std::unique_lock lock(mutex_);
+  absl::Status loss = lost_;
+  lock.unlock();
+  if (!restoration_) loss = worker()->health();
+  if (loss.ok()) return loss;
+  return WithContext(
+      loss, absl::StrCat(pooled_ ? "pooled " : "", NounOf(file_), " ", handle_, " was lost"));
 }
 
 absl::Status Buffer::CheckOn(const Worker& worker) const {
-  if (&worker == link_.worker.get()) return absl::OkStatus();
+  if (&worker == this->worker().get()) return absl::OkStatus();
   RETURN_IF_ERROR(CheckAlive());
-  return absl::InvalidArgumentError(absl::StrCat(NounOf(file_), " ", handle_, " is on ",
-                                                 link_.worker->device(), ", but the queue is on ",
-                                                 worker.device()));
+  if (worker.device() == device_)
+    return absl::UnavailableError(device_ + "'s worker has been replaced");
+  return absl::InvalidArgumentError(absl::StrCat(NounOf(file_), " ", handle_, " is on ", device_,
+                                                 ", but the queue is on ", worker.device()));
 }
 
 absl::Status Buffer::CheckRange(uint64_t offset, uint64_t size) const {
@@ -142,31 +177,41 @@ absl::Status Buffer::CheckRange(uint64_t offset, uint64_t size) const {
                                             offset, ", but buffer ", handle_, " holds ", size_));
 }
 
-void Buffer::Write(uint64_t offset, std::string_view bytes, Done done) {
-  link_.staging->Acquire(bytes.size(), [self = shared_from_this(), offset, bytes,
-                                        done = std::move(done)](const auto& block) {
-    if (!block.ok()) return done(block.status());
-    bytes.copy(reinterpret_cast<char*>((*block)->data()), bytes.size());
-    self->Copy(*block, false, offset, bytes.size(), done);
-  });
+void Buffer::Write(uint64_t offset, std::string_view bytes, const Done& done) {
+  const auto write = [self = shared_from_this(), offset, bytes](const Link& link,
+                                                                const Done& then) {
+    link.staging->Acquire(bytes.size(), [=](const absl::StatusOr<Staging::Lease>& block) {
+      if (!block.ok()) return then(block.status());
+      bytes.copy(reinterpret_cast<char*>((*block)->data()), bytes.size());
+      self->Copy(*link.worker, *block, false, offset, bytes.size(),
+                 [=](const absl::Status& status) {
+                   if (status.ok()) self->NoteOverwritten(offset, bytes.size());
+                   then(status);
+                 });
+    });
+  };
+  Persist(write, done, kMaxRetries);
 }
 
-void Buffer::Read(uint64_t offset, uint64_t size, std::string& bytes, Done done) {
-  link_.staging->Acquire(
-      size, [self = shared_from_this(), offset, size, &bytes,
-             done = std::move(done)](const absl::StatusOr<Staging::Lease>& block) {
-        if (!block.ok()) return done(block.status());
-        self->Copy(*block, true, offset, size, [=, &bytes](const absl::Status& status) {
-          if (status.ok()) bytes.assign(reinterpret_cast<const char*>((*block)->data()), size);
-          done(status);
-        });
+void Buffer::Read(uint64_t offset, uint64_t size, std::string& bytes, const Done& done) {
+  const auto read = [self = shared_from_this(), offset, size, &bytes](const Link& link,
+                                                                      const Done& then) {
+    if (const absl::Status trusted = self->CheckTrusted(); !trusted.ok()) return then(trusted);
+    link.staging->Acquire(size, [=, &bytes](const absl::StatusOr<Staging::Lease>& block) {
+      if (!block.ok()) return then(block.status());
+      self->Copy(*link.worker, *block, true, offset, size, [=, &bytes](const absl::Status& status) {
+        if (status.ok()) bytes.assign(reinterpret_cast<const char*>((*block)->data()), size);
+        then(status);
       });
+    });
+  };
+  Persist(read, done, kMaxRetries);
 }
 
-void Buffer::Copy(const Staging::Lease& block, bool to_block, uint64_t offset, uint64_t size,
-                  const Done& done) {
+void Buffer::Copy(Worker& worker, const Staging::Lease& block, bool to_block, uint64_t offset,
+                  uint64_t size, const Done& done) const {
   internal::Request request;
-  request.set_id(link_.worker->NewId());
+  request.set_id(worker.NewId());
   v1::Copy& copy = *request.mutable_submit()->mutable_submission()->mutable_copy();
   copy.set_source(to_block ? handle_ : block->handle);
   copy.set_source_offset(to_block ? offset : 0);
@@ -174,7 +219,7 @@ void Buffer::Copy(const Staging::Lease& block, bool to_block, uint64_t offset, u
   copy.set_destination_offset(to_block ? 0 : offset);
   copy.set_size(size);
   const absl::Status sent =
-      link_.worker->Call(request, [block, done](const absl::Status& status) { done(status); });
+      worker.Call(request, [block, done](const absl::Status& status) { done(status); });
   if (!sent.ok()) done(sent);
 }
 

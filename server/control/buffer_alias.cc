@@ -6,7 +6,7 @@
 namespace shunter::control {
 
 void Buffer::ReachFrom(const std::shared_ptr<Worker>& worker, const Reached& reached) {
-  if (worker == link_.worker) return reached(handle_);
+  if (worker == this->worker()) return reached(handle_);
   if (!fd_.valid()) return reached(absl::FailedPreconditionError("the memory has no fd"));
   if (memory_.kind() == local::v1::Memory::VULKAN) {
     return reached(absl::FailedPreconditionError("a Vulkan card's memory is its own worker's"));

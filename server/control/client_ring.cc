@@ -94,7 +94,8 @@ void ClientRing::Close(const absl::Status& cause) {
   --ring_.worker->rings;
   session_->RemoveRing(ring_);
   if (absl::IsInvalidArgument(cause)) log::Debug("closed a client's ring: " + cause.ToString());
-  channel_.Close(cause);
+  const Flight culprit = ring_.worker->culprit();
+  channel_.Close(cause, culprit.client == ring_.client ? culprit.step : 0);
 }
 
 }  // namespace shunter::control

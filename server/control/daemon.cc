@@ -41,9 +41,11 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& optio
   for (const auto& path : options.readable_paths) start.add_readable_paths(path);
   for (const TenantSettings& tenant : options.tenants) DescribeTenant(tenant, *start.add_tenants());
   auto daemon = std::make_unique<Daemon>(std::move(store), options);
-  RETURN_IF_ERROR(daemon->supervisor_.Start(options.targets, start));
   daemon->catalog_.SetTenants(options.tenants);
   RETURN_IF_ERROR(daemon->catalog_.Recover());
+  const auto list_modules = [&catalog = daemon->catalog_] { return catalog.Modules(); };
+  RETURN_IF_ERROR(
+      daemon->supervisor_.Start(options.targets, start, {options.watchdog, list_modules}));
   return daemon;
 }
 

@@ -64,6 +64,17 @@ std::optional<absl::Status> Invocation::Start() {
     ASSIGN_OR_RETURN(ticket_, services_.admission.Enter());
   }
   RETURN_IF_ERROR(Plan());
+  if (!call_.sequence || call_.sequence->start || !call_.device.empty()) {
+    RETURN_IF_ERROR(ChooseDevice());
+    RETURN_IF_ERROR(device_->CheckAdmits(*module_));
+    absl::StatusOr<Link> link = device_->link();
+    if (!link.ok() && call_.sequence) return link.status();
+    if (!link.ok()) {
+      AwaitWorker();
+      return std::nullopt;
+    }
+    link_ = *std::move(link);
+  }
   ASSIGN_OR_RETURN(const bool now, TakeState());
   if (!now) return std::nullopt;
   if (module_->quick) {
@@ -132,6 +143,8 @@ absl::Status Invocation::Resolve() {
                                                       Quote(found->name),
                                                       " is not known before a call"));
   }
+  response_.set_device(device_->name());
+  response_.set_repeatable(IsRepeatable());
   return ReadOutputs(nullptr);
 }
 
@@ -171,17 +184,13 @@ uint32_t Invocation::FindOutput(std::string_view name) const {
 }
 
 absl::Status Invocation::ChooseDevice() {
-  ASSIGN_OR_RETURN(const Device* device, call_.device.empty()
-                                             ? PlaceCall(services_.supervisor, *module_, claim_)
-                                             : services_.supervisor.Find(call_.device));
-  ASSIGN_OR_RETURN(link_, device->link());
+  ASSIGN_OR_RETURN(device_, call_.device.empty() ? PlaceCall(services_.supervisor, *module_, claim_)
+                                                 : services_.supervisor.Find(call_.device));
   return absl::OkStatus();
 }
 
 absl::Status Invocation::Plan() {
   RETURN_IF_ERROR(Match());
-  const bool follows = call_.sequence && !call_.sequence->start && call_.device.empty();
-  if (!follows) RETURN_IF_ERROR(ChooseDevice());
   uint64_t end = 0;
   const auto place = [&](uint64_t size) {
     offsets_.push_back((end + hal::kAlignment - 1) / hal::kAlignment * hal::kAlignment);
@@ -316,7 +325,7 @@ absl::Status Invocation::ReadOutputs(const Staging::Block* block) {
     }
     if (PlaceOf(index) == nullptr) tensor.set_data(data(index), size);
   }
-  response_.set_device(link_.worker->device());
+  if (block != nullptr) response_.set_device(link_.worker->device());
   return absl::OkStatus();
 }
 
@@ -348,6 +357,7 @@ absl::Status Invocation::ReadReturned() {
 }
 
 void Invocation::Finish(const absl::Status& status) {
+  if (!status.ok() && DeservesRetry()) return Retry();
   const Duration taken = Clock::now() - started_;
   // Before the client hears, so that its next call finds the device free.
   claim_.reset();

@@ -15,7 +15,8 @@
 namespace shunter::control {
 
 // One Invoke: its tensors go through a block of staging memory as a submission with a queue of its
-// own. One that is part of a sequence first waits for its turn. Thread-safe.
+// own. One that is part of a sequence first waits for its turn. One that is not waits for a device
+// that has no worker, and may be made again if its worker dies. Thread-safe.
 class Invocation : public std::enable_shared_from_this<Invocation> {
  public:
   // Both messages stay valid until the outcome is known.
@@ -46,10 +47,17 @@ class Invocation : public std::enable_shared_from_this<Invocation> {
   // Checks the call against its entry point.
   absl::Status Match();
   absl::Status ChooseDevice();
-  // Does both, and lays the tensors out.
+  // Matches it, and lays the tensors out.
   absl::Status Plan();
   // Whether it can begin now. If not, it does when its turn comes.
   absl::StatusOr<bool> TakeState();
+  // In invocation_retry.cc. Whether running it twice is the same as running it once.
+  bool IsRepeatable() const;
+  // Whether its failure came of a death that was not its doing.
+  bool DeservesRetry();
+  // Begins it once the chosen device has a worker.
+  void AwaitWorker();
+  void Retry();
   void Begin();
   void Stage();
   const v1::Parameter& DeclarationOf(uint32_t output) const;
@@ -79,7 +87,9 @@ class Invocation : public std::enable_shared_from_this<Invocation> {
 
   std::shared_ptr<StoredModule> module_;
   const module::EntryPoint* entry_point_ = nullptr;
+  const Device* device_ = nullptr;
   Link link_;
+  int retries_ = 0;
   ipc::LoadBoard::Claim claim_;
   module::CallLayout layout_;
   // Places in the signature: the outputs to return, in the call's order, and those to bind, rising.

@@ -84,6 +84,11 @@ std::string Metrics::Render(const Snapshot& snapshot) const {
     prometheus::BuildGauge().Name(name).Help(help).Register(now).Add(labels).Set(
         static_cast<double>(value));
   };
+  const auto counter = [&now](const char* name, const char* help, const prometheus::Labels& labels,
+                              uint64_t value) {
+    prometheus::BuildCounter().Name(name).Help(help).Register(now).Add(labels).Increment(
+        static_cast<double>(value));
+  };
   gauge("shunter_sessions", "Open sessions.", {}, snapshot.sessions);
   gauge("shunter_modules", "Modules in the store.", {}, snapshot.modules);
   gauge("shunter_sequences", "Sequences that have not ended.", {}, snapshot.sequences);
@@ -100,12 +105,13 @@ std::string Metrics::Render(const Snapshot& snapshot) const {
           device.staging_bytes);
     gauge("shunter_pending_requests", "Submissions, loads and allocations that the worker has.",
           labels, device.unanswered);
-    prometheus::BuildCounter()
-        .Name("shunter_worker_restarts_total")
-        .Help("Workers that died and were replaced.")
-        .Register(now)
-        .Add(labels)
-        .Increment(static_cast<double>(device.restarts));
+    gauge("shunter_memory_bytes", "Bytes that count against the device's budget.", labels,
+          device.bytes_in_use);
+    counter("shunter_evictions_total", "Times that the worker has taken a module off the device.",
+            labels, device.evictions);
+    counter("shunter_reloads_total", "Times that it has brought one back.", labels, device.reloads);
+    counter("shunter_worker_restarts_total", "Workers that died and were replaced.", labels,
+            device.restarts);
   }
   const prometheus::TextSerializer serializer;
   return serializer.Serialize(families_->registry.Collect()) + serializer.Serialize(now.Collect());

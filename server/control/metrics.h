@@ -23,6 +23,9 @@ class Metrics {
       uint64_t buffer_bytes = 0;
       uint64_t staging_bytes = 0;
       uint64_t unanswered = 0;
+      uint64_t bytes_in_use = 0;
+      uint64_t evictions = 0;
+      uint64_t reloads = 0;
     };
     std::vector<Device> devices;
     uint64_t sessions = 0;

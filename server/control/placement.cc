@@ -1,5 +1,7 @@
 #include "server/control/placement.h"
 
+#include <algorithm>
+
 #include "absl/strings/str_cat.h"
 #include "base/log/log.h"
 #include "base/status.h"
@@ -7,7 +9,8 @@
 namespace shunter::control {
 namespace {
 
-// The devices of one kind that have a worker. All three lists are in the same order.
+// The devices of one kind that have a worker and admit a module. All three lists are in the same
+// order.
 struct Snapshot {
   Devices devices;
   absl::InlinedVector<std::shared_ptr<Worker>, 8> workers;
@@ -32,7 +35,7 @@ Snapshot TakeSnapshot(const Supervisor& supervisor, const Device& first,
   for (const auto& device : supervisor.devices()) {
     if (!device->SameKindAs(first) || !device->CanRun(module.file())) continue;
     absl::StatusOr<Link> link = device->link();
-    if (!link.ok()) continue;
+    if (!link.ok() || !device->CheckAdmits(module).ok()) continue;
     snapshot.devices.push_back(device.get());
     snapshot.workers.push_back(std::move(link->worker));
   }
@@ -73,6 +76,10 @@ absl::StatusOr<Devices> FindReplicas(const Supervisor& supervisor, StoredModule&
   if (module.confined()) {
     for (const auto& device : supervisor.devices()) {
       if (module.instances().contains(device->name())) found.push_back(device.get());
+    }
+    const auto refuses = [&](const Device* device) { return !device->CheckAdmits(module).ok(); };
+    if (!std::ranges::all_of(found, refuses)) {
+      found.erase(std::remove_if(found.begin(), found.end(), refuses), found.end());
     }
     return found;
   }

@@ -51,7 +51,7 @@ class Relays::Staged : public std::enable_shared_from_this<Staged> {
 
   void Start() {
     for (int count = blocks_; count > 0; --count) {
-      relays_.TakeBlock(copy_->from->link(), [self = shared_from_this()](const auto& block) {
+      relays_.TakeBlock(copy_->from_link, [self = shared_from_this()](const auto& block) {
         if (!block.ok()) return self->Retire(block.status());
         self->Share(*block);
       });
@@ -60,7 +60,7 @@ class Relays::Staged : public std::enable_shared_from_this<Staged> {
 
  private:
   void Share(const std::shared_ptr<Buffer>& block) {
-    block->ReachFrom(copy_->to->worker(), [self = shared_from_this(), block](const auto& alias) {
+    block->ReachFrom(copy_->to_link.worker, [self = shared_from_this(), block](const auto& alias) {
       if (!alias.ok()) return self->Retire(WithContext(alias.status(), self->copy_->to->device()));
       self->MoveNextPiece(block, *alias);
     });
@@ -84,10 +84,10 @@ class Relays::Staged : public std::enable_shared_from_this<Staged> {
     const Done filled = [self, emptied, alias, offset, size](const absl::Status& status) {
       if (!status.ok()) return self->Retire(status);
       const Copy& copy = *self->copy_;
-      CopyOn(*copy.to->worker(), {alias}, {copy.to->handle(), copy.to_offset + offset}, size, copy,
-             emptied);
+      CopyOn(*copy.to_link.worker, {alias}, {copy.to->handle(), copy.to_offset + offset}, size,
+             copy, emptied);
     };
-    CopyOn(*copy_->from->worker(), {copy_->from->handle(), copy_->from_offset + offset},
+    CopyOn(*copy_->from_link.worker, {copy_->from->handle(), copy_->from_offset + offset},
            {block->handle()}, size, *copy_, filled);
   }
 
@@ -114,7 +114,7 @@ Worker::Inspect Relays::Serve(std::shared_ptr<const Copy> copy, std::shared_ptr<
   return
       [this, copy = std::move(copy), worker = std::move(worker)](internal::Reply& reply, UniqueFd) {
         if (!reply.has_report()) return;
-        Run(copy, [worker, id = reply.id()](const absl::Status& status) {
+        Run(*copy, [worker, id = reply.id()](const absl::Status& status) {
           internal::Request request;
           request.mutable_relayed()->set_id(id);
           if (!status.ok()) ipc::ToMessage(status, *request.mutable_relayed()->mutable_outcome());
@@ -123,13 +123,31 @@ Worker::Inspect Relays::Serve(std::shared_ptr<const Copy> copy, std::shared_ptr<
       };
 }
 
-void Relays::Run(const std::shared_ptr<const Copy>& copy, const Done& done) {
-  absl::Status alive = copy->from->CheckAlive();
-  alive.Update(copy->to->CheckAlive());
-  if (!alive.ok() || copy->size == 0) return done(alive);
+void Relays::Run(Copy given, const Done& ended) {
+  given.from_link = given.from->link();
+  given.to_link = given.to->link();
+  const auto copy = std::make_shared<const Copy>(std::move(given));
+  const auto check_workers = [copy] {
+    absl::Status health = copy->from_link.worker->health();
+    health.Update(copy->to_link.worker->health());
+    return health;
+  };
+  absl::Status usable = copy->from->CheckAlive();
+  usable.Update(copy->to->CheckAlive());
+  usable.Update(check_workers());
+  usable.Update(copy->from->CheckTrusted());
+  if (!usable.ok() || copy->size == 0) return ended(usable);
+  const Done done = [copy, check_workers, ended](const absl::Status& status) {
+    if (status.ok()) {
+      copy->to->NoteOverwritten(copy->to_offset, copy->size);
+    } else if (const absl::Status death = check_workers(); !death.ok()) {
+      copy->to->Suspect(death);
+    }
+    ended(status);
+  };
   // The destination pulls if it can, which leaves the bytes in the cache that will want them.
   const bool pulls = InHostMemory(*copy->from) || !InHostMemory(*copy->to);
-  const std::shared_ptr<Worker>& worker = (pulls ? copy->to : copy->from)->worker();
+  const std::shared_ptr<Worker>& worker = (pulls ? copy->to_link : copy->from_link).worker;
   Buffer& other = pulls ? *copy->from : *copy->to;
   other.ReachFrom(worker, [=, this](const absl::StatusOr<uint64_t>& alias) {
     if (!alias.ok()) return Stage(copy, done);

@@ -24,6 +24,9 @@ class Relays {
     uint64_t size = 0;
     int32_t priority = 0;
     uint32_t tenant = 0;
+    // The buffers' workers when its turn came. It does not go on with their successors.
+    Link from_link;
+    Link to_link;
   };
 
   // For the relayed Submit that goes to `worker`: makes the copy when the worker says that its turn
@@ -33,7 +36,7 @@ class Relays {
  private:
   class Staged;
 
-  void Run(const std::shared_ptr<const Copy>& copy, const Done& done);
+  void Run(Copy given, const Done& ended);
   void Stage(const std::shared_ptr<const Copy>& copy, const Done& done);
   // Starts the staged copies that there is room for, after `ended` have made some.
   void Admit(size_t ended);

@@ -13,8 +13,7 @@ namespace shunter::control {
 void Session::CreateBuffer(std::string_view device, Buffer::Source source,
                            const std::function<void(absl::StatusOr<uint64_t>)>& created) {
   const absl::StatusOr<Device*> found = services_.supervisor.Find(device);
-  const absl::StatusOr<Link> link = found.ok() ? (*found)->link() : found.status();
-  if (!link.ok()) return created(link.status());
+  if (!found.ok()) return created(found.status());
   // Each buffer holds an fd, and connections need the rest.
   rlimit files = {};
   getrlimit(RLIMIT_NOFILE, &files);
@@ -24,12 +23,13 @@ void Session::CreateBuffer(std::string_view device, Buffer::Source source,
   }
   if (!source.fd.valid()) source.tenant = tenant_;
   const uint64_t handle = services_.handles.Issue(HandleKind::kBuffer);
-  Buffer::Create(*link, handle, std::move(source),
-                 [self = shared_from_this(), handle, created](auto buffer) {
-                   if (buffer.ok()) return created(self->Add(handle, *std::move(buffer)));
-                   self->services_.handles.Retire(handle);
-                   created(buffer.status());
-                 });
+  const Buffer::Created keep = [self = shared_from_this(), handle, created](auto buffer) {
+    if (buffer.ok()) return created(self->Add(handle, *std::move(buffer)));
+    self->services_.handles.Retire(handle);
+    created(buffer.status());
+  };
+  Buffer::CreateOn(**found, handle, std::make_shared<Buffer::Source>(std::move(source)), keep,
+                   kMaxRetries);
 }
 
 absl::StatusOr<uint64_t> Session::CreateTimeline() {

@@ -16,6 +16,7 @@
 #include "absl/status/statusor.h"
 #include "server/control/admission.h"
 #include "server/control/buffer.h"
+#include "server/control/call.h"
 #include "server/control/catalog.h"
 #include "server/control/handles.h"
 #include "server/control/metrics.h"
@@ -130,6 +131,8 @@ class Session : public std::enable_shared_from_this<Session> {
     Done done;
     // For a copy with a buffer on another device.
     std::shared_ptr<Relays::Copy> relayed;
+    // The parts of suspect buffers that it writes.
+    std::vector<Place> overwritten;
   };
 
   absl::StatusOr<uint64_t> Add(uint64_t handle, const Object& object);
@@ -138,14 +141,17 @@ class Session : public std::enable_shared_from_this<Session> {
   template <typename T>
   absl::StatusOr<std::shared_ptr<T>> FindLocked(uint64_t handle, HandleKind kind) const;
 
-  // In submit.cc. The four that check do so under the lock.
+  // In submit.cc. Those that check do so under the lock.
   absl::Status CheckSignals(v1::Submission& submission, Pending& pending);
   absl::Status CheckWaits(v1::Submission& submission, Pending& pending);
   absl::Status CheckWork(internal::Submit& submit, Pending& pending);
+  absl::Status CheckCall(internal::Submit& submit, Pending& pending);
   absl::Status CheckRelayed(internal::Submit& submit, Pending& pending);
   // `ring` is the one that it came by, if any, and `no_room` that worker's refusal.
   absl::Status Forward(uint64_t number, v1::Submission submission, Pending& pending,
                        const Ring* ring = nullptr, const absl::Status& no_room = {});
+  // Fails if the module is quarantined there.
+  absl::Status CheckAdmitted(const StoredModule& module, const Worker& worker) const;
   void Teach(const Ring& ring, v1::Submission& question, internal::Answer& answer);
   void Finish(uint64_t number, const absl::Status& status, bool by_worker);
 

@@ -7,6 +7,7 @@
 #include "server/control/limits.h"
 #include "server/control/session.h"
 #include "server/control/stalls.h"
+#include "server/control/suspect_use.h"
 
 namespace shunter::control {
 namespace {
@@ -67,7 +68,8 @@ void Session::Teach(const Ring& ring, v1::Submission& question, internal::Answer
   }
   ipc::TranslateBuffers(question, [&](uint64_t handle) {
     const auto buffer = FindLocked<Buffer>(handle, HandleKind::kBuffer);
-    if (buffer.ok() && (*buffer)->CheckOn(*ring.worker).ok() &&
+    // Every use of a suspect one must come here.
+    if (buffer.ok() && (*buffer)->CheckOn(*ring.worker).ok() && !(*buffer)->suspect() &&
         answer.buffers_size() < kMaxTaught) {
       name(*answer.add_buffers(), handle, (*buffer)->handle());
     }
@@ -85,7 +87,13 @@ void Session::Teach(const Ring& ring, v1::Submission& question, internal::Answer
   if (!question.has_call() || !services_.admission.CheckOpen().ok()) return;
   answer.set_generation(services_.catalog.generation());
   const auto module = services_.catalog.Find(question.call().module());
-  if (module.ok()) answer.set_module((*module)->key());
+  if (module.ok() && CheckAdmitted(**module, *ring.worker).ok())
+    answer.set_module((*module)->key());
+}
+
+absl::Status Session::CheckAdmitted(const StoredModule& module, const Worker& worker) const {
+  ASSIGN_OR_RETURN(const Device* device, services_.supervisor.Find(worker.device()));
+  return device->CheckAdmits(module);
 }
 
 absl::Status Session::Forward(uint64_t number, v1::Submission submission, Pending& pending,
@@ -195,15 +203,25 @@ absl::Status Session::CheckWork(internal::Submit& submit, Pending& pending) {
   }
   if (submission.has_copy()) RETURN_IF_ERROR(CheckRelayed(submit, pending));
   absl::Status status;
+  std::vector<std::shared_ptr<Buffer>> suspects;
   ipc::TranslateBuffers(submission, [&](uint64_t handle) {
     const auto buffer = FindLocked<Buffer>(handle, HandleKind::kBuffer);
     status.Update(buffer.ok() ? (*buffer)->CheckOn(*pending.worker) : buffer.status());
+    if (buffer.ok() && (*buffer)->suspect()) suspects.push_back(*buffer);
     return buffer.ok() ? (*buffer)->handle() : 0;
   });
   RETURN_IF_ERROR(status);
-  if (!submission.has_call()) return absl::OkStatus();
+  if (submission.has_call()) RETURN_IF_ERROR(CheckCall(submit, pending));
+  if (suspects.empty()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(
+      pending.overwritten,
+      CheckUseOfSuspects(submission, suspects, pending.module ? &pending.module->file() : nullptr));
+  return absl::OkStatus();
+}
+
+absl::Status Session::CheckCall(internal::Submit& submit, Pending& pending) {
   RETURN_IF_ERROR(services_.admission.CheckOpen());
-  const v1::Call& call = submission.call();
+  const v1::Call& call = submit.submission().call();
   if (call.has_priority()) {
     ASSIGN_OR_RETURN(const int32_t priority,
                      services_.admission.GrantPriority(tenant_, call.priority()));
@@ -212,6 +230,7 @@ absl::Status Session::CheckWork(internal::Submit& submit, Pending& pending) {
   if (call.has_deadline_microseconds())
     submit.set_deadline_microseconds(call.deadline_microseconds());
   ASSIGN_OR_RETURN(pending.module, services_.catalog.Find(call.module()));
+  RETURN_IF_ERROR(CheckAdmitted(*pending.module, *pending.worker));
   submit.set_module(pending.module->key());
   return pending.module->PlaceOn(pending.worker);
 }
@@ -246,6 +265,9 @@ void Session::Finish(uint64_t number, const absl::Status& status, bool by_worker
   std::unique_lock lock(mutex_);
   const Pending pending = std::move(pending_.extract(number).mapped());
   lock.unlock();
+  for (const Place& place : pending.overwritten) {
+    if (status.ok()) place.buffer->NoteOverwritten(place.offset, place.size);
+  }
   for (const auto& [timeline, value] : pending.waits) {
     if (status.ok()) timeline->Reach(value, pending.worker.get());
   }

@@ -48,8 +48,14 @@ absl::Status ParseEntry(const std::string& entry, internal::Start& start) {
 
 }  // namespace
 
-absl::Status Supervisor::Start(std::span<const std::string> entries,
-                               const internal::Start& common) {
+absl::Status Supervisor::CheckEntry(const std::string& entry) {
+  internal::Start unused;
+  return ParseEntry(entry, unused);
+}
+
+absl::Status Supervisor::Start(std::span<const std::string> entries, const internal::Start& common,
+                               Device::Recovery recovery) {
+  recovery_ = std::move(recovery);
   ASSIGN_OR_RETURN(board_memory_, ipc::LoadBoard::CreateMemory());
   ASSIGN_OR_RETURN(board_, ipc::LoadBoard::Open(board_memory_.get(), Mapping::Access::kReadWrite));
   for (const std::string& entry : entries) {
@@ -85,7 +91,9 @@ absl::StatusOr<std::unique_ptr<WorkerProcess>> Supervisor::Spawn(internal::Start
   }
   start.set_slot(slots_++);
   start.set_name(absl::StrCat(start.target(), ":", named_[start.target()]++));
-  return WorkerProcess::Spawn(start, board_memory_.get());
+  ASSIGN_OR_RETURN(auto process, WorkerProcess::Spawn(start, board_memory_.get()));
+  RETURN_IF_ERROR(process->Open());
+  return process;
 }
 
 absl::Status Supervisor::StartEntry(internal::Start start) {
@@ -109,7 +117,7 @@ absl::Status Supervisor::StartEntry(internal::Start start) {
     }
     const Device::Board board = {board_memory_.get(), board_->published(own.slot())};
     devices_.push_back(std::make_unique<Device>(own, std::move(processes[index]), hello, board,
-                                                [this] { ReportReadiness(); }));
+                                                recovery_, [this] { ReportReadiness(); }));
   }
   return absl::OkStatus();
 }

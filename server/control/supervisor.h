@@ -23,7 +23,11 @@ class Supervisor {
  public:
   // Starts a worker for each device of each of the entries of --devices; `common` holds their other
   // settings. A kind of device may be missing, so long as there is some device.
-  absl::Status Start(std::span<const std::string> entries, const internal::Start& common);
+  absl::Status Start(std::span<const std::string> entries, const internal::Start& common,
+                     Device::Recovery recovery = {});
+
+  // Only its form.
+  static absl::Status CheckEntry(const std::string& entry);
 
   ~Supervisor() { Stop(); }
 
@@ -62,6 +66,7 @@ class Supervisor {
   std::string ListNames() const;
   void ReportReadiness();
 
+  Device::Recovery recovery_;
   UniqueFd board_memory_;
   std::unique_ptr<ipc::LoadBoard> board_;
   uint32_t slots_ = 0;

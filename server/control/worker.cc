@@ -53,8 +53,13 @@ absl::Status Worker::Call(const internal::Request& request, Done done, std::span
   RETURN_IF_ERROR(closed_);
   if (!fds.empty()) {
     // The worker takes them as they come, and never waits for the front.
-    RETURN_IF_ERROR(WithContext(ipc::SendFds(socket_.get(), fds, std::chrono::seconds(1)),
-                                device_ + "'s worker"));
+    const absl::Status sent = ipc::SendFds(socket_.get(), fds, std::chrono::seconds(1));
+    if (absl::IsUnavailable(sent)) {
+      // It has died, and Close will say how.
+      callbacks_[request.id()].first = std::move(done);
+      return absl::OkStatus();
+    }
+    RETURN_IF_ERROR(WithContext(sent, device_ + "'s worker"));
   }
   callbacks_[request.id()] = {std::move(done), std::move(inspect)};
   if (request.has_load_module()) loading_[request.id()] = request.load_module().key();
@@ -73,8 +78,13 @@ void Worker::SendLocked(const std::string& record) {
   if (!channel_.Send(record)) channel_.Wake();
 }
 
-void Worker::Read() {
+void Worker::Read(Done lost) {
   constexpr auto kRetrySending = std::chrono::microseconds(200);
+  {
+    const std::lock_guard lock(delivery_mutex_);
+    lost_ = std::move(lost);
+    if (lost_ && !last_words_.ok()) lost_(last_words_);
+  }
   while (true) {
     {
       const std::lock_guard lock(delivery_mutex_);
@@ -98,11 +108,24 @@ std::string Worker::WhileRunning() const {
   return running_.empty() ? "" : " while running " + Printable(running_);
 }
 
-void Worker::Close(absl::Status cause) {
+bool Worker::HasLostDevice() {
   const std::lock_guard delivering(delivery_mutex_);
   DeliverReplies();
+  return !last_words_.ok();
+}
+
+Flight Worker::culprit() const {
+  const std::lock_guard lock(mutex_);
+  return culprit_;
+}
+
+void Worker::Close(absl::Status cause, const Flight& culprit) {
+  const std::lock_guard delivering(delivery_mutex_);
+  DeliverReplies();
+  lost_ = nullptr;
   std::unique_lock lock(mutex_);
   closed_ = std::move(cause);
+  culprit_ = culprit;
   std::vector<std::pair<uint64_t, Done>> unanswered;
   // Kept until the lock is released, since what they hold may call this worker as it goes.
   auto callbacks = std::exchange(callbacks_, {});
@@ -161,6 +184,7 @@ void Worker::Deliver(internal::Reply& reply) {
   }
   if (reply.id() == 0) {
     last_words_ = {status.code(), absl::StrCat(status.message(), WhileRunning())};
+    if (lost_ && !last_words_.ok()) lost_(last_words_);
   }
   if (reply.has_fd()) {
     absl::StatusOr<std::vector<UniqueFd>> fds = ipc::ReceiveFds(socket_.get(), 1);

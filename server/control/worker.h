@@ -13,6 +13,7 @@
 #include "base/clock.h"
 #include "base/file.h"
 #include "proto/ipc/channel.h"
+#include "server/control/flights.h"
 #include "shunter/internal/worker.pb.h"
 
 namespace shunter::control {
@@ -50,15 +51,20 @@ class Worker {
 
   void Cancel(uint64_t id);
 
-  // Delivers replies until Close, on the thread that calls it.
-  void Read();
+  // Delivers replies until Close, on the thread that calls it. `lost` is called, from any thread,
+  // if the worker says that it has lost its device and is about to exit.
+  void Read(Done lost = nullptr);
 
   // Once the process has gone: " while running" and the command that a debug mode last announced,
   // or nothing.
   std::string DescribeLastCommand();
+  // Likewise: whether it said so.
+  bool HasLostDevice();
 
   // Fails all later calls with `cause`, and unanswered ones too unless the worker gave its own.
-  void Close(absl::Status cause);
+  void Close(absl::Status cause, const Flight& culprit = {});
+  // The submission that is thought to have killed it. It has no id if there is none.
+  Flight culprit() const;
 
   // Calls `send`, then delivers replies on this thread until `finished` or for `patience`. For a
   // reply that is microseconds away this saves waking the reading thread.
@@ -90,6 +96,7 @@ class Worker {
   // Guards the channel's sending side too.
   mutable std::mutex mutex_;
   absl::Status closed_;
+  Flight culprit_;
   absl::flat_hash_map<uint64_t, std::pair<Done, Inspect>> callbacks_;
   // Modules' keys, by request.
   absl::flat_hash_map<uint64_t, uint64_t> loading_;
@@ -98,6 +105,7 @@ class Worker {
   std::mutex delivery_mutex_;
   std::string record_;
   bool corrupt_ = false;
+  Done lost_;
   absl::Status last_words_;
   std::string running_;
 };

@@ -2,10 +2,12 @@
 
 #include <fcntl.h>
 #include <spawn.h>
+#include <sys/resource.h>
 #include <sys/socket.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <array>
 #include <cerrno>
 #include <csignal>
@@ -53,6 +55,13 @@ absl::StatusOr<pid_t> Execute(std::string name, int socket, int rings) {
   return pid;
 }
 
+// A dump holds clients' data, and the device is out of service until it is written. Linux pipes
+// dumps to a handler at any limit but 1.
+void ForbidCoreDumps(pid_t pid) {
+  const rlimit one_byte = {1, 1};
+  prlimit(pid, RLIMIT_CORE, &one_byte, nullptr);
+}
+
 }  // namespace
 
 absl::StatusOr<std::unique_ptr<WorkerProcess>> WorkerProcess::Spawn(const internal::Start& start,
@@ -64,9 +73,26 @@ absl::StatusOr<std::unique_ptr<WorkerProcess>> WorkerProcess::Spawn(const intern
                    ipc::Channel::Open(rings.get(), ipc::Channel::Side::kCaller));
   RETURN_IF_ERROR(
       ipc::SendPacket(sockets.first.get(), start.SerializeAsString(), std::array{board}));
+  constexpr uint64_t kRecordBytes = sizeof(ipc::FlightRecord);
+  ASSIGN_OR_RETURN(UniqueFd record, CreateSharedMemory("shunter-flights", kRecordBytes));
+  ASSIGN_OR_RETURN(Mapping page,
+                   Mapping::Shared(record.get(), kRecordBytes, Mapping::Access::kRead));
+  auto worker = std::make_shared<Worker>(name, std::move(channel), std::move(sockets.first));
   ASSIGN_OR_RETURN(const pid_t pid, Execute(name, sockets.second.get(), rings.get()));
-  return std::make_unique<WorkerProcess>(
-      pid, std::make_shared<Worker>(name, std::move(channel), std::move(sockets.first)));
+  if (!start.no_sandbox()) ForbidCoreDumps(pid);
+  return std::make_unique<WorkerProcess>(pid, std::move(worker), std::move(record),
+                                         Flights(std::move(page)));
+}
+
+absl::Status WorkerProcess::Open(const internal::KeepFlightRecord& probation) {
+  const UniqueFd record = std::move(record_);
+  // The packet is the child's sign to go on. If the child has died, AwaitHello says how.
+  const absl::Status sent = ipc::SendFds(worker_->socket(), std::array{record.get()});
+  if (!absl::IsUnavailable(sent)) RETURN_IF_ERROR(sent);
+  internal::Request request;
+  *request.mutable_keep_flight_record() = probation;
+  worker_->Send(request);
+  return absl::OkStatus();
 }
 
 WorkerProcess::~WorkerProcess() {
@@ -81,21 +107,23 @@ absl::StatusOr<internal::Hello> WorkerProcess::AwaitHello() {
   if (absl::IsDeadlineExceeded(packet.status())) {
     return absl::UnavailableError("the worker did not open its device within 120 s");
   }
-  if (!packet.ok()) return absl::UnavailableError("while starting, the worker " + AwaitExit());
+  if (!packet.ok()) return absl::UnavailableError("while starting, the worker " + AwaitExit().text);
   internal::Hello hello;
   if (!hello.ParseFromString(packet->bytes))
     return absl::DataLossError("the worker's hello is malformed");
   return hello;
 }
 
-std::string WorkerProcess::AwaitExit() {
+WorkerProcess::Ending WorkerProcess::AwaitExit() {
   siginfo_t ending = {};
   while (waitid(P_PID, pid_, &ending, WEXITED | WNOWAIT) < 0 && errno == EINTR) {
   }
-  if (ending.si_code == CLD_EXITED) return absl::StrCat("exited with status ", ending.si_status);
+  if (ending.si_code == CLD_EXITED) return {absl::StrCat("exited with status ", ending.si_status)};
   const char* description = sigdescr_np(ending.si_status);
-  return absl::StrCat("was killed by signal ", ending.si_status, " (",
-                      description != nullptr ? description : "unknown", ")");
+  constexpr std::array kFromOutside = {SIGKILL, SIGTERM, SIGINT, SIGHUP, SIGQUIT};
+  return {absl::StrCat("was killed by signal ", ending.si_status, " (",
+                       description != nullptr ? description : "unknown", ")"),
+          std::ranges::count(kFromOutside, ending.si_status) > 0};
 }
 
 void WorkerProcess::HangUp() { shutdown(worker_->socket(), SHUT_RDWR); }

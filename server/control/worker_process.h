@@ -8,6 +8,7 @@
 #include "absl/status/statusor.h"
 #include "base/clock.h"
 #include "base/file.h"
+#include "server/control/flights.h"
 #include "server/control/worker.h"
 #include "shunter/internal/worker.pb.h"
 
@@ -16,23 +17,36 @@ namespace shunter::control {
 // A child running shunter-worker, which is found beside this program.
 class WorkerProcess {
  public:
-  // `board` is the LoadBoard's memory.
+  struct Ending {
+    // "was killed by signal 11 (Segmentation fault)".
+    std::string text;
+    // By a signal that no fault raises.
+    bool from_outside = false;
+  };
+
+  // `board` is the LoadBoard's memory. The child loads its driver, and then waits for Open.
   static absl::StatusOr<std::unique_ptr<WorkerProcess>> Spawn(const internal::Start& start,
                                                               int board);
 
-  WorkerProcess(pid_t pid, std::shared_ptr<Worker> worker)
-      : pid_(pid), worker_(std::move(worker)) {}
+  WorkerProcess(pid_t pid, std::shared_ptr<Worker> worker, UniqueFd record, Flights flights)
+      : pid_(pid),
+        worker_(std::move(worker)),
+        record_(std::move(record)),
+        flights_(std::move(flights)) {}
   // Kills it if it is still running.
   ~WorkerProcess();
 
   pid_t pid() const { return pid_; }
   const std::shared_ptr<Worker>& worker() const { return worker_; }
+  const Flights& flights() const { return flights_; }
 
+  // Lets it open its device. It must come once, before any other request.
+  absl::Status Open(const internal::KeepFlightRecord& probation = {});
   // Waits for it to say that its device is open, or why it cannot be.
   absl::StatusOr<internal::Hello> AwaitHello();
 
-  // Blocks until it has ended, and says how: "was killed by signal 11 (Segmentation fault)".
-  std::string AwaitExit();
+  // Blocks until it has ended.
+  Ending AwaitExit();
 
   // These two are thread-safe. The first asks it to exit.
   void HangUp();
@@ -42,6 +56,9 @@ class WorkerProcess {
   // Not reaped until the destructor, so the number stays this process's.
   const pid_t pid_;
   const std::shared_ptr<Worker> worker_;
+  // The FlightRecord's memory, until Open.
+  UniqueFd record_;
+  const Flights flights_;
 };
 
 }  // namespace shunter::control

@@ -155,7 +155,10 @@ class Flow : public std::enable_shared_from_this<Flow> {
  private:
   Request RequestFor(const Step& step) const {
     Request request = {.priority = request_.priority,
-                       .timeout_microseconds = request_.timeout_microseconds};
+                       .timeout_microseconds = request_.timeout_microseconds,
+                       .tenant = request_.tenant,
+                       .deadline = request_.deadline,
+                       .admitted = request_.admitted};
     for (const auto& [theirs, ours] : step.input_map()) {
       request.inputs.emplace_back(tensors_.at(ours)).name = theirs;
     }

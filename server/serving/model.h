@@ -34,6 +34,10 @@ struct Request {
   // The longest that it may wait to start. 0 is the model's default.
   uint64_t timeout_microseconds = 0;
   std::optional<control::Sequence> sequence;
+  // As in control::Call.
+  uint32_t tenant = 0;
+  Time deadline = kNever;
+  bool admitted = false;
 };
 
 using Outputs = std::vector<v1::Tensor>;
@@ -74,6 +78,9 @@ class Model : public std::enable_shared_from_this<Model> {
 
   // Whether one request's values can make it take far longer than the last.
   virtual bool MayLoop() const { return true; }
+
+  // Whether every device that could run it refuses to, for the crashes that it has caused.
+  virtual bool Quarantined() const { return false; }
 
   // Checks everything about the request: names, types, shapes and sizes. Counts it, too.
   Cancel Infer(Request request, Answered answered);

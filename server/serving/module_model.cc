@@ -31,6 +31,16 @@ bool ModuleModel::Binds(const std::string& device) const {
   return found.ok() && (*found)->CanRun(module_->file()) && module_->MeantFor(device);
 }
 
+bool ModuleModel::Quarantined() const {
+  bool refused = false;
+  for (const auto& device : services_.supervisor.devices()) {
+    if (!Binds(device->name())) continue;
+    if (device->CheckAdmits(*module_).ok()) return false;
+    refused = true;
+  }
+  return refused;
+}
+
 Cancel ModuleModel::Run(Request request, Ran ran) {
   const inference::ModelDynamicBatching& batching = config().dynamic_batching();
   if (const uint64_t idle = config().sequence_batching().max_sequence_idle_microseconds();
@@ -48,7 +58,10 @@ Cancel ModuleModel::Run(Request request, Ran ran) {
                     .priority = PriorityOf(batching, request.priority),
                     .timeout_microseconds =
                         TimeoutOf(batching.default_queue_policy(), request.timeout_microseconds),
-                    .sequence = std::move(request.sequence)},
+                    .sequence = std::move(request.sequence),
+                    .tenant = request.tenant,
+                    .deadline = request.deadline,
+                    .admitted = request.admitted},
       *response);
   // The invocation holds this, and calls it only while it is alive.
   auto done = [&execution = invocation->execution(), response,

@@ -22,6 +22,7 @@ class ModuleModel final : public Model {
         loops_(std::ranges::any_of(entry_point.manifest().programs(), module::HasLoop)) {}
 
   bool Binds(const std::string& device) const override;
+  bool Quarantined() const override;
   bool MayLoop() const override { return loops_; }
 
  private:

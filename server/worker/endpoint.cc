@@ -26,7 +26,7 @@ constexpr Duration kNap = microseconds(200);
 // A GPU's worker keeps its core for this long before it offers it to other threads. A CPU's worker
 // always does, since the work itself needs the cores.
 constexpr Duration kKeepCore = microseconds(30);
-// How long a worker that has lost its device waits for its failed work to be answered. It is a
+// How long a worker that has lost its device waits for its work to end. It is a
 // count and not a deadline, since a driver can block for seconds over a fault.
 constexpr int kMostNapsAfterLoss = 5000;
 // Requests handled before the device is looked at again.
@@ -62,22 +62,20 @@ absl::Status Endpoint::Run() {
   while (true) {
     const Time now = Clock::now();
     ASSIGN_OR_RETURN(const bool worked, Turn(now));
-    if (worked) {
-      active = now;
-      continue;
-    }
-    // The work that a loss has failed is answered first, with its cause.
+    // Work that ended before the loss is answered first.
     if (absl::Status health = device_.health(); !health.ok()) {
-      const bool owing = executor_.device_busy() || held_completions_ > 0;
+      const bool owing = worked || executor_.device_busy() || held_completions_ > 0;
       if (!owing || ++naps > kMostNapsAfterLoss) {
-        Reply(0, health);
+        SayLastWords(health);
         return health;
       }
       front_.Flush();
-      front_.Sleep(now, Clock::now() + kNap);
-      continue;
+      if (!worked) front_.Sleep(now, Clock::now() + kNap);
+    } else if (worked) {
+      active = now;
+    } else {
+      Rest(now, active);
     }
-    Rest(now, active);
   }
 }
 
@@ -105,7 +103,7 @@ absl::StatusOr<bool> Endpoint::Turn(Time now) {
   worked = executor_.Step(now) || worked;
   worked = semaphores_.Step(now, front_.has_kept()) || worked;
   if (std::exchange(evictions_, executor_.evictions()) != evictions_) {
-    for (auto& [key, attached] : clients_) attached.client.ForgetModules();
+    for (auto& [key, attached] : clients_) attached.client.ForgetWork();
   }
   SendRepliesWithFds();
   FlushClients(now);
@@ -121,7 +119,12 @@ absl::StatusOr<bool> Endpoint::ReadFront(Time now, bool wholly) {
     if (!received || !request.ParseFromString(record_)) {
       return absl::DataLossError("a request is malformed");
     }
-    Handle(std::move(request), now);
+    if (request.has_keep_flight_record()) {
+      ASSIGN_OR_RETURN(const std::vector<UniqueFd> fds, ipc::ReceiveFds(socket_, 1));
+      RETURN_IF_ERROR(executor_.recorder().Keep(fds[0].get(), request.keep_flight_record(), now));
+    } else {
+      Handle(std::move(request), now);
+    }
   }
   if (count > 0) streaming_ = now - std::exchange(last_request_, now) < kSpinForFront;
   return count > 0;
@@ -142,6 +145,9 @@ void Endpoint::Handle(internal::Request request, Time now) {
     case internal::Request::kRevoke:
       if (const auto found = clients_.find(request.revoke().client()); found != clients_.end()) {
         found->second.client.Revoke(request.revoke().handle());
+      } else if (request.revoke().client() == 0) {
+        // The buffer has become suspect, and each client may know it by another handle.
+        for (auto& [key, attached] : clients_) attached.client.ForgetBuffers();
       }
       break;
     case internal::Request::kForgetReferences:
@@ -179,10 +185,11 @@ absl::Status Endpoint::Attach(uint64_t key, const internal::AttachClient& terms)
     *reply.mutable_report() = std::move(contents);
     front_.Send(reply.SerializeAsString());
   };
-  clients_.try_emplace(key, key,
-                       Client(executor_, terms, std::move(channel), held_completions_,
-                              {report, [this, key] { Touch(key); }}),
-                       std::move(fds[1]));
+  clients_.try_emplace(
+      key, key,
+      Client(executor_, key, terms, std::move(channel), held_completions_,
+             {report, [this, key] { Touch(key); }, std::bind_front(&Endpoint::Withhold, this)}),
+      std::move(fds[1]));
   Touch(key);
   return absl::OkStatus();
 }
@@ -229,7 +236,21 @@ bool Endpoint::Park(Attached& attached, Time alarm) {
   return true;
 }
 
+bool Endpoint::Withhold(const absl::Status& status) {
+  if (status.ok()) return false;
+  const absl::Status health = device_.health();
+  if (health.code() == status.code()) loss_.Update(status);
+  return !health.ok();
+}
+
+void Endpoint::SayLastWords(const absl::Status& health) {
+  internal::Reply reply;
+  ipc::ToMessage(loss_.ok() ? health : loss_, *reply.mutable_status());
+  Send(std::move(reply), {});
+}
+
 void Endpoint::Reply(uint64_t id, const absl::Status& status, Buffer* buffer) {
+  if (Withhold(status)) return;
   internal::Reply reply;
   reply.set_id(id);
   if (!status.ok()) ipc::ToMessage(status, *reply.mutable_status());

@@ -57,6 +57,10 @@ class Endpoint {
   void FlushClients(Time now);
   // Returns false if the client has become busy again.
   bool Park(Attached& attached, Time alarm);
+  // Once the device is lost, no failure is answered. The front fails all that work together when it
+  // has seen the death, so that nobody hears of one before the buffers are marked.
+  bool Withhold(const absl::Status& status);
+  void SayLastWords(const absl::Status& health);
   void Reply(uint64_t id, const absl::Status& status, Buffer* buffer = nullptr);
   void ReplyToInvoke(uint64_t id, internal::Execution execution, UniqueFd outputs);
   void ReplyWithFile(uint64_t id, UniqueFd file);
@@ -88,6 +92,8 @@ class Endpoint {
   uint64_t generation_ = 0;
   uint64_t evictions_ = 0;
   Time now_;
+  // The first withheld failure that is of the loss's kind. It may name a command.
+  absl::Status loss_;
 };
 
 }  // namespace shunter::worker

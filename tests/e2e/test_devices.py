@@ -109,7 +109,7 @@ def test_cuda_copies_straight_unless_its_peer_is_out_of_reach(tmp_path, peer):
 
 
 @pytest.mark.parametrize("victim", [0, 1])
-def test_a_waiting_copy_fails_if_either_worker_dies(tmp_path, victim):
+def test_a_waiting_copy_fails_only_if_its_queues_worker_dies(tmp_path, victim):
     with (
         Daemon(tmp_path, ["--devices", "cpu@0,cpu@0"]) as daemon,
         shunter.connect(daemon.address) as client,
@@ -117,12 +117,17 @@ def test_a_waiting_copy_fails_if_either_worker_dies(tmp_path, victim):
         buffers, gate = [client.buffer(f"cpu:{i}", 8) for i in range(2)], client.timeline()
         queue = client.queue("cpu:1")
         queue.copy(*buffers).wait(120)
+        client.queue("cpu:0").fill(buffers[0], 7).wait(120)
         copy = queue.copy(*buffers, wait=[(gate, 1)])
         os.kill(client.devices()[victim].worker_pid, signal.SIGKILL)
         eventually(lambda: "has a new worker" in daemon.log)
         gate.signal(1)
-        with fails("UNAVAILABLE", f"cpu:{victim}'s worker was killed"):
-            copy.wait(120)
+        if victim == 1:
+            with fails("UNAVAILABLE", "cpu:1's worker was killed"):
+                copy.wait(120)
+            copy = queue.copy(*buffers)
+        copy.wait(120)
+        assert list(buffers[1].read()) == [7] * 8
 
 
 def test_a_released_buffer_leaves_the_device_that_copied_it(tmp_path):

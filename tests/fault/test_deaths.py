@@ -41,8 +41,9 @@ def has_ended(pid):
         return True
 
 
-def test_a_crashing_kernel_costs_one_worker(own_daemon, client, model):
+def test_a_crashing_kernel_costs_one_worker(own_daemon, client, model, sample_module):
     for crashes in (1, 2, 3):
+        client.load(sample_module, name="sample")  # Or it would be quarantined.
         with fails("UNAVAILABLE", "cpu:0's worker was killed by signal 11"):
             model.using(entry="crash")()
         eventually(lambda: own_daemon.metrics()[RESTARTS] == crashes)  # noqa: B023
@@ -57,28 +58,25 @@ def test_a_workers_death_fails_its_dependants_on_other_devices_and_no_more(tmp_p
         shunter.connect(daemon.address) as client,
     ):
         stall, owed = client.load(sample_module).using(entry="stall"), client.timeline()
-        kept, lost = client.upload("cpu:1", X), client.zeros("cpu:0", [], np.uint8)
-        running = client.queue("cpu:0").call(stall, [], [lost], signal=[(owed, 1)])
+        kept, y = client.upload("cpu:1", X), client.zeros("cpu:0", [], np.uint8)
+        running = client.queue("cpu:0").call(stall, [], [y], signal=[(owed, 1)])
         dependant = client.queue("cpu:1").fill(kept.buffer, 0, wait=[(owed, 1)])
         eventually(lambda: daemon.metrics()[PENDING] == 1)
         os.kill(client.devices()[0].worker_pid, signal.SIGKILL)
-        for attempt in (running.wait, dependant.wait, lambda: owed.wait(1), lost.numpy):
+        for attempt in (running.wait, dependant.wait, lambda: owed.wait(1)):
             with fails("UNAVAILABLE", "cpu:0's worker was killed by signal 9"):
                 attempt()
         np.testing.assert_array_equal(kept.numpy(), X)
 
 
-def test_calls_in_flight_end_rightly_or_unavailable_while_workers_are_killed(own_daemon, model):
+def test_transfers_and_calls_end_rightly_while_workers_are_killed(own_daemon, model):
     stop = threading.Event()
 
     def call(seed):
         with shunter.connect(own_daemon.address) as client:
             while not stop.is_set():
-                try:
-                    x = client.upload("cpu:0", X + seed)
-                    np.testing.assert_array_equal(model(x.numpy()), 2 * (X + seed))
-                except shunter.Error as error:
-                    assert error.code.name == "UNAVAILABLE", error
+                x = client.upload("cpu:0", X + seed)
+                np.testing.assert_array_equal(model(x.numpy()), 2 * (X + seed))
 
     with shunter.connect(own_daemon.address) as client, ThreadPoolExecutor(3) as threads:
         callers = [threads.submit(call, seed) for seed in range(3)]

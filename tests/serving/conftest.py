@@ -36,6 +36,7 @@ def repository(tmp_path_factory, shared_gate):
 def server(repository):
     """Has the catalogue. It does not poll, so what a test adds is read only when the test asks."""
     flags = ["--devices", "cpu", "--allow-system-shared-memory", "--model-control-mode", "none"]
+    flags.append("--no-sandbox")  # The gate's kernel writes to a file.
     with Daemon(repository.path.parent / "daemon", flags + repository.flags) as daemon:
         yield daemon
 
@@ -81,12 +82,14 @@ def own_repository(tmp_path):
 
 
 @pytest.fixture
-def launch(own_repository, tmp_path):
+def launch(own_repository, tmp_path, request):
     """Starts a server on `own_repository`, and gives it and a gRPC client."""
     with contextlib.ExitStack() as stack:
 
         def launch(*flags, env=None):
             flags = ["--devices", "cpu", *own_repository.flags, *flags]
+            if "gate" in request.fixturenames:
+                flags.append("--no-sandbox")
             daemon = stack.enter_context(Daemon(tmp_path / "daemon", flags, env))
             return daemon, stack.enter_context(grpc_client(daemon))
 

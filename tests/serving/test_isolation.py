@@ -51,6 +51,18 @@ def test_models_after_one_that_kills_the_worker_still_load(own_repository, launc
     assert call(client, "b", X) == 1
 
 
+def test_a_quarantined_model_is_not_ready_and_the_server_is(own_repository, launch, crasher):
+    own_repository.add("a", crasher)
+    own_repository.add("b", onnx_models.adds(1))
+    _, client = launch("--model-control-mode", "none")
+    for cause in ("signal", "signal", "quarantined"):
+        assert client.is_model_ready("a") == (cause != "quarantined")
+        with pytest.raises(InferenceServerException, match=cause):
+            call(client, "a", X)
+        assert call(client, "b", X) == 1
+    assert client.is_server_ready() and client.is_model_ready("b")
+
+
 def test_an_ensemble_whose_warmup_kills_the_worker_is_tried_only_twice(
     own_repository, launch, crasher
 ):

@@ -23,7 +23,7 @@ def repository(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def server(repository):
-    flags = ["--devices", "cpu", *repository.flags]
+    flags = ["--devices", "cpu", "--no-sandbox", *repository.flags]  # For the gate.
     with Daemon(repository.path.parent / "daemon", flags) as daemon:
         yield daemon
 

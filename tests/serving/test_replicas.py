@@ -72,7 +72,12 @@ def rig(gate, own_repository, tmp_path, monkeypatch):
                 monkeypatch.setenv("SHUNTER_TRANSPORT", "grpc")
             own_repository.add("gate", gate.module, config)
             flags = ["--devices", "cpu@0,cpu@0", *own_repository.flags]
-            return Rig(stack, stack.enter_context(Daemon(tmp_path / "daemon", flags)), gate, route)
+            return Rig(
+                stack,
+                stack.enter_context(Daemon(tmp_path / "daemon", [*flags, "--no-sandbox"])),
+                gate,
+                route,
+            )
 
         yield rig
 
@@ -120,10 +125,10 @@ def test_every_instance_is_warmed_up(rig):
     assert counts == [1, 1]
 
 
-def test_calls_keep_to_the_replica_that_outlives_a_worker(rig):
+def test_a_replica_comes_back_after_its_worker_is_killed(rig):
     rig = rig("grpc")
     rig.spread()
     os.kill(rig.client.devices()[0].worker_pid, signal.SIGKILL)
     eventually(lambda: "has a new worker" in rig.daemon.log)
     rig.check_call()
-    assert rig.holders() == ("cpu:1",)
+    eventually(lambda: sorted(rig.holders()) == sorted(BOTH))

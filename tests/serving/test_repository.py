@@ -193,9 +193,9 @@ def test_models_serve_again_after_their_worker_is_killed(own_repository, launch,
         running = start(client, "module", {"x": rows(ticket)})
         gate.await_entry(ticket)
         os.kill(native.devices()[0].worker_pid, signal.SIGKILL)
-        with rejected("cpu:0", code="UNAVAILABLE"):
-            running.result()
-    eventually(lambda: daemon.metrics()[RESTARTS] == 1 and daemon.get("/readyz")[0] == 200)
+        eventually(lambda: daemon.metrics()[RESTARTS] == 1)
+    assert running.result().as_numpy("y").tolist() == [[ticket + 1]]
+    assert daemon.get("/readyz")[0] == 200
     assert call(client, "graph", X) == 1
     assert call(client, "module", rows(1)) == 2
 

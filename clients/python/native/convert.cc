@@ -62,7 +62,7 @@ Object ToPython(const client::Signature& signature) {
 
 Object ToPython(const client::ModuleInfo& module) {
   return Tuple(module.id, module.label, module.names, module.size_bytes, module.targets,
-               module.entry_points, module.devices);
+               module.entry_points, module.devices, module.quarantined);
 }
 
 }  // namespace shunter::python

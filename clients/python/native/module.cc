@@ -47,9 +47,11 @@ auto Await(Timeout timeout, Method method, const Self& self, const Arguments&...
                   [&](const Patience& patience) { return (self.*method)(arguments..., patience); });
 }
 
-auto Connect(const std::string& address, Timeout timeout) {
-  return Blocking(timeout,
-                  [&](const Patience& patience) { return Client::Connect(address, patience); });
+auto Connect(const std::string& address, Timeout timeout, const std::string& token,
+             const std::string& ca, const std::string& certificate, const std::string& key) {
+  return Blocking(timeout, [&](const Patience& patience) {
+    return Client::Connect(address, patience, {token, ca, certificate, key});
+  });
 }
 
 auto Close(const Client& client) {
@@ -79,13 +81,14 @@ auto UnloadModule(const Client& client, const std::string& module) {
 using Input =
     std::tuple<std::string, client::DataType, std::vector<int64_t>, Borrowed<const std::byte>>;
 
-using Target = std::tuple<std::string, std::string, std::string, std::optional<client::Sequence>>;
+using Target =
+    std::tuple<std::string, std::string, std::string, std::optional<client::Sequence>, int32_t>;
 using Attachments = std::vector<client::Attachment>;
 
 client::Invocation InvocationOf(const Target& target, std::vector<client::TensorView> inputs,
                                 const Attachments& attachments = {}) {
-  const auto& [module, entry_point, device, sequence] = target;
-  return {module, entry_point, device, std::move(inputs), attachments, sequence};
+  const auto& [module, entry_point, device, sequence, priority] = target;
+  return {module, entry_point, device, std::move(inputs), attachments, sequence, priority};
 }
 
 std::vector<client::TensorView> ViewsOf(const std::vector<Input>& inputs) {
@@ -168,6 +171,8 @@ auto Map(const Buffer& buffer) { return Await({}, &Buffer::Map, buffer); }
 
 auto Export(const Buffer& buffer) { return Await({}, &Buffer::Export, buffer); }
 
+auto Trust(const Buffer& buffer) { return Await({}, &Buffer::Trust, buffer); }
+
 auto GrantBuffer(const Buffer& buffer) { return Await({}, &Buffer::Grant, buffer); }
 
 Object Dlpack(const Buffer& buffer, uint64_t offset, std::tuple<uint8_t, uint8_t> type,
@@ -228,9 +233,9 @@ auto WaitTimeline(const Timeline& timeline, uint64_t value, Timeout timeout) {
 }
 
 auto CreateQueue(const Client& client, const std::string& device, int32_t priority,
-                 client::DebugMode debug) {
+                 client::DebugMode debug, Timeout deadline) {
   return Blocking({}, [&](const Patience& patience) {
-    return client.CreateQueue(device, priority, debug, patience);
+    return client.CreateQueue(device, client::QueueOptions{priority, debug, deadline}, patience);
   });
 }
 
@@ -321,6 +326,7 @@ PyMODINIT_FUNC PyInit__native() {
       Define<DescribeBuffer>("describe_buffer"),
       Define<Map>("map"),
       Define<Export>("export"),
+      Define<Trust>("trust"),
       Define<GrantBuffer>("grant_buffer"),
       Define<Dlpack>("to_dlpack"),
       Define<DescribeDlpack>("describe_dlpack"),

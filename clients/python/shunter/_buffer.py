@@ -55,6 +55,13 @@ class Buffer:
         """The tensor that starts at byte `offset`. Its range is checked when it is used."""
         return Tensor(self, dtype, shape, offset)
 
+    def trust(self) -> None:
+        """Takes its contents as they are, though work could write it when a worker died.
+
+        Until then, or until all of it is overwritten, reading such a buffer fails with DATA_LOSS.
+        """
+        _native.trust(self._handle)
+
     def grant(self) -> str:
         """A token for one call of `Daemon.accept_buffer`, good until this is released."""
         return _native.grant_buffer(self._handle)

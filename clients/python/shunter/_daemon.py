@@ -136,16 +136,24 @@ class Daemon:
         return Timeline(self._client, _native.create_timeline(self._client))
 
     def queue(
-        self, device: str, priority: int = 0, *, debug: Literal["synchronous", "nans"] | None = None
+        self,
+        device: str,
+        priority: int = 0,
+        *,
+        debug: Literal["synchronous", "nans"] | None = None,
+        deadline: float | None = None,
     ) -> Queue:
         """`priority` is from -100 to 100; among ready work, higher goes to the device first.
 
         With `debug`, each command ends before the next starts, so that a failure names its command.
         With "nans", a command also fails if it writes one.
+
+        With a `deadline`, a submission fails without starting once it cannot be expected to end
+        within so many seconds of its arrival.
         """
         if debug not in _DEBUG_MODES:
             raise ValueError(f"debug is {debug!r}; it must be one of {list(_DEBUG_MODES)}")
-        handle = _native.create_queue(self._client, device, priority, _DEBUG_MODES[debug])
+        handle = _native.create_queue(self._client, device, priority, _DEBUG_MODES[debug], deadline)
         return Queue(self._client, handle, device)
 
     def file(self, device: str, file: int | HasFileno) -> File:
@@ -164,6 +172,20 @@ class Daemon:
         return Callback(self._client, device, function)
 
 
-def connect(address: str | None = None, *, timeout: float = 10) -> Daemon:
-    """Connects to HOST:PORT or unix:PATH; by default $SHUNTER_ADDRESS, or else 127.0.0.1:8001."""
-    return Daemon(_native.connect(address or "", timeout))
+def connect(
+    address: str | None = None,
+    *,
+    timeout: float = 10,
+    token: str | None = None,
+    ca: str | os.PathLike[str] | None = None,
+    certificate: str | os.PathLike[str] | None = None,
+    key: str | os.PathLike[str] | None = None,
+) -> Daemon:
+    """Connects to HOST:PORT or unix:PATH; by default $SHUNTER_ADDRESS, or else 127.0.0.1:8001.
+
+    `ca`, the authority that has signed the daemon's certificate, turns TLS on. `certificate` and
+    `key` are this client's. These files are in PEM. The defaults are $SHUNTER_TOKEN, $SHUNTER_CA,
+    $SHUNTER_CERTIFICATE and $SHUNTER_KEY.
+    """
+    files = (os.fsencode(path or "") for path in (ca, certificate, key))
+    return Daemon(_native.connect(address or "", timeout, token or "", *files))

@@ -53,7 +53,10 @@ class Signature:
 
 @dataclass(frozen=True)
 class ModuleInfo:
-    """A module as the daemon last described it. `id` is its checksum."""
+    """A module as the daemon last described it. `id` is its checksum.
+
+    `devices` hold it now. Those in `quarantined` refuse it, since it has killed their workers.
+    """
 
     id: str
     label: str
@@ -62,6 +65,7 @@ class ModuleInfo:
     targets: tuple[str, ...]
     entry_points: tuple[Signature, ...]
     devices: tuple[str, ...]
+    quarantined: tuple[str, ...] = ()
 
 
 def _parameters(fields: Sequence[_native.Parameter]) -> tuple[Parameter, ...]:
@@ -79,7 +83,7 @@ def module_info(fields: _native.Module) -> ModuleInfo:
         )
         for name, dimensions, ins, outs in fields[5]
     )
-    return ModuleInfo(*fields[:5], signatures, fields[6])
+    return ModuleInfo(*fields[:5], signatures, fields[6], fields[7])
 
 
 def _gpu_of(inputs: Mapping[str, Any]) -> int | None:
@@ -111,6 +115,7 @@ class Model:
         self._entry = info.entry_points[0].name if len(info.entry_points) == 1 else "forward"
         self._device = device
         self._timeout: float | None = None
+        self._priority = 0
         self._attach: Attach = {}
         self._sequence: _native.CallSequence | None = None
         self._gpu_calls = gpu_calls
@@ -138,11 +143,12 @@ class Model:
         device: str | None = None,
         timeout: float | None = None,
         attach: Attach | None = None,
+        priority: int | None = None,
     ) -> Self:
         """The same module with another entry point, device, or limit in seconds on each call.
 
         `attach` has the files and callbacks that the program names. A function, an open file or an
-        fd is given a handle for each call.
+        fd is given a handle for each call. `priority` is as a queue's.
         """
         model = copy.copy(self)
         if entry is not None:
@@ -153,6 +159,8 @@ class Model:
             model._timeout = timeout
         if attach is not None:
             model._attach = dict(attach)
+        if priority is not None:
+            model._priority = priority
         return model
 
     def sequence(self) -> ModelSequence:
@@ -204,7 +212,7 @@ class Model:
 
     @property
     def _target(self) -> _native.Target:
-        return self._reference, self._entry, self._device, self._sequence
+        return self._reference, self._entry, self._device, self._sequence, self._priority
 
     def _gpu_call(self, gpu: int, inputs: Mapping[str, Any]) -> GpuCall:
         lengths = self._lengths.get(self._entry, {})

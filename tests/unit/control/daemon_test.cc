@@ -162,8 +162,7 @@ TEST_F(DaemonTest, WorkersDeathFailsItsWorkAndItsQueuesCarryOn) {
   EXPECT_EQ(Wait(*session, owed, 1), stuck.Get());
   replaced.Get();
   daemon_->supervisor().ListenForReadiness(nullptr);
-  EXPECT_TRUE(Fails(Submit(*session, queue, "fill { buffer: ", buffer, "}").Get(),
-                    StatusCode::kUnavailable, "was lost"));
+  EXPECT_OK(Submit(*session, queue, "fill { buffer: ", buffer, " size: 8 }").Get());
   EXPECT_OK(Submit(*session, queue, At("signals", never, 1)).Get());
   EXPECT_EQ(Invoke("x").value(), "xabcd");
 }

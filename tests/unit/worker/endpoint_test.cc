@@ -6,10 +6,9 @@
 namespace shunter::test {
 namespace {
 
-TEST(Endpoint, LostDeviceFailsWorkWithItsCauseBeforeTheWorkerStops) {
+TEST(Endpoint, LostDeviceLeavesItsWorkForTheFrontToFailWithTheCause) {
   RingsRig rig(fake::kChaining);
   ipc::Channel& channel = rig.Attach(1).channel;
-  // Its completion must wait for the front to hear of the signal.
   channel.Send(RecordOf("id: 1 signals { timeline: 16 value: 1 } fill { buffer: 16 size: 1 }"));
   while (rig.device().Runnable().empty()) rig.Turn();
   rig.device().Lose(absl::InternalError("a kernel failed"));
@@ -17,8 +16,7 @@ TEST(Endpoint, LostDeviceFailsWorkWithItsCauseBeforeTheWorkerStops) {
   auto stopped = std::async(std::launch::async, [&] { return rig.endpoint().Run(); });
   while (stopped.wait_for(Duration(0)) != std::future_status::ready) rig.Answer();
   EXPECT_TRUE(Fails(stopped.get(), absl::StatusCode::kInternal));
-  const absl::Status completion = TakeCompletion(channel).value_or(absl::OkStatus());
-  EXPECT_TRUE(Fails(completion, absl::StatusCode::kInternal, "a kernel failed"));
+  EXPECT_FALSE(TakeCompletion(channel).has_value());
   rig.Answer();
   EXPECT_TRUE(Fails(rig.AwaitReply(0), absl::StatusCode::kInternal, "a kernel failed"));
 }

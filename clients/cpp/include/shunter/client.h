@@ -83,6 +83,9 @@ class Buffer : public Handle {
                      const Patience& patience = {}) const;
   absl::Status Read(std::span<std::byte> to, uint64_t offset = 0,
                     const Patience& patience = {}) const;
+  // A buffer that work could write when its worker died is suspect: reading it fails with DATA_LOSS
+  // until all of it has been overwritten. This takes it as it is. See docs/faults.md.
+  absl::Status Trust(const Patience& patience = {}) const;
 
   // Local. The buffer's own memory, which stays mapped while any copy of this object lives.
   absl::StatusOr<MappedMemory> Map(const Patience& patience = {}) const;
@@ -257,6 +260,15 @@ class Queue : public Handle {
   using Handle::Handle;
 };
 
+struct QueueOptions {
+  // From -100 to 100; higher goes first.
+  int32_t priority = 0;
+  DebugMode debug = DebugMode::kNone;
+  // Each submission fails with DEADLINE_EXCEEDED, without starting, once it cannot be expected to
+  // end within this time of its arrival.
+  std::optional<std::chrono::nanoseconds> deadline;
+};
+
 struct LoadOptions {
   // Publishes the module to every client until it is unloaded. With no name, this client holds the
   // module, and calls it by its id.
@@ -290,6 +302,20 @@ struct Invocation {
   std::vector<Attachment> attachments;
   // Without one, any state starts as zeros and is not kept.
   std::optional<Sequence> sequence;
+  // As a queue's.
+  int32_t priority = 0;
+};
+
+// How a client and a daemon know each other. What is left empty comes from $SHUNTER_TOKEN,
+// $SHUNTER_CA, $SHUNTER_CERTIFICATE and $SHUNTER_KEY. The files are in PEM.
+struct Credentials {
+  // Without `ca`, it is sent only to loopback or a Unix socket.
+  std::string token;
+  // The authority that has signed the daemon's certificate. It turns TLS on, but for a Unix socket.
+  std::filesystem::path ca;
+  // For mutual TLS.
+  std::filesystem::path certificate;
+  std::filesystem::path key;
 };
 
 // A connection to a daemon. It stays open until Close, or until it and all that it made are gone.
@@ -298,7 +324,8 @@ class Client {
   // `address` is HOST:PORT or unix:PATH. Empty means $SHUNTER_ADDRESS, or else 127.0.0.1:8001.
   // UNAVAILABLE if no daemon answers; the timeout defaults to 10 s.
   static absl::StatusOr<Client> Connect(const std::string& address = "",
-                                        const Patience& patience = {});
+                                        const Patience& patience = {},
+                                        const Credentials& credentials = {});
 
   // Cancels calls in progress and unissued work, and releases all that the client owns. Later calls
   // fail with FAILED_PRECONDITION.
@@ -322,7 +349,9 @@ class Client {
 
   // Runs an entry point and returns its outputs in the signature's order; if another client has
   // replaced the module, go by their names. Inputs and outputs may each total 1 GiB; larger tensors
-  // go in buffers. States are left out, and an output that has a length is cut to it.
+  // go in buffers. States are left out, and an output that has a length is cut to it. The call is
+  // dropped once it cannot be expected to end within the timeout. One with no sequence and no host
+  // effects is made again if something else kills its worker.
   absl::StatusOr<std::vector<Tensor>> Invoke(const Invocation& invocation,
                                              const Patience& patience = {}) const;
 
@@ -366,6 +395,8 @@ class Client {
   absl::StatusOr<Queue> CreateQueue(const std::string& device, int32_t priority = 0,
                                     const Patience& patience = {}) const;
   absl::StatusOr<Queue> CreateQueue(const std::string& device, int32_t priority, DebugMode debug,
+                                    const Patience& patience = {}) const;
+  absl::StatusOr<Queue> CreateQueue(const std::string& device, const QueueOptions& options,
                                     const Patience& patience = {}) const;
 
   // Local. `fd` is a regular file, a memfd or a block device, not opened for appending. The caller

@@ -167,6 +167,8 @@ struct ModuleInfo {
   std::vector<Signature> entry_points;
   // The devices that hold it now.
   std::vector<std::string> devices;
+  // The devices that refuse it for now, since it has killed their workers.
+  std::vector<std::string> quarantined;
 };
 
 }  // namespace shunter::client
