@@ -6,6 +6,7 @@
 #include <cerrno>
 #include <iostream>
 
+#include "absl/strings/ascii.h"
 #include "base/file.h"
 #include "base/status.h"
 #include "clients/cli/commands.h"
@@ -24,8 +25,9 @@ std::vector<std::string> ToolFor(const std::string& subcommand) {
 // If the arguments name a tool, becomes it or fails. Its arguments are not ours to parse.
 absl::Status BecomeTool(std::span<char*> arguments) {
   size_t at = 1;
-  while (at < arguments.size() && std::string_view(arguments[at]).starts_with("--address")) {
-    at += std::string_view(arguments[at]) == "--address" ? 2 : 1;
+  // Each option that a subcommand can follow takes a value.
+  while (at < arguments.size() && std::string_view(arguments[at]).starts_with("--")) {
+    at += std::string_view(arguments[at]).find('=') == std::string_view::npos ? 2 : 1;
   }
   std::vector<std::string> tool = ToolFor(at < arguments.size() ? arguments[at] : "");
   if (tool.empty()) return absl::OkStatus();
@@ -38,6 +40,25 @@ absl::Status BecomeTool(std::span<char*> arguments) {
   execvp(command[0], command.data());
   const int error = errno;
   return SystemError("cannot run " + Quote(tool[0]), error);
+}
+
+// A token comes by file, since other users can read a command line.
+struct Access {
+  std::string token_file;
+  std::string ca;
+  std::string certificate;
+  std::string key;
+};
+
+absl::StatusOr<client::Client> Connect(const std::string& address, const Access& access) {
+  constexpr uint64_t kLargestTokenFile = 64 << 10;
+  std::string token;
+  if (!access.token_file.empty()) {
+    ASSIGN_OR_RETURN(token, ReadFile(access.token_file, kLargestTokenFile));
+    absl::StripAsciiWhitespace(&token);
+    if (token.empty()) return absl::InvalidArgumentError(Quote(access.token_file) + " is empty");
+  }
+  return client::Client::Connect(address, {}, {token, access.ca, access.certificate, access.key});
 }
 
 int Report(absl::Status status) {
@@ -58,6 +79,13 @@ int Main(int argc, char** argv) {
   std::string address;
   app.add_option("--address", address,
                  "HOST:PORT or unix:PATH (default: $SHUNTER_ADDRESS, or 127.0.0.1:8001)");
+
+  Access access;
+  app.add_option("--token-file", access.token_file, "Has a bearer token (default: $SHUNTER_TOKEN)");
+  app.add_option("--ca", access.ca, "Use TLS, and trust this authority (default: $SHUNTER_CA)");
+  app.add_option("--certificate", access.certificate,
+                 "For mutual TLS (default: $SHUNTER_CERTIFICATE)");
+  app.add_option("--key", access.key, "That certificate's key (default: $SHUNTER_KEY)");
 
   bool json = false;
   CLI::App* devices = app.add_subcommand("devices", "List devices, and say why any are missing");
@@ -99,7 +127,7 @@ int Main(int argc, char** argv) {
     return app.exit(error) == 0 ? 0 : 2;
   }
 
-  const absl::StatusOr<client::Client> client = client::Client::Connect(address);
+  const absl::StatusOr<client::Client> client = Connect(address, access);
   if (!client.ok()) return Report(client.status());
   if (*devices) return Report(ShowDevices(*client, json));
   if (*run) return Report(Run(*client, run_options));

@@ -1,7 +1,6 @@
 #include "clients/cpp/channel.h"
 
-#include <grpcpp/create_channel.h>
-#include <grpcpp/security/credentials.h>
+#include <grpcpp/support/channel_arguments.h>
 #include <sys/un.h>
 
 #include <algorithm>
@@ -12,6 +11,7 @@
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_format.h"
 #include "base/status.h"
+#include "clients/cpp/credentials.h"
 
 namespace shunter::client::internal {
 namespace {
@@ -56,7 +56,8 @@ absl::StatusOr<std::string> TargetFor(const std::string& address) {
 
 absl::Status ClosedError() { return absl::FailedPreconditionError("the client was closed"); }
 
-absl::StatusOr<std::shared_ptr<grpc::Channel>> OpenGrpcChannel(const std::string& address) {
+absl::StatusOr<std::shared_ptr<grpc::Channel>> OpenGrpcChannel(const std::string& address,
+                                                               const Credentials& credentials) {
   ASSIGN_OR_RETURN(const std::string target, TargetFor(address));
   grpc::ChannelArguments arguments;
   arguments.SetMaxSendMessageSize(kMaxMessageBytes);
@@ -69,7 +70,7 @@ absl::StatusOr<std::shared_ptr<grpc::Channel>> OpenGrpcChannel(const std::string
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIME_MS, 20'000);
   arguments.SetInt(GRPC_ARG_KEEPALIVE_TIMEOUT_MS, 20'000);
   arguments.SetInt(GRPC_ARG_HTTP2_MAX_PINGS_WITHOUT_DATA, 0);
-  return grpc::CreateCustomChannel(target, grpc::InsecureChannelCredentials(), arguments);
+  return CreateChannel(address, target, arguments, credentials);
 }
 
 Channel::Channel(std::shared_ptr<grpc::Channel> channel, std::string address)
@@ -80,8 +81,8 @@ absl::Status Channel::Translate(const grpc::Status& status) {
   if (closed()) return ClosedError();
   absl::Status result(static_cast<absl::StatusCode>(status.error_code()), status.error_message());
   if (absl::IsUnavailable(result) && channel_->GetState(false) != GRPC_CHANNEL_READY) {
-    return WithContext(result,
-                       "no daemon answers at " + Quote(address_) + " (is shunterd running?)");
+    return WithContext(result, "no daemon answers at " + Quote(address_) +
+                                   " (is shunterd running, and do both sides agree on TLS?)");
   }
   return result;
 }
@@ -120,6 +121,14 @@ Rpc::~Rpc() {
   channel_.calls_.erase(&context_);
 }
 
+absl::Status Rpc::Conclude(const grpc::Status& status) {
+  // This is gRPC's own answer to a call that arrives as its server closes.
+  const bool turned_away = !gave_up_ && status.error_code() == grpc::StatusCode::CANCELLED &&
+                           status.error_message() == "CANCELLED";
+  if (!turned_away) return channel_.Translate(status);
+  return channel_.Translate({grpc::StatusCode::UNAVAILABLE, "the daemon is shutting down"});
+}
+
 bool Rpc::Await() {
   void* tag = nullptr;
   bool ok = false;
@@ -128,6 +137,7 @@ bool Rpc::Await() {
       next_question_ = now + kInterruptInterval;
       if (interrupted_()) {
         interrupted_ = nullptr;
+        gave_up_ = true;
         context_.TryCancel();
         break;
       }

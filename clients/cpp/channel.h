@@ -25,7 +25,8 @@ inline constexpr int kMaxMessageBytes = 1 << 30;
 absl::Status ClosedError();
 
 // A gRPC channel with a connection of its own. `address` is HOST:PORT or unix:PATH.
-absl::StatusOr<std::shared_ptr<grpc::Channel>> OpenGrpcChannel(const std::string& address);
+absl::StatusOr<std::shared_ptr<grpc::Channel>> OpenGrpcChannel(const std::string& address,
+                                                               const Credentials& credentials = {});
 
 // Thread-safe.
 class Channel {
@@ -82,12 +83,15 @@ class Rpc {
     grpc::Status status;
     stream.Finish(result..., &status, tag());
     Await();
-    return channel_.Translate(status);
+    return Conclude(status);
   }
 
  private:
+  absl::Status Conclude(const grpc::Status& status);
+
   Channel& channel_;
   std::function<bool()> interrupted_;
+  bool gave_up_ = false;
   Time next_question_;
   grpc::CompletionQueue queue_;
   grpc::ClientContext context_;

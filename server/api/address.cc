@@ -17,6 +17,18 @@
 namespace shunter::api {
 namespace {
 
+using Resolved = std::unique_ptr<addrinfo, decltype(&freeaddrinfo)>;
+
+absl::StatusOr<Resolved> Resolve(const Address& address) {
+  const addrinfo hints = {.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
+  addrinfo* first = nullptr;
+  const int error =
+      getaddrinfo(address.host.c_str(), std::to_string(address.port).c_str(), &hints, &first);
+  if (error == 0) return Resolved(first, freeaddrinfo);
+  return absl::InvalidArgumentError("cannot resolve " + Quote(address.ToString()) + ": " +
+                                    gai_strerror(error));
+}
+
 bool IsLoopback(const addrinfo& address) {
   if (address.ai_family == AF_INET6) {
     return IN6_IS_ADDR_LOOPBACK(&reinterpret_cast<const sockaddr_in6*>(address.ai_addr)->sin6_addr);
@@ -49,24 +61,26 @@ absl::StatusOr<Address> Address::Parse(const std::string& text) {
   if (address.host.starts_with('[') && address.host.ends_with(']')) {
     address.host = address.host.substr(1, address.host.size() - 2);
   }
-  const addrinfo hints = {.ai_flags = AI_NUMERICSERV, .ai_socktype = SOCK_STREAM};
-  addrinfo* first = nullptr;
-  if (const int error =
-          getaddrinfo(address.host.c_str(), std::to_string(address.port).c_str(), &hints, &first)) {
-    return absl::InvalidArgumentError("cannot resolve " + Quote(text) + ": " + gai_strerror(error));
-  }
-  const std::unique_ptr<addrinfo, decltype(&freeaddrinfo)> owner(first, freeaddrinfo);
+  ASSIGN_OR_RETURN(const Resolved found, Resolve(address));
   address.loopback = true;
+  for (const addrinfo* next = found.get(); next != nullptr; next = next->ai_next) {
+    address.loopback = address.loopback && IsLoopback(*next);
+  }
+  return address;
+}
+
+absl::Status Address::CheckFree() const {
+  ASSIGN_OR_RETURN(const Resolved found, Resolve(*this));
   bool usable = false;
   int error = 0;
   // A name may have an address that this machine lacks, as localhost has with IPv6 off.
-  for (const addrinfo* next = first; next != nullptr && error != EADDRINUSE; next = next->ai_next) {
-    address.loopback = address.loopback && IsLoopback(*next);
+  for (const addrinfo* next = found.get(); next != nullptr && error != EADDRINUSE;
+       next = next->ai_next) {
     error = TryBind(*next);
     usable = usable || error == 0;
   }
-  if (!usable || error == EADDRINUSE) return SystemError("cannot listen on " + Quote(text), error);
-  return address;
+  if (usable && error != EADDRINUSE) return absl::OkStatus();
+  return SystemError("cannot listen on " + Quote(ToString()), error);
 }
 
 std::string Address::ToString() const {
@@ -74,13 +88,19 @@ std::string Address::ToString() const {
   return absl::StrCat(bracketed ? "[" + host + "]" : host, ":", port);
 }
 
+absl::Status CheckSocketLength(const std::filesystem::path& path) {
+  // The local socket is beside it.
+  constexpr size_t kLongest = sizeof(sockaddr_un::sun_path) - sizeof(".local");
+  if (path.native().size() <= kLongest) return absl::OkStatus();
+  return absl::InvalidArgumentError(absl::StrCat("cannot listen on ", Quote(path.native()),
+                                                 ": a socket's path is at most ", kLongest,
+                                                 " bytes"));
+}
+
 absl::Status CheckSocketPath(const std::filesystem::path& path) {
   const std::string subject = "cannot listen on " + Quote(path.native());
   sockaddr_un address = {.sun_family = AF_UNIX};
-  if (path.native().size() >= sizeof(address.sun_path)) {
-    return absl::InvalidArgumentError(absl::StrCat(subject, ": a socket's path is at most ",
-                                                   sizeof(address.sun_path) - 1, " bytes"));
-  }
+  RETURN_IF_ERROR(CheckSocketLength(path));
   if (access(path.parent_path().c_str(), W_OK) != 0) return SystemError(subject, errno);
   std::error_code ignored;
   if (!std::filesystem::exists(path, ignored)) return absl::OkStatus();

@@ -9,9 +9,11 @@
 namespace shunter::api {
 
 struct Address {
-  // Parses "HOST:PORT" or "[IPV6]:PORT", and checks that it can be listened on. Port 0 means any.
+  // Parses "HOST:PORT" or "[IPV6]:PORT". Port 0 means any.
   static absl::StatusOr<Address> Parse(const std::string& text);
 
+  // Whether it can be listened on just now.
+  absl::Status CheckFree() const;
   std::string ToString() const;
 
   // With no brackets.
@@ -21,6 +23,7 @@ struct Address {
   bool loopback = false;
 };
 
+absl::Status CheckSocketLength(const std::filesystem::path& path);
 // OK if a Unix socket can be made at `path`: nothing is there, or only a dead daemon's socket.
 absl::Status CheckSocketPath(const std::filesystem::path& path);
 

@@ -5,13 +5,14 @@
 #include <grpcpp/ext/proto_server_reflection_plugin.h>
 #include <grpcpp/grpcpp.h>
 #include <grpcpp/health_check_service_interface.h>
-#include <sys/stat.h>
+#include <grpcpp/server_posix.h>
 
 #include "absl/synchronization/mutex.h"
 #include "base/log/log.h"
 #include "base/status.h"
 #include "server/api/kserve/grpc_service.h"
 #include "server/api/native_service.h"
+#include "server/api/reflection_guard.h"
 #include "server/control/limits.h"
 
 namespace shunter::api {
@@ -19,9 +20,11 @@ namespace {
 
 void CaptureLibraryLogs() {
   gpr_set_log_function([](gpr_log_func_args* event) {
-    log::Write(
-        event->severity == GPR_LOG_SEVERITY_ERROR ? log::Level::kWarning : log::Level::kDebug,
-        std::string("gRPC: ") + event->message);
+    // Any stranger can make a handshake fail as often as it likes.
+    const bool serious = event->severity == GPR_LOG_SEVERITY_ERROR &&
+                         !std::string_view(event->message).starts_with("Handshake failed");
+    log::Write(serious ? log::Level::kWarning : log::Level::kDebug,
+               std::string("gRPC: ") + event->message);
   });
   // It logs each malformed request, which any client can send as fast as it likes.
   google::protobuf::SetLogHandler([](auto level, const char*, int, const std::string& message) {
@@ -45,20 +48,17 @@ void Configure(grpc::ServerBuilder& builder, std::chrono::milliseconds lease) {
 
 }  // namespace
 
-GrpcServer::GrpcServer(control::Daemon& daemon, kserve::Endpoint& endpoint,
-                       const std::string& local_socket)
-    : daemon_(daemon),
-      native_(MakeNativeService(daemon, local_socket)),
-      kserve_(kserve::MakeGrpcService(endpoint)) {}
+GrpcServer::GrpcServer(Domains& domains, TlsFiles* tls) : domains_(domains), tls_(tls) {}
 
 GrpcServer::~GrpcServer() {
-  daemon_.supervisor().ListenForReadiness(nullptr);
+  domains_.ListenForReadiness(nullptr);
+  listener_.reset();
   // Time for the answers already given to reach their clients.
   if (server_) server_->Shutdown(std::chrono::system_clock::now() + std::chrono::milliseconds(250));
 }
 
 absl::Status GrpcServer::Start(Address& address, const std::filesystem::path& socket,
-                               std::chrono::seconds lease) {
+                               const std::string& local_socket, std::chrono::seconds lease) {
   CaptureLibraryLogs();
   // Debian's Abseil has this debugging aid on, and gRPC's every lock then takes a global one.
   absl::SetMutexDeadlockDetectionMode(absl::OnDeadlockCycle::kIgnore);
@@ -66,19 +66,26 @@ absl::Status GrpcServer::Start(Address& address, const std::filesystem::path& so
   grpc::reflection::InitProtoReflectionServerBuilderPlugin();
   grpc::ServerBuilder builder;
   Configure(builder, lease);
+  Gate& gate = domains_.gate();
+  native_ = MakeNativeService(gate, local_socket);
+  kserve_ = kserve::MakeGrpcService(gate);
   builder.RegisterService(native_.get());
   builder.RegisterService(kserve_.get());
+  GuardReflection(builder, gate);
   const std::string where = address.ToString();
-  builder.AddListeningPort(where, grpc::InsecureServerCredentials(), &address.port);
-  if (!socket.empty()) {
-    builder.AddListeningPort("unix:" + socket.native(), grpc::InsecureServerCredentials());
-  }
+  credentials_ = tls_ != nullptr ? tls_->ForGrpc() : grpc::InsecureServerCredentials();
+  builder.AddListeningPort(where, credentials_, &address.port);
   server_ = builder.BuildAndStart();
   if (!server_) return absl::UnavailableError("cannot serve gRPC on " + where);
-  if (!socket.empty() && chmod(socket.c_str(), 0660) != 0) {
-    return SystemError("cannot set the socket's permissions", errno);
+  if (!socket.empty()) {
+    RETURN_IF_ERROR(
+        listener_.emplace().Start(socket, gate.socket_mode(), [this](UniqueFd accepted) {
+          absl::StatusOr<UniqueFd> adopted = domains_.gate().AdoptPeer(std::move(accepted));
+          if (!adopted.ok()) return log::Debug(std::string(adopted.status().message()));
+          grpc::AddInsecureChannelFromFd(server_.get(), adopted->release());
+        }));
   }
-  daemon_.supervisor().ListenForReadiness([health = server_->GetHealthCheckService()](bool ready) {
+  domains_.ListenForReadiness([health = server_->GetHealthCheckService()](bool ready) {
     health->SetServingStatus("", ready);
     health->SetServingStatus("shunter.v1.Shunter", ready);
     health->SetServingStatus("inference.GRPCInferenceService", ready);

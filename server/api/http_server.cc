@@ -6,6 +6,7 @@
 #include <sys/socket.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <system_error>
 
@@ -19,19 +20,43 @@ namespace {
 using kserve::HttpRequest;
 using kserve::HttpResponse;
 
-HttpResponse Route(control::Daemon& daemon, kserve::Endpoint& endpoint,
-                   const HttpRequest& request) {
-  if (request.method == "GET") {
-    if (request.path == "/healthz") return {200, "text/plain", {"ok\n"}};
-    if (request.path == "/readyz") {
-      const bool ready = daemon.supervisor().ready();
-      return {ready ? 200 : 503, "text/plain", {ready ? "ready\n" : "not ready\n"}};
-    }
-    if (request.path == "/metrics") {
-      return {200, "text/plain; version=0.0.4; charset=utf-8", {daemon.RenderMetrics()}};
-    }
-  }
-  return kserve::AnswerRest(endpoint, request);
+HttpResponse Liveness(const Domains& /*domains*/) { return {200, "text/plain", {"ok\n"}}; }
+
+HttpResponse Readiness(const Domains& domains) {
+  const bool ready = domains.ready();
+  return {ready ? 200 : 503, "text/plain", {ready ? "ready\n" : "not ready\n"}};
+}
+
+HttpResponse MetricsPage(const Domains& domains) {
+  return {200, "text/plain; version=0.0.4; charset=utf-8", {domains.RenderMetrics()}};
+}
+
+// A route about the whole server.
+struct Page {
+  std::string_view method;
+  std::string_view path;
+  Need need;
+  HttpResponse (*answer)(const Domains&);
+};
+
+constexpr auto kPages = std::to_array<Page>({
+    {"GET", "/healthz", Need::kNothing, Liveness},
+    {"GET", "/readyz", Need::kNothing, Readiness},
+    {"GET", "/metrics", Need::kAdmin, MetricsPage},
+});
+
+kserve::HttpRoutes RoutesOf(Domains& domains) {
+  const auto admit = [&domains](std::string_view path, const Evidence& evidence) {
+    const auto* page = std::ranges::find(kPages, path, &Page::path);
+    const Need need = page != kPages.end() ? page->need : kserve::RestNeed(path);
+    return domains.gate().Admit(evidence, need, path);
+  };
+  const auto answer = [&domains](const HttpRequest& request) {
+    const auto* page = std::ranges::find(kPages, request.path, &Page::path);
+    if (page != kPages.end() && page->method == request.method) return page->answer(domains);
+    return kserve::AnswerRest(*request.caller->endpoint, request);
+  };
+  return {admit, kserve::RestBodyLimit, answer};
 }
 
 void Enable(int socket, int level, int option) {
@@ -80,10 +105,7 @@ void TurnAway(int socket) {
 
 }  // namespace
 
-HttpServer::HttpServer(control::Daemon& daemon, kserve::Endpoint& endpoint)
-    : routes_{kserve::RestBodyLimit, [&daemon, &endpoint](const HttpRequest& request) {
-                return Route(daemon, endpoint, request);
-              }} {}
+HttpServer::HttpServer(Domains& domains, TlsFiles* tls) : routes_(RoutesOf(domains)), tls_(tls) {}
 
 HttpServer::~HttpServer() {
   if (!acceptor_.joinable()) return;
@@ -125,10 +147,13 @@ void HttpServer::Accept() {
 }
 
 void HttpServer::Admit(UniqueFd socket) {
-  if (open_.size() >= kserve::kMaxHttpConnections && !EndIdlest()) return TurnAway(socket.get());
+  if (open_.size() >= kserve::kMaxHttpConnections && !EndIdlest()) {
+    if (tls_ == nullptr) TurnAway(socket.get());
+    return;
+  }
   Enable(socket.get(), IPPROTO_TCP, TCP_NODELAY);
   const auto connection = open_.emplace(open_.end());
-  connection->socket = std::make_unique<kserve::HttpSocket>(std::move(socket));
+  connection->socket = std::make_unique<kserve::HttpSocket>(std::move(socket), tls_);
   try {
     connection->thread = std::thread([this, connection] { Serve(connection); });
   } catch (const std::system_error& error) {

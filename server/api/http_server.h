@@ -9,22 +9,19 @@
 #include "absl/status/status.h"
 #include "base/file.h"
 #include "server/api/address.h"
+#include "server/api/domains.h"
 #include "server/api/kserve/http_connection.h"
 #include "server/api/kserve/limits.h"
-#include "server/control/daemon.h"
 
 namespace shunter::api {
-
-namespace kserve {
-class Endpoint;
-}
 
 // Serves /metrics, /healthz, /readyz and KServe's routes until it is destroyed. Each connection has
 // a thread, so none waits for another. At the limit, the one that has been idle longest makes way.
 class HttpServer {
  public:
-  HttpServer(control::Daemon& daemon, kserve::Endpoint& endpoint);
-  // Waits for the requests that are left, so stop the models and the daemon first.
+  // `tls` is null for none.
+  HttpServer(Domains& domains, TlsFiles* tls);
+  // Waits for the requests that are left, so stop the domains first.
   ~HttpServer();
 
   // Fills in the port if it was 0.
@@ -45,6 +42,7 @@ class HttpServer {
   void Serve(Connections::iterator connection);
 
   const kserve::HttpRoutes routes_;
+  TlsFiles* const tls_;
   kserve::ByteBudget bodies_{kserve::kMaxHttpBodyBytes};
   UniqueFd listener_;
   std::thread acceptor_;

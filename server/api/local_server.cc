@@ -3,6 +3,7 @@
 #include <sys/epoll.h>
 #include <sys/eventfd.h>
 #include <sys/socket.h>
+#include <sys/stat.h>
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
@@ -27,7 +28,7 @@ constexpr size_t kMaxStrangers = 1024;
 // One connection.
 class LocalServer::Peer : public std::enable_shared_from_this<Peer> {
  public:
-  Peer(control::Daemon& daemon, UniqueFd socket) : daemon_(daemon), socket_(std::move(socket)) {}
+  Peer(const Domains& domains, UniqueFd socket) : domains_(domains), socket_(std::move(socket)) {}
 
   int socket() const { return socket_.get(); }
   bool joined() const { return session_ != nullptr; }
@@ -45,7 +46,7 @@ class LocalServer::Peer : public std::enable_shared_from_this<Peer> {
   }
 
   void End() {
-    if (session_) daemon_.EndSession(*session_);
+    if (session_) daemon_->EndSession(*session_);
   }
 
  private:
@@ -59,7 +60,7 @@ class LocalServer::Peer : public std::enable_shared_from_this<Peer> {
       case Request::kAttach: {
         ASSIGN_OR_RETURN(
             const std::vector<UniqueFd> ring,
-            control::ClientRing::Attach(session_, daemon_.services(), request.attach()));
+            control::ClientRing::Attach(session_, daemon_->services(), request.attach()));
         return Send({}, std::array{ring[0].get(), ring[1].get()});
       }
       case Request::kExportBuffer:
@@ -95,18 +96,18 @@ class LocalServer::Peer : public std::enable_shared_from_this<Peer> {
           absl::StrCat("the client has version ", join.abi_version(),
                        " of the ring; the daemon has ", ipc::kAbiVersion));
     }
-    ASSIGN_OR_RETURN(auto session, daemon_.FindSession(join.session()));
+    ASSIGN_OR_RETURN(auto found, domains_.FindSession(join.session()));
     ASSIGN_OR_RETURN(page_, control::TimelinePage::Create());
-    RETURN_IF_ERROR(session->Join());
-    session_ = std::move(session);
+    RETURN_IF_ERROR(found.second->Join());
+    std::tie(daemon_, session_) = std::move(found);
     const UniqueFd page = page_->TakeFd();
     return Send({}, std::array{page.get()});
   }
 
   absl::Status FindReplicas(const std::string& reference) {
-    const control::Supervisor& supervisor = daemon_.supervisor();
+    const control::Supervisor& supervisor = daemon_->supervisor();
     if (!supervisor.has_peers()) return Send({});
-    ASSIGN_OR_RETURN(const auto module, daemon_.services().catalog.Find(reference));
+    ASSIGN_OR_RETURN(const auto module, daemon_->services().catalog.Find(reference));
     ASSIGN_OR_RETURN(const control::Devices devices, control::FindReplicas(supervisor, *module));
     Reply reply;
     if (devices.size() > 1 || (!module->confined() && supervisor.HasPeer(*devices[0]))) {
@@ -181,7 +182,7 @@ class LocalServer::Peer : public std::enable_shared_from_this<Peer> {
     if (importing_.exchange(true)) return absl::FailedPreconditionError("an import is under way");
     fds.resize(1);
     const absl::Status sent =
-        control::TieSemaphore(*session_, daemon_.supervisor(), share, fds[0],
+        control::TieSemaphore(*session_, daemon_->supervisor(), share, fds[0],
                               [self = shared_from_this()](const absl::StatusOr<UniqueFd>& tied) {
                                 self->importing_ = false;
                                 if (!tied.ok()) return self->Fail(tied.status());
@@ -222,8 +223,10 @@ class LocalServer::Peer : public std::enable_shared_from_this<Peer> {
     Send(reply).IgnoreError();
   }
 
-  control::Daemon& daemon_;
+  const Domains& domains_;
   const UniqueFd socket_;
+  // These are null until it has joined.
+  control::Daemon* daemon_ = nullptr;
   std::shared_ptr<control::Session> session_;
   std::shared_ptr<control::TimelinePage> page_;
   std::atomic<bool> importing_ = false;
@@ -245,6 +248,9 @@ absl::Status LocalServer::Start(const std::filesystem::path& grpc_socket) {
   if (!grpc_socket.empty()) {
     ASSIGN_OR_RETURN(listeners_.emplace_back(), ipc::Listen(grpc_socket.native() + ".local"));
     path_ = grpc_socket.native() + ".local";
+    if (chmod(path_.c_str(), domains_.gate().socket_mode()) != 0) {
+      return SystemError("cannot set the socket's permissions", errno);
+    }
   }
   epoll_ = UniqueFd(epoll_create1(EPOLL_CLOEXEC));
   stop_ = UniqueFd(eventfd(0, EFD_CLOEXEC));
@@ -283,7 +289,7 @@ void LocalServer::Accept(int listener) {
     return;
   }
   if (!Watch(socket.get()).ok()) return;
-  const auto peer = std::make_shared<Peer>(daemon_, std::move(socket));
+  const auto peer = std::make_shared<Peer>(domains_, std::move(socket));
   peers_[peer->socket()] = peer;
   strangers_.push_back(peer);
   if (strangers_.size() <= kMaxStrangers) return;

@@ -9,15 +9,16 @@
 #include <vector>
 
 #include "proto/ipc/socket.h"
-#include "server/control/daemon.h"
+#include "server/api/domains.h"
 
 namespace shunter::api {
 
 // Serves the local socket (shunter/local/v1/local.proto) on one thread, which never blocks on a
-// client.
+// client. A connection is the session whose token it presents, and so that session's tenant. It can
+// do only what needs the role invoke, which opening the session took.
 class LocalServer {
  public:
-  explicit LocalServer(control::Daemon& daemon) : daemon_(daemon) {}
+  explicit LocalServer(Domains& domains) : domains_(domains) {}
   ~LocalServer();
 
   // Listens under a new name in the abstract namespace, which reaches just those processes that
@@ -33,7 +34,7 @@ class LocalServer {
   void Accept(int listener);
   void Drop(int fd);
 
-  control::Daemon& daemon_;
+  Domains& domains_;
   std::string name_;
   std::filesystem::path path_;
   UniqueFd epoll_;

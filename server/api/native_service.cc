@@ -15,90 +15,136 @@ absl::Status SetHandle(const absl::StatusOr<uint64_t>& created, v1::Handle* resp
   return created.status();
 }
 
+absl::Status TakeGrant(const CallRecord& call, const v1::AcceptRequest& request,
+                       v1::AcceptResponse& response) {
+  ASSIGN_OR_RETURN(const auto session, call.FindSession(request.session()));
+  const bool buffer = request.kind() == v1::AcceptRequest::BUFFER;
+  if (!buffer && request.kind() != v1::AcceptRequest::TIMELINE) {
+    return absl::InvalidArgumentError("the kind must be BUFFER or TIMELINE");
+  }
+  const auto kind = buffer ? control::HandleKind::kBuffer : control::HandleKind::kTimeline;
+  ASSIGN_OR_RETURN(const auto granter, call.daemon().FindGranter(request.token()));
+  ASSIGN_OR_RETURN(response, session->Accept(*granter, request.token(), kind));
+  return absl::OkStatus();
+}
+
 class NativeService final : public v1::Shunter::CallbackService {
  public:
-  NativeService(control::Daemon& daemon, std::string local_socket)
-      : daemon_(daemon), local_socket_(std::move(local_socket)) {}
+  NativeService(const Gate& gate, std::string local_socket)
+      : gate_(gate), local_socket_(std::move(local_socket)) {}
 
   Unary* ListDevices(Context* context, const v1::ListDevicesRequest* /*request*/,
                      v1::ListDevicesResponse* response) override {
-    *response = daemon_.supervisor().Describe();
-    response->set_version(SHUNTER_VERSION);
-    return Answer(context, "ListDevices", absl::OkStatus());
+    return Guard(gate_, *context, "ListDevices", Need::kAnyRole, [&](CallRecord call) {
+      *response = call.daemon().supervisor().Describe();
+      response->set_version(SHUNTER_VERSION);
+      return Answer(context, call, absl::OkStatus());
+    });
   }
 
   Unary* Invoke(Context* context, const v1::InvokeRequest* request,
                 v1::InvokeResponse* response) override {
-    auto invocation =
-        std::make_shared<control::Invocation>(daemon_.services(), *request, *response);
-    if (const auto outcome = invocation->Start()) return Answer(context, "Invoke", *outcome);
-    UnaryReactor* reactor = Defer("Invoke");
-    reactor->on_cancel = [invocation] { invocation->Cancel(); };
-    invocation->Then([reactor](const absl::Status& status) { reactor->End(status); });
-    return reactor;
+    return Guard(gate_, *context, "Invoke", Need::kInvoke, [&](CallRecord call) -> Unary* {
+      auto invocation = std::make_shared<control::Invocation>(
+          call.daemon().services(), *request, *response, call.caller.tenant, DeadlineOf(*context));
+      if (const auto outcome = invocation->Start()) return Answer(context, call, *outcome);
+      auto* reactor = MakeReactor<UnaryReactor>(call);
+      reactor->HoldOffStop().IgnoreError();
+      reactor->on_cancel = [invocation] { invocation->Cancel(); };
+      invocation->Then([reactor](const absl::Status& status) { reactor->End(status); });
+      return reactor;
+    });
   }
 
   Unary* Resolve(Context* context, const v1::InvokeRequest* request,
                  v1::InvokeResponse* response) override {
-    return Answer(context, "Resolve",
-                  control::Invocation(daemon_.services(), *request, *response).Resolve());
+    return Guard(gate_, *context, "Resolve", Need::kInvoke, [&](CallRecord call) {
+      control::Invocation invocation(call.daemon().services(), *request, *response,
+                                     call.caller.tenant);
+      return Answer(context, call, invocation.Resolve());
+    });
   }
 
-  grpc::ServerReadReactor<v1::LoadModuleRequest>* LoadModule(Context* /*context*/,
+  grpc::ServerReadReactor<v1::LoadModuleRequest>* LoadModule(Context* context,
                                                              v1::Module* response) override {
-    return api::LoadModule({daemon_, "LoadModule"}, *response);
+    return Guard(gate_, *context, "LoadModule", Need::kLoad,
+                 [&](CallRecord call) { return api::LoadModule(call, *response); });
   }
 
   Unary* GetModule(Context* context, const v1::GetModuleRequest* request,
                    v1::Module* response) override {
-    const auto described = daemon_.services().catalog.Describe(request->module());
-    if (described.ok()) *response = *described;
-    return Answer(context, "GetModule", described.status());
+    return Guard(gate_, *context, "GetModule", Need::kAnyRole, [&](CallRecord call) {
+      const auto described = call.daemon().services().catalog.Describe(request->module());
+      if (described.ok()) *response = *described;
+      return Answer(context, call, described.status());
+    });
   }
 
   Unary* ListModules(Context* context, const v1::ListModulesRequest* /*request*/,
                      v1::ListModulesResponse* response) override {
-    for (v1::Module& module : daemon_.services().catalog.List()) {
-      *response->add_modules() = std::move(module);
-    }
-    return Answer(context, "ListModules", absl::OkStatus());
+    return Guard(gate_, *context, "ListModules", Need::kAnyRole, [&](CallRecord call) {
+      for (v1::Module& module : call.daemon().services().catalog.List()) {
+        *response->add_modules() = std::move(module);
+      }
+      return Answer(context, call, absl::OkStatus());
+    });
   }
 
-  Unary* UnloadModule(Context* /*context*/, const v1::UnloadModuleRequest* request,
+  Unary* UnloadModule(Context* context, const v1::UnloadModuleRequest* request,
                       v1::UnloadModuleResponse* /*response*/) override {
-    UnaryReactor* reactor = Defer("UnloadModule");
-    const auto done = [reactor](const absl::Status& status) { reactor->End(status); };
-    const auto session = daemon_.FindSession(request->session());
-    if (!session.ok() || !(*session)->DropHold(request->module(), done)) {
-      daemon_.services().catalog.RemoveName(request->module(), done);
-    }
-    return reactor;
+    return Guard(gate_, *context, "UnloadModule", Need::kLoad, [&](CallRecord call) -> Unary* {
+      const auto session = call.FindSession(request->session());
+      if (absl::IsPermissionDenied(session.status())) {
+        return Answer(context, call, session.status());
+      }
+      auto* reactor = MakeReactor<UnaryReactor>(call);
+      const auto done = [reactor](const absl::Status& status) { reactor->End(status); };
+      if (!session.ok() || !(*session)->DropHold(request->module(), done)) {
+        call.daemon().services().catalog.RemoveName(request->module(), done);
+      }
+      return reactor;
+    });
   }
 
   grpc::ServerWriteReactor<v1::SessionEvent>* OpenSession(
-      Context* /*context*/, const v1::OpenSessionRequest* request) override {
-    return api::OpenSession({daemon_, "OpenSession"}, *request, local_socket_);
+      Context* context, const v1::OpenSessionRequest* request) override {
+    return Guard(gate_, *context, "OpenSession", Need::kInvoke,
+                 [&](CallRecord call) { return api::OpenSession(call, *request, local_socket_); });
   }
 
   Unary* CreateBuffer(Context* context, const v1::CreateBufferRequest* request,
                       v1::Handle* response) override {
-    const auto session = daemon_.FindSession(request->session());
-    if (!session.ok()) return Answer(context, "CreateBuffer", session.status());
-    UnaryReactor* reactor = Defer("CreateBuffer");
-    (*session)->CreateBuffer(
-        request->device(), {.size = request->size(), .pooled = request->pooled()},
-        [=](const auto& created) { reactor->End(SetHandle(created, response)); });
-    return reactor;
+    return Guard(gate_, *context, "CreateBuffer", Need::kInvoke, [&](CallRecord call) -> Unary* {
+      const auto session = call.FindSession(request->session());
+      if (!session.ok()) return Answer(context, call, session.status());
+      auto* reactor = MakeReactor<UnaryReactor>(call);
+      (*session)->CreateBuffer(
+          request->device(), {.size = request->size(), .pooled = request->pooled()},
+          [=](const auto& created) { reactor->End(SetHandle(created, response)); });
+      return reactor;
+    });
   }
 
-  grpc::ServerReadReactor<v1::UploadRequest>* Upload(Context* /*context*/,
+  grpc::ServerReadReactor<v1::UploadRequest>* Upload(Context* context,
                                                      v1::UploadResponse* response) override {
-    return api::Upload({daemon_, "Upload"}, *response);
+    return Guard(gate_, *context, "Upload", Need::kInvoke,
+                 [&](CallRecord call) { return api::Upload(call, *response); });
   }
 
   grpc::ServerWriteReactor<v1::DownloadResponse>* Download(
-      Context* /*context*/, const v1::DownloadRequest* request) override {
-    return api::Download({daemon_, "Download"}, *request);
+      Context* context, const v1::DownloadRequest* request) override {
+    return Guard(gate_, *context, "Download", Need::kInvoke,
+                 [&](CallRecord call) { return api::Download(call, *request); });
+  }
+
+  Unary* TrustBuffer(Context* context, const v1::TrustBufferRequest* request,
+                     v1::TrustBufferResponse* /*response*/) override {
+    return InSession(context, "TrustBuffer", request->session(),
+                     [&](auto& session) -> absl::Status {
+                       ASSIGN_OR_RETURN(const auto buffer, session.FindBuffer(request->buffer()));
+                       buffer->Trust();
+                       return absl::OkStatus();
+                     });
   }
 
   Unary* CreateTimeline(Context* context, const v1::CreateTimelineRequest* request,
@@ -124,30 +170,33 @@ class NativeService final : public v1::Shunter::CallbackService {
 
   Unary* WaitTimeline(Context* context, const v1::WaitTimelineRequest* request,
                       v1::WaitTimelineResponse* response) override {
-    const auto session = daemon_.FindSession(request->session());
-    const auto timeline =
-        session.ok() ? (*session)->FindTimeline(request->timeline()) : session.status();
-    if (!timeline.ok()) return Answer(context, "WaitTimeline", timeline.status());
-    UnaryReactor* reactor = Defer("WaitTimeline");
-    const uint64_t wait = (*timeline)->Wait(request->value(), [=](const auto& reached) {
-      if (reached.ok()) response->set_value(*reached);
-      reactor->End(reached.status());
+    return Guard(gate_, *context, "WaitTimeline", Need::kInvoke, [&](CallRecord call) -> Unary* {
+      const auto session = call.FindSession(request->session());
+      const auto timeline =
+          session.ok() ? (*session)->FindTimeline(request->timeline()) : session.status();
+      if (!timeline.ok()) return Answer(context, call, timeline.status());
+      auto* reactor = MakeReactor<UnaryReactor>(call);
+      const uint64_t wait = (*timeline)->Wait(request->value(), [=](const auto& reached) {
+        if (reached.ok()) response->set_value(*reached);
+        reactor->End(reached.status());
+      });
+      reactor->on_cancel = [timeline = *timeline, wait] { timeline->CancelWait(wait); };
+      return reactor;
     });
-    reactor->on_cancel = [timeline = *timeline, wait] { timeline->CancelWait(wait); };
-    return reactor;
   }
 
   Unary* CreateQueue(Context* context, const v1::CreateQueueRequest* request,
                      v1::Handle* response) override {
     return InSession(context, "CreateQueue", request->session(), [&](control::Session& session) {
-      return SetHandle(
-          session.CreateQueue(request->device(), request->priority(), request->debug()), response);
+      return SetHandle(session.CreateQueue(request->device(), request->priority(), request->debug(),
+                                           request->deadline_microseconds()),
+                       response);
     });
   }
 
   grpc::ServerBidiReactor<v1::SubmitRequest, v1::SubmitResponse>* Submit(
-      Context* /*context*/) override {
-    return api::Submit({daemon_, "Submit"});
+      Context* context) override {
+    return Guard(gate_, *context, "Submit", Need::kInvoke, api::Submit);
   }
 
   Unary* Grant(Context* context, const v1::GrantRequest* request,
@@ -161,15 +210,8 @@ class NativeService final : public v1::Shunter::CallbackService {
 
   Unary* Accept(Context* context, const v1::AcceptRequest* request,
                 v1::AcceptResponse* response) override {
-    return InSession(context, "Accept", request->session(), [&](auto& session) -> absl::Status {
-      const bool buffer = request->kind() == v1::AcceptRequest::BUFFER;
-      if (!buffer && request->kind() != v1::AcceptRequest::TIMELINE) {
-        return absl::InvalidArgumentError("the kind must be BUFFER or TIMELINE");
-      }
-      const auto kind = buffer ? control::HandleKind::kBuffer : control::HandleKind::kTimeline;
-      ASSIGN_OR_RETURN(const auto granter, daemon_.FindGranter(request->token()));
-      ASSIGN_OR_RETURN(*response, session.Accept(*granter, request->token(), kind));
-      return absl::OkStatus();
+    return Guard(gate_, *context, "Accept", Need::kInvoke, [&](CallRecord call) {
+      return Answer(context, call, TakeGrant(call, *request, *response));
     });
   }
 
@@ -181,49 +223,45 @@ class NativeService final : public v1::Shunter::CallbackService {
 
   Unary* ExplainWait(Context* context, const v1::WaitTimelineRequest* request,
                      v1::ExplainWaitResponse* response) override {
-    const auto session = daemon_.FindSession(request->session());
-    const auto timeline =
-        session.ok() ? (*session)->FindTimeline(request->timeline()) : session.status();
-    if (!timeline.ok()) return Answer(context, "ExplainWait", timeline.status());
-    UnaryReactor* reactor = Defer("ExplainWait");
-    daemon_.services().stalls.Explain(*session, *timeline, request->value(), [=](std::string text) {
-      response->set_explanation(std::move(text));
-      reactor->End(absl::OkStatus());
+    return Guard(gate_, *context, "ExplainWait", Need::kInvoke, [&](CallRecord call) -> Unary* {
+      const auto session = call.FindSession(request->session());
+      const auto timeline =
+          session.ok() ? (*session)->FindTimeline(request->timeline()) : session.status();
+      if (!timeline.ok()) return Answer(context, call, timeline.status());
+      auto* reactor = MakeReactor<UnaryReactor>(call);
+      call.daemon().services().stalls.Explain(*session, *timeline, request->value(),
+                                              [=](std::string text) {
+                                                response->set_explanation(std::move(text));
+                                                reactor->End(absl::OkStatus());
+                                              });
+      return reactor;
     });
-    return reactor;
   }
 
-  grpc::ServerWriteReactor<v1::TraceResponse>* Trace(Context* /*context*/,
+  grpc::ServerWriteReactor<v1::TraceResponse>* Trace(Context* context,
                                                      const v1::TraceRequest* request) override {
-    return api::Trace({daemon_, "Trace"}, *request);
+    return Guard(gate_, *context, "Trace", Need::kAdmin,
+                 [&](CallRecord call) { return api::Trace(call, *request); });
   }
 
  private:
-  Unary* Answer(Context* context, const char* method, const absl::Status& status) {
-    Unary* reactor = context->DefaultReactor();
-    reactor->Finish(CallRecord{daemon_, method}.End(status));
-    return reactor;
-  }
-
-  UnaryReactor* Defer(const char* method) {
-    return MakeReactor<UnaryReactor>(CallRecord{daemon_, method});
-  }
-
   template <typename Action>
   Unary* InSession(Context* context, const char* method, const std::string& token, Action action) {
-    const auto session = daemon_.FindSession(token);
-    return Answer(context, method, session.ok() ? action(**session) : session.status());
+    return Guard(gate_, *context, method, Need::kInvoke, [&](CallRecord call) {
+      const auto session = call.FindSession(token);
+      return Answer(context, call, session.ok() ? action(**session) : session.status());
+    });
   }
 
-  control::Daemon& daemon_;
+  const Gate& gate_;
   const std::string local_socket_;
 };
 
 }  // namespace
 
-std::unique_ptr<grpc::Service> MakeNativeService(control::Daemon& daemon,
+std::unique_ptr<grpc::Service> MakeNativeService(const Gate& gate,
                                                  const std::string& local_socket) {
-  return std::make_unique<NativeService>(daemon, local_socket);
+  return std::make_unique<NativeService>(gate, local_socket);
 }
 
 }  // namespace shunter::api

@@ -4,12 +4,11 @@
 
 #include <memory>
 
-#include "server/control/daemon.h"
+#include "server/api/access/gate.h"
 
 namespace shunter::api {
 
 // The service shunter.v1.Shunter. It only translates.
-std::unique_ptr<grpc::Service> MakeNativeService(control::Daemon& daemon,
-                                                 const std::string& local_socket);
+std::unique_ptr<grpc::Service> MakeNativeService(const Gate& gate, const std::string& local_socket);
 
 }  // namespace shunter::api

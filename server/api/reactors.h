@@ -1,28 +1,40 @@
 // What the gRPC reactors have in common.
 #pragma once
 
+#include <grpcpp/server_context.h>
 #include <grpcpp/support/server_callback.h>
 
 #include <functional>
 #include <memory>
+#include <type_traits>
 #include <utility>
 
 #include "base/status.h"
+#include "server/api/access/gate.h"
 #include "server/control/daemon.h"
 
 namespace shunter::api {
 
-// One gRPC call, for counting.
+// One gRPC call that has been through the gate.
 struct CallRecord {
+  control::Daemon& daemon() const { return *caller.daemon; }
+
+  // Only one of the caller's own tenant.
+  absl::StatusOr<std::shared_ptr<control::Session>> FindSession(const std::string& token) const {
+    auto session = daemon().FindSession(token);
+    if (!session.ok() || (*session)->tenant() == caller.tenant) return session;
+    return absl::PermissionDeniedError("the session belongs to another tenant");
+  }
+
   // Counts the call, and gives the status to end it with.
   grpc::Status End(const absl::Status& status) const {
-    daemon.services().metrics.CountRequest(method, status.code());
+    daemon().services().metrics.CountRequest(method, status.code());
     if (status.ok()) return grpc::Status::OK;
     return {static_cast<grpc::StatusCode>(status.code()),
             Printable({status.message().data(), status.message().size()})};
   }
 
-  control::Daemon& daemon;
+  const Caller& caller;
   const char* method;
 };
 
@@ -35,13 +47,21 @@ class Reactor : public Base {
   // Call it once, and touch the reactor no more: it may be gone before this returns.
   void End(const absl::Status& status) { this->Finish(call_.End(status)); }
 
+  // Makes a stop wait until the last of the answer has been sent. UNAVAILABLE once one has begun.
+  absl::Status HoldOffStop() {
+    ASSIGN_OR_RETURN(ticket_, daemon().services().admission.Enter());
+    return absl::OkStatus();
+  }
+
  protected:
-  control::Daemon& daemon() const { return call_.daemon; }
+  const CallRecord& call() const { return call_; }
+  control::Daemon& daemon() const { return call_.daemon(); }
 
  private:
   void OnDone() final { std::default_delete<Reactor>()(this); }
 
   const CallRecord call_;
+  control::Admission::Ticket ticket_;
 };
 
 // gRPC reports a message that does not parse just as it does the end of the stream. Parsing clears
@@ -63,6 +83,33 @@ absl::Status CheckStreamEnded(const Request& request) {
 template <typename T, typename... Arguments>
 T* MakeReactor(Arguments&&... arguments) {
   return std::make_unique<T>(std::forward<Arguments>(arguments)...).release();
+}
+
+// How every handler starts: gives the reactor that `serve` makes of the CallRecord, or one that has
+// ended with the gate's refusal.
+template <typename Serve>
+auto Guard(const Gate& gate, const grpc::CallbackServerContext& context, const char* method,
+           Need need, Serve serve) -> std::invoke_result_t<Serve, CallRecord> {
+  const absl::StatusOr<const Caller*> caller = gate.Admit(context, need, method);
+  if (caller.ok()) return serve(CallRecord{**caller, method});
+  using Base = std::remove_pointer_t<std::invoke_result_t<Serve, CallRecord>>;
+  auto* refused = MakeReactor<Reactor<Base>>(CallRecord{gate.anybody(), method});
+  refused->End(caller.status());
+  return refused;
+}
+
+// Ends a unary call now.
+inline grpc::ServerUnaryReactor* Answer(grpc::CallbackServerContext* context, CallRecord call,
+                                        const absl::Status& status) {
+  grpc::ServerUnaryReactor* reactor = context->DefaultReactor();
+  reactor->Finish(call.End(status));
+  return reactor;
+}
+
+inline Time DeadlineOf(const grpc::CallbackServerContext& context) {
+  if (context.deadline() == std::chrono::system_clock::time_point::max()) return kNever;
+  const auto left = context.deadline() - std::chrono::system_clock::now();
+  return left > std::chrono::days(365) ? kNever : Clock::now() + left;
 }
 
 // A unary call that ends later.

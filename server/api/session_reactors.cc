@@ -17,7 +17,7 @@ class SessionReactor : public Reactor<grpc::ServerWriteReactor<v1::SessionEvent>
   SessionReactor(CallRecord call, const v1::OpenSessionRequest& request,
                  const std::string& local_socket)
       : Reactor(call) {
-    auto opened = daemon().OpenSession(request.client_name());
+    auto opened = daemon().OpenSession(request.client_name(), call.caller.tenant);
     if (!opened.ok()) {
       End(opened.status());
       return;
@@ -78,7 +78,7 @@ class SubmitReactor
 
   absl::Status TakeSteps() {
     if (!session_) {
-      ASSIGN_OR_RETURN(auto session, daemon().FindSession(request_.session()));
+      ASSIGN_OR_RETURN(auto session, call().FindSession(request_.session()));
       const Lock lock(mutex_);
       session_ = std::move(session);
     }

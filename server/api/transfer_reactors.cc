@@ -30,11 +30,13 @@ class LoadModuleReactor : public Reactor<grpc::ServerReadReactor<v1::LoadModuleR
   }
 
   absl::Status Begin() {
+    RETURN_IF_ERROR(HoldOffStop());
+    options_.tenant = call().caller.tenant;
     options_.name = request_.name();
     options_.hold = !request_.session().empty();
     options_.device = request_.device();
     if (options_.hold) {
-      ASSIGN_OR_RETURN(session_, daemon().FindSession(request_.session()));
+      ASSIGN_OR_RETURN(session_, call().FindSession(request_.session()));
     } else if (options_.name.empty()) {
       return absl::InvalidArgumentError("a module needs a name, or a session to hold it");
     }
@@ -63,10 +65,10 @@ class LoadModuleReactor : public Reactor<grpc::ServerReadReactor<v1::LoadModuleR
   std::unique_ptr<control::Upload> upload_;
 };
 
-absl::StatusOr<std::shared_ptr<control::Buffer>> FindBuffer(control::Daemon& daemon,
+absl::StatusOr<std::shared_ptr<control::Buffer>> FindBuffer(const CallRecord& call,
                                                             const std::string& token,
                                                             uint64_t handle) {
-  ASSIGN_OR_RETURN(const auto session, daemon.FindSession(token));
+  ASSIGN_OR_RETURN(const auto session, call.FindSession(token));
   return session->FindBuffer(handle);
 }
 
@@ -90,8 +92,9 @@ class UploadReactor : public Reactor<grpc::ServerReadReactor<v1::UploadRequest>>
 
   absl::Status Write() {
     if (!buffer_) {
-      ASSIGN_OR_RETURN(buffer_, FindBuffer(daemon(), request_.session(), request_.buffer()));
+      ASSIGN_OR_RETURN(buffer_, FindBuffer(call(), request_.session(), request_.buffer()));
       start_ = request_.offset();
+      HoldOffStop().IgnoreError();
     }
     const uint64_t offset = start_ + response_.size();
     response_.set_size(response_.size() + request_.data().size());
@@ -112,7 +115,7 @@ class DownloadReactor : public Reactor<grpc::ServerWriteReactor<v1::DownloadResp
  public:
   DownloadReactor(CallRecord call, const v1::DownloadRequest& request)
       : Reactor(call), offset_(request.offset()), left_(request.size()) {
-    auto buffer = FindBuffer(daemon(), request.session(), request.buffer());
+    auto buffer = FindBuffer(call, request.session(), request.buffer());
     const absl::Status status =
         buffer.ok() ? (*buffer)->CheckRange(offset_, left_) : buffer.status();
     if (!status.ok()) {
@@ -120,6 +123,8 @@ class DownloadReactor : public Reactor<grpc::ServerWriteReactor<v1::DownloadResp
       return;
     }
     buffer_ = *std::move(buffer);
+    // During a drain, results can still be fetched for as long as the session lasts.
+    HoldOffStop().IgnoreError();
     ReadNext();
   }
 

@@ -51,7 +51,8 @@ def module(tmp_path_factory):
 
 @pytest.fixture
 def rig(tmp_path, module):
-    with Daemon(tmp_path / "daemon", ["--devices", "cpu,cpu"]) as daemon:
+    # The kernel makes a file to say that it has been entered.
+    with Daemon(tmp_path / "daemon", ["--devices", "cpu,cpu", "--no-sandbox"]) as daemon:
         rig = Rig(daemon, Wire(daemon.address))
         with contextlib.closing(rig.wire.channel):
             rig.load(module)

@@ -11,11 +11,13 @@ from __future__ import annotations
 import contextlib
 import http.client
 import itertools
+import json
 import os
 import re
 import shlex
 import shutil
 import signal
+import ssl
 import subprocess
 import tempfile
 import time
@@ -50,6 +52,15 @@ def _find_daemon(pid: int) -> int | None:
     return None
 
 
+def _configuration(start: str, tenants: Mapping[str, Mapping[str, object]]) -> str:
+    lines = ["version = 1", start]
+    for name, keys in tenants.items():
+        lines += [f"[tenants.{name}]", *(f"{key} = {json.dumps(keys[key])}" for key in keys)]
+        lines += ["[[credentials]]", f'tenant = "{name}"', f'token = "{Daemon.token(name)}"']
+        lines.append('roles = ["invoke", "load", "admin"]')
+    return "\n".join(lines) + "\n"
+
+
 class Daemon:
     """A daemon on free loopback ports, with its state and log in `directory`. It starts at once."""
 
@@ -63,18 +74,36 @@ class Daemon:
         args: Sequence[str] = (),
         env: Mapping[str, str] | None = None,
         devices: str | None = "cpu,cuda",
+        tenants: Mapping[str, Mapping[str, object]] | None = None,
+        config: str = "",
+        ca: Path | None = None,
+        launcher: Sequence[str] = (),
     ) -> None:
-        """`devices` serves if `args` name none, and None leaves them to the daemon."""
+        """`devices` serves if `args` name none, and None leaves them to the daemon.
+
+        `tenants` have those keys, and each a `token` with every role. `config` is more of the file.
+        `ca` is for this object's own requests, if the daemon has TLS. `launcher` is a command that
+        becomes the one that follows it.
+        """
         directory.mkdir(parents=True, exist_ok=True)
         self.state_dir = directory / "state"
         self.args = list(args)
         if "--devices" not in args and devices is not None:
             self.args += ["--devices", devices]
+        if tenants or config:
+            (directory / "shunter.toml").write_text(_configuration(config, tenants or {}))
+            self.args += ["--config", str(directory / "shunter.toml")]
+        self._admin = self.token(next(iter(tenants))) if tenants else None
+        self._ca = ca
+        self._launcher = list(launcher)
         self.env = dict(env or {})
         self._log = directory / "shunterd.log"
         self._output = directory / "shunterd.out"
         cpu_only = ("--devices", "cpu") in itertools.pairwise(args)
         self._wrapper = [] if cpu_only else shlex.split(os.environ.get("SHUNTER_TEST_WRAPPER", ""))
+        # The checker, and the stand-in for a driver, reach other processes.
+        if (self._wrapper or "STAND_IN_ONNXRUNTIME" in self.env) and "--no-sandbox" not in args:
+            self.args.append("--no-sandbox")
         # A socket's path is limited to 107 bytes, which a test's own directory can exceed.
         self._socket_directory = tempfile.TemporaryDirectory(prefix="shunter-")
         self.socket_path = Path(self._socket_directory.name) / "socket"
@@ -95,10 +124,22 @@ class Daemon:
         """What the daemon and its workers have written to stderr, over all restarts."""
         return self._log.read_text(errors="replace")
 
+    @staticmethod
+    def token(tenant: str) -> str:
+        return f"the-secret-token-of-{tenant}"
+
     def get(self, path: str) -> tuple[int, str]:
-        """The status and body of an HTTP GET."""
-        with contextlib.closing(http.client.HTTPConnection(self.http_address)) as connection:
-            connection.request("GET", path)
+        """The status and body of an HTTP GET, by the first tenant if there is one."""
+        return self.request("GET", path, self._admin)
+
+    def request(self, method: str, path: str, token: str | None = None) -> tuple[int, str]:
+        connection = http.client.HTTPConnection(self.http_address)
+        if self._ca:
+            context = ssl.create_default_context(cafile=self._ca)
+            connection = http.client.HTTPSConnection(self.http_address, context=context)
+        with contextlib.closing(connection):
+            headers = {"Authorization": f"Bearer {token}"} if token else {}
+            connection.request(method, path, headers=headers)
             response = connection.getresponse()
             return response.status, response.read().decode()
 
@@ -108,9 +149,14 @@ class Daemon:
 
     def stop(self) -> None:
         """Sends SIGTERM, and raises unless the exit is clean. Does nothing after stop or kill."""
-        if self._ended:
-            return
-        code = self._end(signal.SIGTERM)
+        if not self._ended:
+            self._check_exit(self._end(signal.SIGTERM))
+
+    def wait(self) -> None:
+        """As stop, for a daemon that has had its signal already."""
+        self._check_exit(self._end(None))
+
+    def _check_exit(self, code: int) -> None:
         report = self._output.read_text(errors="replace") + self.log
         if found := _CHECKER_ERRORS.search(report):
             raise RuntimeError(f"a checker reported: {found[0]}\n{report[-20000:]}")
@@ -131,7 +177,7 @@ class Daemon:
         program = shutil.which("shunterd")
         if program is None:
             raise RuntimeError("shunterd is not on PATH; run this through ./dev exec")
-        command = [*self._wrapper, program, "--listen", listen, "--http", http]
+        command = [*self._launcher, *self._wrapper, program, "--listen", listen, "--http", http]
         command += ["--socket", str(self.socket_path), "--state-dir", str(self.state_dir)]
         with self._log.open("ab") as log, self._output.open("wb") as output:
             self._process = subprocess.Popen(
@@ -161,9 +207,9 @@ class Daemon:
                 raise RuntimeError(f"shunterd exited with status {code}:\n{self.log}")
         raise RuntimeError(f"shunterd was not ready within {START_SECONDS} s:\n{self.log}")
 
-    def _end(self, number: signal.Signals) -> int:
+    def _end(self, number: signal.Signals | None) -> int:
         self._ended = True
-        if self._process.poll() is None:
+        if number and self._process.poll() is None:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(self.pid, number)
         try:

@@ -14,11 +14,21 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 SERVICE = "shunter.v1.Shunter"
 
 
+class _Bearer(grpc.StreamStreamClientInterceptor):
+    def __init__(self, token: str) -> None:
+        self._metadata = [("authorization", f"Bearer {token}")]
+
+    def intercept_stream_stream(self, proceed: Any, details: Any, requests: Any) -> Any:
+        return proceed(details._replace(metadata=self._metadata), requests)
+
+
 class Wire:
     """Requests are dicts of fields, or bytes to send as they are."""
 
-    def __init__(self, address: str) -> None:
+    def __init__(self, address: str, token: str | None = None) -> None:
         self.channel = grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)])
+        if token:
+            self.channel = grpc.intercept_channel(self.channel, _Bearer(token))
         self.pool = descriptor_pool.DescriptorPool(ProtoReflectionDescriptorDatabase(self.channel))
         self.methods = self.pool.FindServiceByName(SERVICE).methods_by_name
 

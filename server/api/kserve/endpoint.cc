@@ -106,6 +106,8 @@ Endpoint::Endpoint(control::Daemon& daemon, serving::Models& models, EndpointOpt
       models_(models),
       copiers_(daemon.services().copiers),
       log_level_(options.log_level),
+      tenant_(options.tenant),
+      ready_(std::move(options.ready)),
       regions_(options.allow_system_shared_memory, options.allow_cuda_shared_memory) {}
 
 absl::Status Endpoint::Answer(const inference::ServerLiveRequest& /*request*/,
@@ -116,7 +118,7 @@ absl::Status Endpoint::Answer(const inference::ServerLiveRequest& /*request*/,
 
 absl::Status Endpoint::Answer(const inference::ServerReadyRequest& /*request*/,
                               inference::ServerReadyResponse& response) {
-  response.set_ready(daemon_.supervisor().ready());
+  response.set_ready(ready_());
   return absl::OkStatus();
 }
 
@@ -136,7 +138,8 @@ absl::Status Endpoint::Answer(const inference::ServerMetadataRequest& /*request*
 
 absl::Status Endpoint::Answer(const inference::ModelReadyRequest& request,
                               inference::ModelReadyResponse& response) {
-  response.set_ready(models_.Find(request.name(), request.version()).ok());
+  const auto model = models_.Find(request.name(), request.version());
+  response.set_ready(model.ok() && !(*model)->Quarantined());
   return absl::OkStatus();
 }
 
@@ -191,7 +194,11 @@ absl::Status Endpoint::Answer(const inference::RepositoryIndexRequest& request,
 void Endpoint::Load(const inference::RepositoryModelLoadRequest& request, Done done) {
   auto config = ReadLoad(request);
   if (!config.ok()) return done(config.status());
-  models_.Load(request.model_name(), *std::move(config), std::move(done));
+  auto ticket = daemon_.services().admission.Enter();
+  if (!ticket.ok()) return done(ticket.status());
+  models_.Load(request.model_name(), *std::move(config),
+               [held = std::shared_ptr<void>(*std::move(ticket)),
+                done = std::move(done)](const absl::Status& status) { done(status); });
 }
 
 void Endpoint::Unload(const inference::RepositoryModelUnloadRequest& request, Done done) {

@@ -26,10 +26,15 @@ struct EndpointOptions {
   bool allow_cuda_shared_memory = false;
   // Only reported.
   log::Level log_level = log::Level::kInfo;
+  // Whose requests it answers.
+  uint32_t tenant = 0;
+  // Whether the whole server is.
+  std::function<bool()> ready;
 };
 
 // The KServe protocol with Triton's extensions, free of any transport. Inference is InferCall's.
-// It must outlive the servers that use it. Thread-safe.
+// Each tenant has one, and so regions of its own. It must outlive the servers that use it.
+// Thread-safe.
 class Endpoint {
  public:
   using Done = std::function<void(const absl::Status&)>;
@@ -37,6 +42,7 @@ class Endpoint {
   Endpoint(control::Daemon& daemon, serving::Models& models, EndpointOptions options);
 
   control::Daemon& daemon() const { return daemon_; }
+  uint32_t tenant() const { return tenant_; }
   serving::Models& models() const { return models_; }
   TaskRunner& copiers() const { return copiers_; }
   const Regions& regions() const { return regions_; }
@@ -87,6 +93,8 @@ class Endpoint {
   serving::Models& models_;
   TaskRunner& copiers_;
   const log::Level log_level_;
+  const uint32_t tenant_;
+  const std::function<bool()> ready_;
   Regions regions_;
   ByteBudget region_input_budget_{kMaxRegionInputBytes};
 };

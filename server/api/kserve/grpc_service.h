@@ -2,15 +2,15 @@
 
 #include <memory>
 
+#include "server/api/access/gate.h"
+
 namespace grpc {
 class Service;
 }
 
 namespace shunter::api::kserve {
 
-class Endpoint;
-
 // inference.GRPCInferenceService.
-std::unique_ptr<grpc::Service> MakeGrpcService(Endpoint& endpoint);
+std::unique_ptr<grpc::Service> MakeGrpcService(const Gate& gate);
 
 }  // namespace shunter::api::kserve

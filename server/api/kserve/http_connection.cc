@@ -73,6 +73,7 @@ class Connection final : private httplib::Server {
     SocketStream stream(socket_);
     for (bool closed = false; !closed && socket_.AwaitRequest();) {
       answered_ = false;
+      caller_ = nullptr;
       socket_.LimitReads(kMaxHttpHeaderBytes, Clock::now() + kHttpStallTime);
       const bool written = process_request(stream, false, closed,
                                            [this](httplib::Request& request) { Prepare(request); });
@@ -92,7 +93,8 @@ class Connection final : private httplib::Server {
                   ? ParseNumber<uint64_t>(request.get_header_value("Content-Length"))
                   : 0;
     body_unread_ = chunked || length_ != 0;
-    refusal_ = Check(request);
+    refusal_ = Admit(request);
+    if (!refusal_) refusal_ = Check(request);
     // With room for the framing of chunks.
     socket_.LimitReads(2 * limit_, kNever);
 
@@ -101,6 +103,23 @@ class Connection final : private httplib::Server {
     request.headers.erase("Content-Type");
     request.ranges.clear();
     if (refusal_) request.headers.erase("Expect");
+  }
+
+  std::optional<HttpResponse> Admit(const httplib::Request& request) {
+    Evidence evidence;
+    if (const auto found = request.headers.find("Authorization"); found != request.headers.end()) {
+      evidence.authorization = found->second;
+    } else {
+      evidence.names = socket_.PeerNames();
+    }
+    const absl::StatusOr<const Caller*> caller = routes_.admit(path_, evidence);
+    caller_ = caller.value_or(nullptr);
+    if (caller.ok()) return std::nullopt;
+    const std::string message(caller.status().message());
+    if (absl::IsPermissionDenied(caller.status())) return HttpResponse::Error(403, message);
+    HttpResponse refusal = HttpResponse::Error(401, message);
+    refusal.headers.emplace_back("WWW-Authenticate", "Bearer");
+    return refusal;
   }
 
   std::optional<HttpResponse> Check(const httplib::Request& request) const {
@@ -168,6 +187,7 @@ class Connection final : private httplib::Server {
         .method = request.method, .path = path_, .body = body, .abandoned = [this] {
           return socket_.Abandoned();
         }};
+    plain.caller = caller_;
     if (plain.method == "HEAD") plain.method = "GET";
     if (request.has_header(kJsonLengthHeader)) {
       plain.json_length = request.get_header_value(kJsonLengthHeader);
@@ -185,8 +205,9 @@ class Connection final : private httplib::Server {
     if (size == 0) return;
     response.set_content_provider(
         size, answer.content_type,
-        [parts = std::make_shared<std::vector<std::string>>(std::move(answer.parts))](
-            size_t /*offset*/, size_t /*length*/, httplib::DataSink& sink) {
+        [parts = std::make_shared<std::vector<std::string>>(std::move(answer.parts)),
+         held = std::move(answer.held)](size_t /*offset*/, size_t /*length*/,
+                                        httplib::DataSink& sink) {
           return std::ranges::all_of(*parts, [&sink](const std::string& part) {
             return part.empty() || sink.write(part.data(), part.size());
           });
@@ -199,6 +220,7 @@ class Connection final : private httplib::Server {
 
   // Of the request in hand.
   std::string path_;
+  const Caller* caller_ = nullptr;
   uint64_t limit_ = 0;
   // Nothing if its Content-Length is not a number.
   std::optional<uint64_t> length_;
@@ -210,7 +232,9 @@ class Connection final : private httplib::Server {
 }  // namespace
 
 void ServeHttp(HttpSocket& socket, const HttpRoutes& routes, ByteBudget& bodies) {
+  if (!socket.StartTls()) return;
   Connection(socket, routes, bodies).Serve();
+  socket.FinishTls();
 }
 
 }  // namespace shunter::api::kserve

@@ -12,6 +12,8 @@ namespace shunter::api::kserve {
 
 // Called from every connection's thread.
 struct HttpRoutes {
+  // Asked before the body is read.
+  std::function<absl::StatusOr<const Caller*>(std::string_view path, const Evidence&)> admit;
   std::function<uint64_t(std::string_view path)> body_limit;
   std::function<HttpResponse(const HttpRequest&)> answer;
 };

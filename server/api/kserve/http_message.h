@@ -2,6 +2,7 @@
 #pragma once
 
 #include <functional>
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -9,6 +10,7 @@
 #include <vector>
 
 #include "absl/status/status.h"
+#include "server/api/access/gate.h"
 
 namespace shunter::api::kserve {
 
@@ -26,6 +28,7 @@ struct HttpRequest {
   std::string_view body;
   // Whether the client has gone, or the server is stopping. It makes a system call.
   std::function<bool()> abandoned;
+  const Caller* caller = nullptr;
 };
 
 struct HttpResponse {
@@ -40,6 +43,8 @@ struct HttpResponse {
   // Sent one after another, so that tensors need not be joined.
   std::vector<std::string> parts;
   std::vector<std::pair<const char*, std::string>> headers;
+  // Kept until the response has been written.
+  std::shared_ptr<void> held;
 };
 
 }  // namespace shunter::api::kserve

@@ -16,12 +16,26 @@ constexpr std::chrono::seconds kLingerTime{5};
 
 }  // namespace
 
+bool HttpSocket::StartTls() {
+  if (files_ != nullptr) tls_ = TlsStream::Accept(*files_, fd());
+  return files_ == nullptr || tls_ != nullptr;
+}
+
+void HttpSocket::FinishTls() {
+  if (tls_) std::exchange(tls_, nullptr)->Finish();
+}
+
+std::vector<std::string> HttpSocket::PeerNames() const {
+  return tls_ ? tls_->PeerNames() : std::vector<std::string>();
+}
+
 bool HttpSocket::AwaitRequest() {
   if (!unread_.empty()) return true;
   const Time now = Clock::now();
   idle_since_ = now;
-  const bool readable = Wait(POLLIN, now + kHttpIdleTime);
-  return idle_since_.exchange(kNever) != kNever && readable && Fill(now + kHttpIdleTime);
+  // It is idle during a handshake too, so that one which stalls can make way.
+  const bool filled = (tls_ || Wait(POLLIN, now + kHttpIdleTime)) && Fill(now + kHttpIdleTime);
+  return idle_since_.exchange(kNever) != kNever && filled;
 }
 
 void HttpSocket::LimitReads(uint64_t bytes, Time deadline) {
@@ -58,6 +72,7 @@ bool HttpSocket::Abandoned() const {
 }
 
 void HttpSocket::Close() {
+  FinishTls();
   StopWriting();
   const Time deadline = Clock::now() + kLingerTime;
   while (Clock::now() < deadline && Fill(deadline)) {
@@ -86,22 +101,26 @@ bool HttpSocket::Wait(int16_t events, Time deadline) const {
 
 bool HttpSocket::Fill(Time deadline) {
   while (true) {
-    const ssize_t count = recv(fd(), input_.data(), input_.size(), 0);
+    int16_t wanted = POLLIN;
+    const ssize_t count =
+        tls_ ? tls_->Read(input_, wanted) : recv(fd(), input_.data(), input_.size(), 0);
     if (count >= 0) {
       unread_ = {input_.data(), static_cast<size_t>(count)};
       return count > 0;
     }
-    if (errno != EINTR && (errno != EAGAIN || !Wait(POLLIN, deadline))) return false;
+    if (errno != EINTR && (errno != EAGAIN || !Wait(wanted, deadline))) return false;
   }
 }
 
 bool HttpSocket::Send(std::string_view bytes) {
   while (!bytes.empty() && !broken_) {
-    const ssize_t count = send(fd(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
+    int16_t wanted = POLLOUT;
+    const ssize_t count =
+        tls_ ? tls_->Write(bytes, wanted) : send(fd(), bytes.data(), bytes.size(), MSG_NOSIGNAL);
     if (count >= 0) {
       bytes.remove_prefix(count);
     } else if (errno != EINTR) {
-      broken_ = errno != EAGAIN || !Wait(POLLOUT, Clock::now() + kHttpStallTime);
+      broken_ = errno != EAGAIN || !Wait(wanted, Clock::now() + kHttpStallTime);
     }
   }
   return !broken_;

@@ -10,6 +10,7 @@
 
 #include "base/clock.h"
 #include "base/file.h"
+#include "server/api/access/tls.h"
 
 namespace shunter::api::kserve {
 
@@ -17,10 +18,16 @@ namespace shunter::api::kserve {
 // stall. One thread uses it; others may call only what says so.
 class HttpSocket {
  public:
-  // `socket` does not block.
-  explicit HttpSocket(UniqueFd socket) : socket_(std::move(socket)) {}
+  // `socket` does not block. `files` is null for no TLS.
+  HttpSocket(UniqueFd socket, TlsFiles* files) : socket_(std::move(socket)), files_(files) {}
 
   int fd() const { return socket_.get(); }
+
+  // These two come first and last, and do nothing without TLS.
+  bool StartTls();
+  void FinishTls();
+  // As in Evidence.
+  std::vector<std::string> PeerNames() const;
 
   // Waits, as an idle connection, for the first byte of a request. False if none will come.
   bool AwaitRequest();
@@ -51,6 +58,8 @@ class HttpSocket {
   bool Send(std::string_view bytes);
 
   const UniqueFd socket_;
+  TlsFiles* const files_;
+  std::unique_ptr<TlsStream> tls_;
   std::atomic<Time> idle_since_ = kNever;
   std::array<char, 64 << 10> input_;
   std::string_view unread_;

@@ -10,6 +10,7 @@
 #include "server/api/kserve/elements.h"
 #include "server/api/kserve/in_place.h"
 #include "server/api/kserve/parameters.h"
+#include "server/control/daemon.h"
 #include "server/control/limits.h"
 #include "server/serving/models.h"
 #include "server/serving/types.h"
@@ -56,6 +57,10 @@ void InferCall::Cancel() {
 }
 
 absl::Status InferCall::Decode(std::span<const std::string_view> raw) {
+  ASSIGN_OR_RETURN(ticket_, endpoint_.daemon().services().admission.Enter());
+  decoded_.tenant = endpoint_.tenant();
+  decoded_.deadline = deadline_;
+  decoded_.admitted = true;
   ASSIGN_OR_RETURN(model_,
                    endpoint_.models().Find(request_.model_name(), request_.model_version()));
 

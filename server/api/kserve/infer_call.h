@@ -11,19 +11,22 @@
 
 #include "absl/status/status.h"
 #include "server/api/kserve/endpoint.h"
+#include "server/control/admission.h"
 #include "server/serving/model.h"
 
 namespace shunter::api::kserve {
 
 // One inference, from the protocol's request to its response. Make it with make_shared. The
-// request and the response must stay until its outcome is known, and it touches neither after.
+// request and the response must stay until its outcome is known, and it touches neither after. A
+// stop waits for as long as it exists.
 class InferCall : public std::enable_shared_from_this<InferCall> {
  public:
   InferCall(Endpoint& endpoint, const inference::ModelInferRequest& request,
-            inference::ModelInferResponse& response)
+            inference::ModelInferResponse& response, Time deadline = kNever)
       : endpoint_(endpoint),
         request_(request),
         response_(response),
+        deadline_(deadline),
         share_(endpoint.region_input_budget()) {}
 
   // Gives the outcome if it is known already. `raw`, if there is any, stands in for the request's
@@ -69,6 +72,8 @@ class InferCall : public std::enable_shared_from_this<InferCall> {
   Endpoint& endpoint_;
   const inference::ModelInferRequest& request_;
   inference::ModelInferResponse& response_;
+  const Time deadline_;
+  control::Admission::Ticket ticket_;
 
   std::shared_ptr<serving::Model> model_;
   bool cheap_ = false;

@@ -19,7 +19,8 @@ constexpr const char* kUnread = "unread";
 // read or the write, or has an exchange to answer, knows that the reactor is still there.
 class InferStream final : public Reactor<InferStreamReactor> {
  public:
-  InferStream(CallRecord call, Endpoint& endpoint) : Reactor(call), endpoint_(endpoint) {
+  InferStream(CallRecord call, Time deadline)
+      : Reactor(call), endpoint_(*call.caller.endpoint), deadline_(deadline) {
     Advance(std::unique_lock(mutex_));
   }
 
@@ -66,8 +67,8 @@ class InferStream final : public Reactor<InferStreamReactor> {
 
   void Begin(std::unique_ptr<Exchange> owned) {
     Exchange& exchange = *owned;
-    const auto call = std::make_shared<InferCall>(endpoint_, exchange.request,
-                                                  *exchange.response.mutable_infer_response());
+    const auto call = std::make_shared<InferCall>(
+        endpoint_, exchange.request, *exchange.response.mutable_infer_response(), deadline_);
     exchange.call = call;
     exchange.bytes = exchange.request.ByteSizeLong();
     if (const auto sequence = ReadSequence(exchange.request.parameters());
@@ -182,6 +183,7 @@ class InferStream final : public Reactor<InferStreamReactor> {
   }
 
   Endpoint& endpoint_;
+  const Time deadline_;
   // Belongs to the thread that has set reading_.
   std::unique_ptr<Exchange> incoming_;
 
@@ -199,8 +201,8 @@ class InferStream final : public Reactor<InferStreamReactor> {
 
 }  // namespace
 
-InferStreamReactor* StartInferStream(CallRecord call, Endpoint& endpoint) {
-  return MakeReactor<InferStream>(call, endpoint);
+InferStreamReactor* StartInferStream(CallRecord call, Time deadline) {
+  return MakeReactor<InferStream>(call, deadline);
 }
 
 }  // namespace shunter::api::kserve

@@ -10,6 +10,6 @@ using InferStreamReactor =
 
 // ModelStreamInfer. Its requests run at the same time, and are answered in the order they came. One
 // that fails does not end the stream.
-InferStreamReactor* StartInferStream(CallRecord call, Endpoint& endpoint);
+InferStreamReactor* StartInferStream(CallRecord call, Time deadline);
 
 }  // namespace shunter::api::kserve

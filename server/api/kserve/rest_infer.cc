@@ -147,7 +147,9 @@ absl::StatusOr<HttpResponse> RestInfer(Endpoint& endpoint, const std::string& mo
   const auto call = std::make_shared<InferCall>(endpoint, request.message(), response);
   const std::optional<absl::Status> outcome = call->Start(request.raw());
   RETURN_IF_ERROR(outcome ? *outcome : Await(*call, http));
-  return Encode(response, binary);
+  ASSIGN_OR_RETURN(HttpResponse encoded, Encode(response, binary));
+  encoded.held = call;
+  return encoded;
 }
 
 }  // namespace shunter::api::kserve

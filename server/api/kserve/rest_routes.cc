@@ -19,6 +19,7 @@ struct Route {
   std::string_view methods;
   // NAME and VERSION each match one segment.
   std::string_view pattern;
+  Need need;
   RestResult (*answer)(const RestCall&);
 };
 
@@ -28,36 +29,37 @@ RestResult Infer(const RestCall& call) {
 
 // The first that matches is taken.
 constexpr auto kRoutes = std::to_array<Route>({
-    {"POST", "/v2/models/NAME/infer", Infer},
-    {"POST", "/v2/models/NAME/versions/VERSION/infer", Infer},
-    {"GET", "/v2", ServerMetadata},
-    {"GET", "/v2/health/live", ServerLive},
-    {"GET", "/v2/health/ready", ServerReady},
-    {"GET", "/v2/models/stats", ModelStatistics},
-    {"GET", "/v2/models/NAME", ModelMetadata},
-    {"GET", "/v2/models/NAME/ready", ModelReady},
-    {"GET", "/v2/models/NAME/config", ModelConfig},
-    {"GET", "/v2/models/NAME/stats", ModelStatistics},
-    {"GET", "/v2/models/NAME/versions/VERSION", ModelMetadata},
-    {"GET", "/v2/models/NAME/versions/VERSION/ready", ModelReady},
-    {"GET", "/v2/models/NAME/versions/VERSION/config", ModelConfig},
-    {"GET", "/v2/models/NAME/versions/VERSION/stats", ModelStatistics},
-    {"POST", "/v2/repository/index", RepositoryIndex},
-    {"POST", "/v2/repository/models/NAME/load", LoadModel},
-    {"POST", "/v2/repository/models/NAME/unload", UnloadModel},
-    {"GET", "/v2/systemsharedmemory/status", SystemRegionStatus},
-    {"GET", "/v2/systemsharedmemory/region/NAME/status", SystemRegionStatus},
-    {"POST", "/v2/systemsharedmemory/region/NAME/register", RegisterSystemRegion},
-    {"POST", "/v2/systemsharedmemory/unregister", UnregisterSystemRegion},
-    {"POST", "/v2/systemsharedmemory/region/NAME/unregister", UnregisterSystemRegion},
-    {"GET", "/v2/cudasharedmemory/status", CudaRegionStatus},
-    {"GET", "/v2/cudasharedmemory/region/NAME/status", CudaRegionStatus},
-    {"POST", "/v2/cudasharedmemory/region/NAME/register", RegisterCudaRegion},
-    {"POST", "/v2/cudasharedmemory/unregister", UnregisterCudaRegion},
-    {"POST", "/v2/cudasharedmemory/region/NAME/unregister", UnregisterCudaRegion},
-    {"GET, POST", "/v2/trace/setting", TraceSettings},
-    {"GET, POST", "/v2/models/NAME/trace/setting", TraceSettings},
-    {"GET, POST", "/v2/logging", LogSettings},
+    {"POST", "/v2/models/NAME/infer", Need::kInvoke, Infer},
+    {"POST", "/v2/models/NAME/versions/VERSION/infer", Need::kInvoke, Infer},
+    {"GET", "/v2", Need::kAnyRole, ServerMetadata},
+    {"GET", "/v2/health/live", Need::kNothing, ServerLive},
+    {"GET", "/v2/health/ready", Need::kNothing, ServerReady},
+    {"GET", "/v2/models/stats", Need::kAnyRole, ModelStatistics},
+    {"GET", "/v2/models/NAME", Need::kAnyRole, ModelMetadata},
+    {"GET", "/v2/models/NAME/ready", Need::kAnyRole, ModelReady},
+    {"GET", "/v2/models/NAME/config", Need::kAnyRole, ModelConfig},
+    {"GET", "/v2/models/NAME/stats", Need::kAnyRole, ModelStatistics},
+    {"GET", "/v2/models/NAME/versions/VERSION", Need::kAnyRole, ModelMetadata},
+    {"GET", "/v2/models/NAME/versions/VERSION/ready", Need::kAnyRole, ModelReady},
+    {"GET", "/v2/models/NAME/versions/VERSION/config", Need::kAnyRole, ModelConfig},
+    {"GET", "/v2/models/NAME/versions/VERSION/stats", Need::kAnyRole, ModelStatistics},
+    {"POST", "/v2/repository/index", Need::kAnyRole, RepositoryIndex},
+    {"POST", "/v2/repository/models/NAME/load", Need::kLoad, LoadModel},
+    {"POST", "/v2/repository/models/NAME/unload", Need::kLoad, UnloadModel},
+    {"GET", "/v2/systemsharedmemory/status", Need::kInvoke, SystemRegionStatus},
+    {"GET", "/v2/systemsharedmemory/region/NAME/status", Need::kInvoke, SystemRegionStatus},
+    {"POST", "/v2/systemsharedmemory/region/NAME/register", Need::kInvoke, RegisterSystemRegion},
+    {"POST", "/v2/systemsharedmemory/unregister", Need::kInvoke, UnregisterSystemRegion},
+    {"POST", "/v2/systemsharedmemory/region/NAME/unregister", Need::kInvoke,
+     UnregisterSystemRegion},
+    {"GET", "/v2/cudasharedmemory/status", Need::kInvoke, CudaRegionStatus},
+    {"GET", "/v2/cudasharedmemory/region/NAME/status", Need::kInvoke, CudaRegionStatus},
+    {"POST", "/v2/cudasharedmemory/region/NAME/register", Need::kInvoke, RegisterCudaRegion},
+    {"POST", "/v2/cudasharedmemory/unregister", Need::kInvoke, UnregisterCudaRegion},
+    {"POST", "/v2/cudasharedmemory/region/NAME/unregister", Need::kInvoke, UnregisterCudaRegion},
+    {"GET, POST", "/v2/trace/setting", Need::kAdmin, TraceSettings},
+    {"GET, POST", "/v2/models/NAME/trace/setting", Need::kAdmin, TraceSettings},
+    {"GET, POST", "/v2/logging", Need::kAdmin, LogSettings},
 });
 
 struct Match {
@@ -133,6 +135,11 @@ RestResult Dispatch(Endpoint& endpoint, const HttpRequest& request) {
 }
 
 }  // namespace
+
+Need RestNeed(std::string_view path) {
+  const Route* route = FindRoute(path).route;
+  return route != nullptr ? route->need : Need::kAnyRole;
+}
 
 uint64_t RestBodyLimit(std::string_view path) {
   const Route* route = FindRoute(path).route;

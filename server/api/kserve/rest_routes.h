@@ -9,6 +9,9 @@ namespace shunter::api::kserve {
 
 class Endpoint;
 
+// What a request for `path` asks of its caller, whatever its method.
+Need RestNeed(std::string_view path);
+
 // The most bytes that the body of a request for `path` may have.
 uint64_t RestBodyLimit(std::string_view path);
 

@@ -53,7 +53,7 @@ struct RegionRange {
   uint64_t size = 0;
 };
 
-// The registered regions, which all clients share. Both kinds have one set of names. Thread-safe.
+// The regions that one tenant's clients share. Both kinds have one set of names. Thread-safe.
 class Regions {
  public:
   Regions(bool allow_system, bool allow_cuda)

@@ -1,0 +1,1 @@
+shunter_library(access shunter_control gRPC::grpc++ OpenSSL::SSL)
