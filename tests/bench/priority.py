@@ -68,7 +68,8 @@ class Caller:
         self._input = client.upload(device, case.given)
         (output,) = self._model.signature.outputs
         self._output = client.zeros(device, case.expected.shape, output.dtype)
-        self.call().wait(PATIENCE)
+        # This one loads libraries and chooses algorithms.
+        self.call().wait(4 * PATIENCE)
         self.check()
 
     def call(self):
