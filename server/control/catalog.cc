@@ -1,6 +1,7 @@
 #include "server/control/catalog.h"
 
 #include <fcntl.h>
+#include <malloc.h>
 
 #include "absl/strings/str_cat.h"
 #include "base/log/log.h"
@@ -29,7 +30,9 @@ absl::Status Catalog::Recover() {
       names_.emplace(name, absl::DataLossError(message));
       continue;
     }
-    entries_.at(*id).names.insert(name);
+    Entry& entry = entries_.at(*id);
+    const uint32_t tenant = entry.names[name] = usage_.NumberOf(store_.OwnerOf(name));
+    usage_.Add(tenant, *id, entry.module->file().size());
     names_.emplace(name, id);
   }
   return absl::OkStatus();
@@ -53,7 +56,7 @@ void Catalog::Serve(const std::string& name, std::shared_ptr<StoredModule> modul
   std::unique_lock lock(mutex_);
   const auto old = served_.extract(name);
   const bool changed = (old ? old.mapped().module : nullptr) != module;
-  if (module) served_[name] = {std::move(module), {name}};
+  if (module) served_[name] = {std::move(module), {{name, 0}}};
   const bool hides = !old && changed && names_.contains(name);
   lock.unlock();
   if (hides)
@@ -91,6 +94,7 @@ void Catalog::Load(std::shared_ptr<Upload> upload, Options options, Loaded loade
         if (const absl::Status status = VerifyAndPlace(upload, options, loaded); !status.ok()) {
           upload->Discard();
           loaded(status);
+          TidyHeap();
         }
       });
 }
@@ -102,22 +106,35 @@ absl::Status Catalog::VerifyAndPlace(const std::shared_ptr<Upload>& given, const
   ASSIGN_OR_RETURN(UniqueFd file, OpenFile(upload->path(), O_RDONLY));
   ASSIGN_OR_RETURN(std::shared_ptr<StoredModule> module, Verify(std::move(file)));
   if (auto known = Find(module->file().id()); known.ok()) module = *std::move(known);
+  // Before it can cost others their place on the device. Commit has the last word.
+  RETURN_IF_ERROR(CheckQuota(*module, options));
   ASSIGN_OR_RETURN(const Device* device, options.device.empty() ? FindHome(supervisor_, *module)
                                                                 : supervisor_.Find(options.device));
-  ASSIGN_OR_RETURN(const Link link, device->link());
+  ASSIGN_OR_RETURN(const Link link, device->AwaitLink());
   return module->PlaceOn(link.worker, [=, this](const absl::Status& placed) {
     disk_.Post([=, this] {
       absl::StatusOr<v1::Module> result = placed.ok() ? Commit(*upload, module, options) : placed;
       upload->Discard();
+      if (!result.ok()) TidyHeap();
       loaded(std::move(result));
     });
   });
+}
+
+absl::Status Catalog::CheckQuota(const StoredModule& module, const Options& options) const {
+  std::string replaced;
+  const std::lock_guard lock(mutex_);
+  if (const auto old = names_.find(options.name); old != names_.end() && old->second.ok()) {
+    if (entries_.at(*old->second).names.at(options.name) == options.tenant) replaced = *old->second;
+  }
+  return usage_.Check(options.tenant, module.file().id(), module.file().size(), replaced);
 }
 
 absl::StatusOr<v1::Module> Catalog::Commit(Upload& upload, std::shared_ptr<StoredModule> module,
                                            const Options& options) {
   const std::string id = module->file().id();
   if (*options.cancelled) return absl::CancelledError("the load was cancelled");
+  RETURN_IF_ERROR(CheckQuota(*module, options));
   const bool named = !options.name.empty();
   if (named && !names_.contains(options.name) && names_.size() >= kMaxModuleNames) {
     return absl::ResourceExhaustedError(
@@ -130,7 +147,9 @@ absl::StatusOr<v1::Module> Catalog::Commit(Upload& upload, std::shared_ptr<Store
     }
     RETURN_IF_ERROR(store_.Keep(upload, id));
   }
-  if (const absl::Status status = named ? store_.SetName(options.name, id) : absl::OkStatus();
+  if (const absl::Status status =
+          named ? store_.SetName(options.name, id, usage_.OwnerName(options.tenant))
+                : absl::OkStatus();
       !status.ok()) {
     if (!entries_.contains(id)) store_.RemoveModule(id);
     return status;
@@ -139,16 +158,22 @@ absl::StatusOr<v1::Module> Catalog::Commit(Upload& upload, std::shared_ptr<Store
   std::unique_lock lock(mutex_);
   Entry& entry = entries_[id];
   if (!entry.module) entry.module = std::move(module);
-  entry.holds += options.hold ? 1 : 0;
+  const uint64_t bytes = entry.module->file().size();
+  if (options.hold) {
+    ++entry.holds;
+    usage_.Add(options.tenant, id, bytes);
+  }
   std::string replaced;
   if (named) {
     replaced = DetachLocked(options.name);
-    entry.names.insert(options.name);
+    entry.names[options.name] = options.tenant;
+    usage_.Add(options.tenant, id, bytes);
     names_.emplace(options.name, id);
   }
   lock.unlock();
   if (!replaced.empty()) AdvanceGeneration();
   Collect(replaced);
+  for (const auto& device : supervisor_.devices()) device->Pardon(*entry.module);
   log::Info(absl::StrCat("loaded module ", id, named ? " as " + Quote(options.name) : ""));
   return DescribeEntry(entry);
 }
@@ -176,13 +201,16 @@ absl::Status Catalog::Unname(const std::string& name) {
 std::string Catalog::DetachLocked(const std::string& name) {
   const auto old = names_.extract(name);
   if (!old || !old.mapped().ok()) return "";
-  entries_.at(*old.mapped()).names.erase(name);
+  usage_.Remove(entries_.at(*old.mapped()).names.extract(name).mapped(), *old.mapped());
   return *old.mapped();
 }
 
-void Catalog::DropHolds(std::string id, size_t count, Done done) {
-  disk_.Post([this, id = std::move(id), count, done = std::move(done)] {
+void Catalog::DropHolds(std::string id, size_t count, Done done, uint32_t tenant) {
+  disk_.Post([this, id = std::move(id), count, done = std::move(done), tenant] {
     entries_.at(id).holds -= count;
+    std::unique_lock lock(mutex_);
+    usage_.Remove(tenant, id, count);
+    lock.unlock();
     Collect(id);
     if (done) done(absl::OkStatus());
   });
@@ -192,10 +220,21 @@ void Catalog::Collect(const std::string& id) {
   const auto found = entries_.find(id);
   if (found == entries_.end() || found->second.holds > 0 || !found->second.names.empty()) return;
   std::unique_lock lock(mutex_);
-  const auto unused = entries_.extract(found);
+  auto unused = entries_.extract(found);
   lock.unlock();
   AdvanceGeneration();
   store_.RemoveModule(id);
+  unused = {};
+  TidyHeap();
+}
+
+// The allocator would otherwise keep what uploads and manifests have freed.
+void Catalog::TidyHeap() {
+  if (tidying_.exchange(true)) return;
+  disk_.Post([this] {
+    tidying_ = false;
+    malloc_trim(0);
+  });
 }
 
 void Catalog::AdvanceGeneration() {
@@ -225,9 +264,12 @@ absl::StatusOr<std::shared_ptr<StoredModule>> Catalog::Find(std::string_view ref
   return entry->module;
 }
 
-v1::Module Catalog::DescribeEntry(const Entry& entry) {
+v1::Module Catalog::DescribeEntry(const Entry& entry) const {
   v1::Module described = entry.module->Describe();
-  for (const std::string& name : entry.names) described.add_names(name);
+  for (const auto& [name, tenant] : entry.names) described.add_names(name);
+  for (const auto& device : supervisor_.devices()) {
+    if (!device->CheckAdmits(*entry.module).ok()) described.add_quarantined(device->name());
+  }
   return described;
 }
 
@@ -245,6 +287,15 @@ std::vector<v1::Module> Catalog::List() const {
     for (const auto& [key, entry] : *entries) list.push_back(DescribeEntry(entry));
   }
   return list;
+}
+
+std::vector<std::shared_ptr<StoredModule>> Catalog::Modules() const {
+  const std::lock_guard lock(mutex_);
+  std::vector<std::shared_ptr<StoredModule>> modules;
+  for (const auto* entries : {&entries_, &served_}) {
+    for (const auto& [key, entry] : *entries) modules.push_back(entry.module);
+  }
+  return modules;
 }
 
 size_t Catalog::size() const {

@@ -5,7 +5,6 @@
 #include <map>
 #include <memory>
 #include <mutex>
-#include <set>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -13,9 +12,11 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "base/task_runner.h"
+#include "server/control/module_usage.h"
 #include "server/control/store.h"
 #include "server/control/stored_module.h"
 #include "server/control/supervisor.h"
+#include "server/control/tenant.h"
 
 namespace shunter::control {
 
@@ -30,6 +31,8 @@ class Catalog {
     bool hold = false;
     // Empty to let the daemon choose.
     std::string device;
+    // Whose quota the name and the hold count against.
+    uint32_t tenant = 0;
     // Set once the caller has given up, after which the load changes nothing.
     std::shared_ptr<std::atomic<bool>> cancelled = std::make_shared<std::atomic<bool>>();
   };
@@ -37,6 +40,9 @@ class Catalog {
 
   Catalog(Store store, const Supervisor& supervisor)
       : supervisor_(supervisor), store_(std::move(store)) {}
+
+  // Before Recover. Without it, nobody has a quota.
+  void SetTenants(std::vector<TenantSettings> tenants) { usage_.SetTenants(std::move(tenants)); }
 
   // Brings back the named modules, before any other call. One that is damaged keeps its name and
   // its file, and using it says what is wrong.
@@ -55,12 +61,14 @@ class Catalog {
   void Serve(const std::string& name, std::shared_ptr<StoredModule> module);
 
   void RemoveName(std::string name, Done done);
-  void DropHolds(std::string id, size_t count, Done done = nullptr);
+  void DropHolds(std::string id, size_t count, Done done = nullptr, uint32_t tenant = 0);
 
   // By name or id.
   absl::StatusOr<std::shared_ptr<StoredModule>> Find(std::string_view reference) const;
   absl::StatusOr<v1::Module> Describe(std::string_view reference) const;
   std::vector<v1::Module> List() const;
+  // Served ones too.
+  std::vector<std::shared_ptr<StoredModule>> Modules() const;
   size_t size() const;
   // Rises, and every worker is told, after a name or an id has stopped meaning what it did.
   uint64_t generation() const { return generation_; }
@@ -68,7 +76,8 @@ class Catalog {
  private:
   struct Entry {
     std::shared_ptr<StoredModule> module;
-    std::set<std::string> names;
+    // With the tenant that gave each.
+    std::map<std::string, uint32_t> names;
     size_t holds = 0;
   };
 
@@ -78,10 +87,11 @@ class Catalog {
   absl::StatusOr<std::shared_ptr<Upload>> AsModule(std::shared_ptr<Upload> upload,
                                                    const std::string& name) const;
   absl::Status RefuseIfServed(const std::string& name) const;
+  absl::Status CheckQuota(const StoredModule& module, const Options& options) const;
   absl::Status VerifyAndPlace(const std::shared_ptr<Upload>& given, const Options& options,
                               const Loaded& loaded);
   absl::StatusOr<const Entry*> FindLocked(std::string_view reference) const;
-  static v1::Module DescribeEntry(const Entry& entry);
+  v1::Module DescribeEntry(const Entry& entry) const;
 
   // These run on `disk_`, the only thread that changes the store, `entries_` or `names_`.
   absl::StatusOr<v1::Module> Commit(Upload& upload, std::shared_ptr<StoredModule> module,
@@ -90,11 +100,13 @@ class Catalog {
   std::string DetachLocked(const std::string& name);
   void Collect(const std::string& id);
   void AdvanceGeneration();
+  void TidyHeap();
 
   const Supervisor& supervisor_;
   Store store_;
   std::atomic<uint64_t> last_key_ = 0;
   std::atomic<uint64_t> generation_ = 0;
+  std::atomic<bool> tidying_ = false;
 
   mutable std::mutex mutex_;
   std::map<std::string, Entry, std::less<>> entries_;
@@ -102,6 +114,7 @@ class Catalog {
   std::map<std::string, Entry, std::less<>> served_;
   // A name's id, or what is wrong with its module.
   std::map<std::string, absl::StatusOr<std::string>, std::less<>> names_;
+  ModuleUsage usage_;
 
   TaskRunner disk_{1};
   // Destroyed first, since its tasks post to the other.

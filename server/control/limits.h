@@ -1,4 +1,4 @@
-// The front's limits. docs/limits.md, state.md and debugging.md list them for users.
+// The front's limits. docs/limits.md, state.md, faults.md and debugging.md list them for users.
 #pragma once
 
 #include <chrono>
@@ -35,6 +35,14 @@ inline constexpr size_t kMaxSequenceIdBytes = 256;
 // Per sequence.
 inline constexpr size_t kMaxWaitingCalls = 1024;
 inline constexpr std::chrono::minutes kUsualSequenceIdle(5);
+
+// Per device: calls that wait for its next worker, and for how long.
+inline constexpr size_t kMaxCallsAwaitingWorker = 16384;
+inline constexpr std::chrono::seconds kLongestWaitForWorker(30);
+// How often a call that its worker's death has failed is made again.
+inline constexpr int kMaxRetries = 3;
+// Per suspect buffer: separate ranges that count as overwritten.
+inline constexpr size_t kMaxOverwrittenRanges = 1024;
 
 // What one worker says of its submissions.
 inline constexpr uint64_t kMaxActivityBytes = uint64_t{256} << 20;

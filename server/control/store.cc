@@ -53,7 +53,7 @@ absl::Status MakeDirectory(const fs::path& path) {
 
 // Recovery deletes files, so a directory that was not made for the purpose is refused.
 absl::Status CheckUnused(const fs::path& directory) {
-  for (const char* part : {"modules", "names", "uploads"}) {
+  for (const char* part : {"modules", "names", "owners", "uploads"}) {
     if (std::error_code ignored; fs::exists(directory / part, ignored)) {
       return absl::FailedPreconditionError(
           absl::StrCat(Quote(directory.native()), " holds \"", part,
@@ -117,7 +117,7 @@ absl::StatusOr<Store> Store::Open(const fs::path& directory) {
                                          Quote(directory.native()));
   }
   RETURN_IF_ERROR(CheckFormat(directory));
-  for (const char* part : {"modules", "names", "uploads", "cache"}) {
+  for (const char* part : {"modules", "names", "owners", "uploads", "cache"}) {
     RETURN_IF_ERROR(MakeDirectory(directory / part));
   }
   RETURN_IF_ERROR(SyncDirectory(directory));
@@ -149,15 +149,32 @@ absl::StatusOr<UniqueFd> Store::OpenModule(const std::string& id) const {
 
 void Store::RemoveModule(const std::string& id) { unlink(PathOf(id).c_str()); }
 
-absl::Status Store::SetName(const std::string& name, const std::string& id) {
-  return WriteFileAtomically(directory_ / "names" / name, id + "\n");
+absl::Status Store::SetName(const std::string& name, const std::string& id,
+                            const std::string& owner) {
+  const std::string before = OwnerOf(name);
+  if (owner != before) RETURN_IF_ERROR(SetOwner(name, owner));
+  const absl::Status named = WriteFileAtomically(directory_ / "names" / name, id + "\n");
+  if (!named.ok() && owner != before) SetOwner(name, before).IgnoreError();
+  return named;
+}
+
+absl::Status Store::SetOwner(const std::string& name, const std::string& owner) {
+  const fs::path path = directory_ / "owners" / name;
+  if (!owner.empty()) return WriteFileAtomically(path, owner + "\n");
+  unlink(path.c_str());
+  return absl::OkStatus();
+}
+
+std::string Store::OwnerOf(const std::string& name) const {
+  return ReadLine(directory_ / "owners" / name).value_or("");
 }
 
 absl::Status Store::RemoveName(const std::string& name) {
   if (unlink((directory_ / "names" / name).c_str()) != 0 && errno != ENOENT) {
     return SystemError("cannot remove the name", errno);
   }
-  return SyncDirectory(directory_ / "names");
+  RETURN_IF_ERROR(SyncDirectory(directory_ / "names"));
+  return SetOwner(name, "");
 }
 
 absl::StatusOr<std::map<std::string, absl::StatusOr<std::string>>> Store::Recover() {
@@ -175,6 +192,9 @@ absl::StatusOr<std::map<std::string, absl::StatusOr<std::string>>> Store::Recove
     all_read = all_read && id.ok();
     names.emplace(path.filename(), std::move(id));
   }
+  ASSIGN_OR_RETURN(const std::vector<fs::path> owners, List(directory_ / "owners"));
+  std::ranges::copy_if(owners, std::back_inserter(leftovers),
+                       [&](const fs::path& path) { return !names.contains(path.filename()); });
   // A name that cannot be read might refer to any of them.
   if (all_read) {
     ASSIGN_OR_RETURN(const std::vector<fs::path> modules, List(directory_ / "modules"));

@@ -4,6 +4,7 @@
 //   lock               locked by the daemon that is using the directory
 //   modules/ID.shunt   a verified module file, named by its checksum
 //   names/NAME         the ID published as NAME, and a newline
+//   owners/NAME        the tenant that gave that name, unless it was the default one
 //   uploads/           files still arriving; emptied at start
 //   cache/             what backends can work out again
 //
@@ -66,7 +67,10 @@ class Store {
   absl::StatusOr<UniqueFd> OpenModule(const std::string& id) const;
   void RemoveModule(const std::string& id);
 
-  absl::Status SetName(const std::string& name, const std::string& id);
+  // `owner` is empty for the default tenant.
+  absl::Status SetName(const std::string& name, const std::string& id,
+                       const std::string& owner = {});
+  std::string OwnerOf(const std::string& name) const;
   absl::Status RemoveName(const std::string& name);
 
   // Each name's id, or why it cannot be read. Deletes what a crash left behind: files half written,
@@ -77,6 +81,7 @@ class Store {
   Store(std::filesystem::path directory, UniqueFd lock)
       : directory_(std::move(directory)), lock_(std::move(lock)) {}
   std::filesystem::path PathOf(const std::string& id) const;
+  absl::Status SetOwner(const std::string& name, const std::string& owner);
 
   std::filesystem::path directory_;
   UniqueFd lock_;

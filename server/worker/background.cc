@@ -53,8 +53,20 @@ TaskRunner& Background::RunnerFor(Kind kind) {
   }
 }
 
+void Background::Plead(Plea plea) {
+  // A load would take the room that is being made for those in the line.
+  if (plea.loads && line_.busy()) return line_.join(std::move(plea));
+  const Outcome first = plea.attempt();
+  first->Then([this, plea = std::move(plea)](const Eventual<void>::Result& result) {
+    if (result.ok()) return;
+    Plea failed = plea;
+    failed.bytes = std::max(plea.bytes, NeedOf(result.status()));
+    line_.join(std::move(failed));
+  });
+}
+
 absl::Status Background::Needing(uint64_t bytes, absl::Status status) {
-  status.SetPayload(kNeed, absl::Cord(absl::StrCat(bytes)));
+  status.SetPayload(kNeed, absl::Cord(absl::StrCat(std::max<uint64_t>(bytes, 1))));
   return status;
 }
 

@@ -28,15 +28,29 @@ class Background {
   static constexpr int kHostThreads = 16;
   static constexpr int kMaxHostThreads = 272;
 
-  // Frees memory for a need of `bytes`, lightly or with all its might, and later calls `then`.
-  // Returns false at once if that could not help.
-  using Relieve = std::function<bool(uint64_t bytes, bool deep, std::function<void()> then)>;
+  // Work that lacks memory.
+  struct Plea {
+    // At least so many. Zero if what it lacks may not be the device's memory.
+    uint64_t bytes = 0;
+    // It is a module's load.
+    bool loads = false;
+    // The serial of the module that it is for, or 0.
+    uint64_t module = 0;
+    // Runs it again. The outcome is Needing if it still lacks memory. Otherwise the plea is over.
+    std::function<Outcome()> attempt;
+    // Ends it with its last failure.
+    std::function<void()> give_up;
+  };
+  struct Line {
+    std::function<void(Plea)> join;
+    std::function<bool()> busy;
+  };
   // Letting it go cancels it.
   using Timer = std::shared_ptr<void>;
 
   // `wake` makes the scheduler thread call Deliver.
-  Background(std::function<void()> wake, Relieve relieve)
-      : wake_(std::move(wake)), relieve_(std::move(relieve)) {}
+  Background(std::function<void()> wake, Line line)
+      : wake_(std::move(wake)), line_(std::move(line)) {}
 
   // Runs `slow` on another thread, then `then` with its result from Deliver.
   template <typename Slow, typename Then>
@@ -47,19 +61,25 @@ class Background {
   }
 
   // As Run, for work that takes the device's memory: `bytes` of it, or 0 if that is not known yet.
-  // If it lacks some, it is tried again after each kind of relief.
+  // If it lacks some, it joins the line. `module` is as in a Plea.
   template <typename Slow, typename Then>
-  void Insist(Kind kind, uint64_t bytes, Slow slow, Then then, int attempt = 0) {
-    Run(kind, slow, [=, this, then = std::move(then)](auto result) mutable {
-      if (attempt == 2 || !absl::IsResourceExhausted(result.status()) ||
-          !relieve_(std::max(bytes, NeedOf(result.status())), attempt == 1,
-                    [=, this] { Insist(kind, bytes, slow, then, attempt + 1); })) {
-        then(std::move(result));
-      }
-    });
+  void Insist(Kind kind, uint64_t bytes, Slow slow, Then then, uint64_t module = 0) {
+    const auto failure = std::make_shared<absl::Status>();
+    const auto attempt = [=, this] {
+      const auto outcome = std::make_shared<Eventual<void>>();
+      Run(kind, slow, [=](auto result) {
+        *failure = absl::IsResourceExhausted(result.status()) ? result.status() : absl::OkStatus();
+        if (failure->ok()) then(std::move(result));
+        Settle(*outcome, *failure);
+      });
+      return outcome;
+    };
+    Plead({bytes, kind == Kind::kModules, module, attempt, [=] { then(*failure); }});
   }
-  // Tells Insist that work which has failed needs at least so many bytes.
+  // Tells Insist that work which has failed needs at least so many bytes of the device's memory.
   static absl::Status Needing(uint64_t bytes, absl::Status status);
+  // Zero unless it is Needing.
+  static uint64_t NeedOf(const absl::Status& status);
   // As a need: the work is not worth any relief.
   static constexpr uint64_t kOptional = UINT64_MAX;
 
@@ -72,8 +92,12 @@ class Background {
   // Shares `object`, to be destroyed on a thread of that kind. It must not outlive this.
   template <typename T>
   std::shared_ptr<T> Share(std::unique_ptr<T> object, Kind kind = Kind::kMemory) {
-    return {object.release(), [&runner = RunnerFor(kind)](T* unused) {
-              runner.Post([unused] { std::default_delete<T>()(unused); });
+    return {object.release(), [this, &runner = RunnerFor(kind)](T* unused) {
+              runner.Post([this, unused] {
+                std::default_delete<T>()(unused);
+                // So that the metrics show it.
+                wake_();
+              });
             }};
   }
 
@@ -81,6 +105,8 @@ class Background {
   void Defer(std::function<void()> continuation);
   // Has Deliver call it after that time, counted from the last.
   Timer After(Duration delay, std::function<void()> continuation);
+  // As Deliver last had it.
+  Time now() const { return now_; }
   Time next_deadline() const { return timers_.empty() ? kNever : timers_.begin()->first.first; }
 
   // Runs the continuations that are due. Returns whether there were any.
@@ -94,10 +120,10 @@ class Background {
  private:
   // The threads of plug-ins and files start at their first use, which is on the scheduler thread.
   TaskRunner& RunnerFor(Kind kind);
-  static uint64_t NeedOf(const absl::Status& status);
+  void Plead(Plea plea);
 
   const std::function<void()> wake_;
-  const Relieve relieve_;
+  const Line line_;
   std::map<std::pair<Time, uint64_t>, std::function<void()>> timers_;
   uint64_t last_timer_ = 0;
   Time now_;

@@ -24,12 +24,12 @@ bool IsReady(const Bucket& bucket) { return bucket.program && bucket.memory; }
 }  // namespace
 
 Buckets::Key Buckets::KeyOf(const Work& work, uint32_t rows) {
-  return {work.module, work.membership->key, rows};
+  return {work.loaded->serial, work.membership->key, rows};
 }
 
 void Buckets::Anticipate(const Work& work) {
-  if (work.call.layout.dimensions.size() != 1 || programs_.FindModule(work.module) == nullptr ||
-      !anticipated_.emplace(work.module, work.entry_point).second) {
+  if (work.call.layout.dimensions.size() != 1 || !work.loaded->cached ||
+      !anticipated_.emplace(work.loaded->serial, work.entry_point).second) {
     return;
   }
   for (const uint32_t rows : work.loaded->batching.sizes) Make(work, rows);
@@ -69,7 +69,7 @@ void Buckets::Make(const Work& work, uint32_t rows) {
     if (--retry_in > 0) return;
     buckets_.erase(known);
   }
-  if (programs_.FindModule(work.module) == nullptr) return;
+  if (!work.loaded->cached) return;
   const auto bucket = std::make_shared<Bucket>(Bucket{.rows = rows, .last_use = ++uses_});
   if (const absl::Status status = Start(work, bucket); !status.ok()) {
     Warn(work.entry_point->label(), rows, status);

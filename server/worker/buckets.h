@@ -55,7 +55,7 @@ class Buckets {
   void Clear() { buckets_.clear(); }
 
  private:
-  // The module, the membership's key and the rows.
+  // The module's serial, the membership's key and the rows.
   using Key = std::tuple<uint64_t, std::string, uint32_t>;
 
   static Key KeyOf(const Work& work, uint32_t rows);

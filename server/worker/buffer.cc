@@ -46,6 +46,9 @@ absl::StatusOr<std::unique_ptr<Buffer>> Buffer::Create(hal::Device& device,
   buffer->description.set_device_uuid(device.info().uuid);
   buffer->description.set_kind(request.imported());
   buffer->description.set_size(request.size());
+  if (request.restored()) {
+    ASSIGN_OR_RETURN(buffer->restored, device.Reserve(request.size()));
+  }
   if (!request.ipc_handle().empty()) {
     ASSIGN_OR_RETURN(buffer->memory, device.ImportIpcHandle(request.ipc_handle(), request.size()));
   } else if (request.imported() == Memory::HOST) {

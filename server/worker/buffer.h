@@ -24,6 +24,8 @@ struct Buffer {
   // No other has had it.
   uint64_t handle = 0;
   bool staging = false;
+  // For memory that an earlier worker allocated, which the device takes for imported.
+  hal::Budget::Charge restored;
   Mapping mapping;
   std::unique_ptr<hal::Memory> memory;
   // For staging on a device that does not share host memory: as many bytes on the device, which

@@ -15,6 +15,14 @@ const char* KindOfHandle(const Buffer& buffer) {
   return buffer.callback ? "callback" : "buffer";
 }
 
+// A buffer is destroyed in the background, but stops counting as soon as it is let go.
+struct CountedBuffer {
+  std::shared_ptr<hal::Budget> tally;
+  hal::Budget::Charge tallied;
+  hal::Budget::Charge quota;
+  std::shared_ptr<Buffer> buffer;
+};
+
 }  // namespace
 
 void BufferTable::Create(const internal::CreateBuffer& request, absl::StatusOr<UniqueFd> fd,
@@ -27,21 +35,46 @@ void BufferTable::Create(const internal::CreateBuffer& request, absl::StatusOr<U
     made(buffer);
   };
   if (!fd.ok()) return keep(fd.status());
-  if (request.pooled()) return keep(CreatePooled(request.size()));
+  if (request.pooled()) {
+    Account* const account = request.has_tenant() ? &quotas_.Of(request.tenant()) : nullptr;
+    return keep(CreatePooled(request.size(), account));
+  }
   if (request.file() != local::v1::ImportFile::KIND_UNSPECIFIED) {
     return CreateFile(request.file(), *std::move(fd), std::move(keep));
   }
-  const auto create = [this, request, fd = std::make_shared<UniqueFd>(*std::move(fd))]() -> Result {
+  CreateMemory(request, *std::move(fd), std::move(keep));
+}
+
+void BufferTable::CreateMemory(const internal::CreateBuffer& request, UniqueFd fd, Made made) {
+  const auto create = [this, request, fd = std::make_shared<UniqueFd>(std::move(fd))]() -> Result {
     RETURN_IF_ERROR(CheckCount(request.staging()));
-    ASSIGN_OR_RETURN(auto buffer, Buffer::Create(device_, request, fd->get()));
-    buffer->census = census_;
-    return background_.Share(std::move(buffer));
+    auto buffer = Buffer::Create(device_, request, fd->get());
+    if (!buffer.ok()) return Background::Needing(request.size(), buffer.status());
+    (*buffer)->census = census_;
+    return background_.Share(*std::move(buffer));
   };
-  const bool imports = request.imported() != local::v1::Memory::KIND_UNSPECIFIED;
-  if (imports && !request.staging()) {
-    return background_.Run(Background::Kind::kMemory, create, std::move(keep));
+  const bool imports =
+      request.imported() != local::v1::Memory::KIND_UNSPECIFIED || !request.ipc_handle().empty();
+  if (imports && !request.staging() && !request.restored()) {
+    return background_.Run(Background::Kind::kMemory, create, std::move(made));
   }
-  background_.Insist(Background::Kind::kMemory, request.size(), create, std::move(keep));
+  const auto counted = std::make_shared<CountedBuffer>(CountedBuffer{tally_});
+  if (request.has_tenant() && !request.staging()) {
+    auto charge = quotas_.Of(request.tenant()).TakeMemory(request.size());
+    if (!charge.ok() && !request.restored()) return made(charge.status());
+    if (charge.ok()) counted->quota = *std::move(charge);
+  }
+  const auto count = [counted, size = request.size(), made = std::move(made)](Result result) {
+    // The plea's copies of this function may outlast the buffer.
+    const auto own = std::make_shared<CountedBuffer>(std::move(*counted));
+    if (!result.ok()) return made(result);
+    own->buffer = *std::move(result);
+    if (!own->buffer->staging || own->buffer->mirror) {
+      own->tallied = own->tally->Take(size).value_or(nullptr);
+    }
+    made(std::shared_ptr<Buffer>(own, own->buffer.get()));
+  };
+  background_.Insist(Background::Kind::kMemory, 0, create, count);
 }
 
 absl::Status BufferTable::CheckCount(bool staging) const {
@@ -53,7 +86,7 @@ absl::Status BufferTable::CheckCount(bool staging) const {
                    " buffers, counting released ones that work still uses"));
 }
 
-BufferTable::Result BufferTable::CreatePooled(uint64_t size) const {
+BufferTable::Result BufferTable::CreatePooled(uint64_t size, Account* account) const {
   RETURN_IF_ERROR(CheckCount(false));
   if (size > module::kMaxBytes) {
     return absl::ResourceExhaustedError(absl::StrCat(
@@ -61,6 +94,7 @@ BufferTable::Result BufferTable::CreatePooled(uint64_t size) const {
   }
   auto buffer = std::make_shared<Buffer>();
   auto memory = std::make_unique<Pool::Pooled>(size);
+  memory->account = account;
   buffer->pooled = memory.get();
   buffer->memory = std::move(memory);
   buffer->census = census_;

@@ -8,6 +8,7 @@
 #include "server/worker/buffer.h"
 #include "server/worker/callback.h"
 #include "server/worker/pool.h"
+#include "server/worker/quotas.h"
 
 namespace shunter::worker {
 
@@ -23,13 +24,15 @@ class BufferTable {
 
   using Result = absl::StatusOr<std::shared_ptr<Buffer>>;
 
-  BufferTable(hal::Device& device, Background& background, Callbacks& callbacks)
-      : device_(device), background_(background), callbacks_(callbacks) {}
+  BufferTable(hal::Device& device, Background& background, Callbacks& callbacks, Quotas& quotas)
+      : device_(device), background_(background), callbacks_(callbacks), quotas_(quotas) {}
 
   // Calls `made`, now or later. `fd` is the one that the request carries, if it has one.
   void Create(const internal::CreateBuffer& request, absl::StatusOr<UniqueFd> fd,
               std::function<void(const Result&)> made);
   void Release(uint64_t handle) { buffers_.erase(handle); }
+  // Of those that count against the device's budget, but for pooled ones.
+  uint64_t bytes() const { return tally_->used(); }
 
   // Each fails if the handle is of another kind.
   Result FindBuffer(uint64_t handle) const;
@@ -40,13 +43,16 @@ class BufferTable {
   using Made = std::function<void(const Result&)>;
 
   absl::Status CheckCount(bool staging) const;
-  Result CreatePooled(uint64_t size) const;
+  void CreateMemory(const internal::CreateBuffer& request, UniqueFd fd, Made made);
+  Result CreatePooled(uint64_t size, Account* account) const;
   void CreateFile(local::v1::ImportFile::Kind kind, UniqueFd fd, Made made);
   Result Find(uint64_t handle, const char* kind) const;
 
   hal::Device& device_;
   Background& background_;
   Callbacks& callbacks_;
+  Quotas& quotas_;
+  const std::shared_ptr<hal::Budget> tally_ = std::make_shared<hal::Budget>(0);
   // Every buffer holds a copy of one of these, so that its use count counts them.
   const std::shared_ptr<void> census_ = std::make_shared<bool>();
   const std::shared_ptr<void> file_census_ = std::make_shared<bool>();

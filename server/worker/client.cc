@@ -167,6 +167,7 @@ void Client::Adopt(uint64_t id) {
 void Client::Track(uint64_t id, Running running) {
   running.number = ++last_number_;
   ids_[running.step_id] = id;
+  executor_.recorder().SetOrigin(id, key_, running.step_id);
   running_.emplace(id, std::move(running));
   news_ = true;
 }
@@ -193,6 +194,11 @@ void Client::Revoke(uint64_t handle) {
   timelines_.erase(handle);
   queues_.erase(handle);
   if (buffers_.erase(handle) > 0) remembered_ = {};
+}
+
+void Client::ForgetBuffers() {
+  buffers_.clear();
+  remembered_ = {};
 }
 
 void Client::ForgetModules() {
@@ -222,6 +228,7 @@ void Client::Finished(uint64_t id, const absl::Status& status) {
     ++finished_by_code_[std::min<size_t>(status.raw_code(), finished_by_code_.size() - 1)];
   }
   hooks_.stir();
+  if (hooks_.withhold(status)) return;
   // A wait may have been met by another client's signal, of which the front has yet to hear.
   const bool overtakes = status.ok() && !running.waits.empty() && held_by_all_ > held_.size();
   if (overtakes) Report(running.waits, Reported::REACHED);

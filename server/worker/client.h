@@ -27,12 +27,15 @@ class Client final : public Executor::Listener {
     std::function<void(internal::Report)> report;
     // A submission has finished, so Flush has something to do.
     std::function<void()> stir;
+    // Whether a failure is to be left for the front to report, since the device is lost.
+    std::function<bool(const absl::Status&)> withhold;
   };
 
   // `held_by_all` counts the completions that wait for the front, over all of a worker's clients.
-  Client(Executor& executor, const internal::AttachClient& terms, ipc::Channel channel,
-         size_t& held_by_all, Hooks hooks)
+  Client(Executor& executor, uint64_t key, const internal::AttachClient& terms,
+         ipc::Channel channel, size_t& held_by_all, Hooks hooks)
       : executor_(executor),
+        key_(key),
         tenant_(terms.tenant()),
         max_priority_(terms.max_priority()),
         channel_(std::move(channel)),
@@ -57,8 +60,12 @@ class Client final : public Executor::Listener {
   // `generation` is the catalog's, as far as the worker has heard.
   void Take(const internal::Answer& answer, uint64_t generation);
   void Revoke(uint64_t handle);
-  // Forgets what its module references mean, and lets go of the programs that it has used.
+  // Lets go of the programs that it has used.
+  void ForgetWork() { remembered_ = {}; }
+  // Likewise, and forgets what its module references mean.
   void ForgetModules();
+  // Its next use of each is a question for the front.
+  void ForgetBuffers();
 
   // Cancels its unissued work, and reads no more. The first cause is kept.
   void Stop(const absl::Status& cause);
@@ -123,6 +130,7 @@ class Client final : public Executor::Listener {
   void SendReport();
 
   Executor& executor_;
+  const uint64_t key_;
   const uint32_t tenant_;
   const int32_t max_priority_;
   ipc::Channel channel_;

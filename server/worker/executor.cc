@@ -32,6 +32,13 @@ scheduler::WorkKind KindOf(const v1::Submission& submission) {
   return idle ? scheduler::WorkKind::kNone : scheduler::WorkKind::kCopy;
 }
 
+scheduler::Scheduler::Settings SchedulingOf(const internal::Start& start) {
+  scheduler::Scheduler::Settings settings = {.no_priorities = start.no_priorities()};
+  for (const internal::Tenant& tenant : start.tenants())
+    settings.weights.push_back(tenant.weight());
+  return settings;
+}
+
 }  // namespace
 
 Time DeadlineAfter(Time now, uint64_t timeout_microseconds) {
@@ -45,22 +52,31 @@ Executor::Executor(hal::Device& device, Hooks hooks, Settings settings)
     : device_(device),
       hooks_(std::move(hooks)),
       debug_(settings.debug),
+      slot_(settings.slot),
       capacity_(settings.memory_budget == 0
                     ? device.info().memory_bytes
                     : std::min(settings.memory_budget, device.info().memory_bytes)),
-      background_(hooks_.wake, std::bind_front(&Executor::Relieve, this)),
-      programs_(device, background_, std::move(settings.load_plugin)),
+      quotas_(settings.start),
+      background_(hooks_.wake, {[this](Background::Plea plea) { relief_.Plead(std::move(plea)); },
+                                [this] { return relief_.busy(); }}),
+      residency_(
+          device, background_, std::move(settings.load_plugin),
+          {std::bind_front(&Executor::ProgressOf, this), std::bind_front(&Executor::Shelve, this),
+           std::bind_front(&Executor::EndAwait, this),
+           std::bind_front(&Executor::ForgetModule, this)}),
+      programs_(device, background_),
       buckets_(device, background_, programs_),
       loans_(device, background_),
       pool_(device, background_, capacity_),
       flows_(device, background_),
-      relief_(device, background_, pool_,
+      relief_(device, background_, pool_, residency_, capacity_,
               {std::bind_front(&Executor::DropCaches, this),
                std::bind_front(&Executor::MarkIssued, this),
-               std::bind_front(&Executor::SubmitMoves, this)}),
+               std::bind_front(&Executor::SubmitMoves, this),
+               [this] { return buffers_.bytes() + pool_.used(); }}),
       callbacks_(background_, hooks_.wake),
-      buffers_(device, background_, callbacks_),
-      scheduler_(device.info().capabilities, *this) {
+      buffers_(device, background_, callbacks_, quotas_),
+      scheduler_(device.info().capabilities, *this, SchedulingOf(settings.start)) {
   const hal::Capabilities& lanes = device.info().capabilities;
   last_issued_.resize(lanes.compute_lanes + 1 + lanes.model_lanes);
   last_ended_ = last_issued_;
@@ -70,13 +86,13 @@ void Executor::Handle(internal::Request request, Time now, Listener* listener) {
   now_ = now;
   switch (request.kind_case()) {
     case internal::Request::kLoadModule:
-      LoadModule(request.id(), request.load_module());
+      residency_.Load(request.load_module(), hooks_.take_fd(),
+                      [this, id = request.id()](const absl::Status& status) {
+                        hooks_.reply(id, status, nullptr);
+                      });
       break;
     case internal::Request::kUnloadModule:
-      programs_.Unload(request.unload_module());
-      buckets_.Unload(request.unload_module());
-      flows_.Unload(request.unload_module());
-      loans_.DropIdle();
+      residency_.Unload(request.unload_module());
       break;
     case internal::Request::kCreateBuffer:
       CreateBuffer(request.id(), request.create_buffer());
@@ -130,19 +146,19 @@ bool Executor::Step(Time now) {
   bool delivered = background_.Deliver(now);
   delivered = callbacks_.Listen() || delivered;
   completions_.clear();
-  if (scheduler_.device_busy()) device_.Poll(completions_);
+  if (scheduler_.device_busy()) recorder_.Poll(completions_);
   for (const hal::Completion& completion : completions_) Complete(completion);
   issued_ = false;
   scheduler_.Run(now);
-  if (!barred_.empty()) FailBarred(now);
+  // These could not be seen to from within the scheduler.
+  while (!barred_.empty() || !unshelved_.empty()) {
+    for (const auto& [id, cause] : std::exchange(barred_, {})) scheduler_.Cancel(id, cause);
+    for (const uint64_t id : std::exchange(unshelved_, {})) EndAwait(id, absl::OkStatus());
+    scheduler_.Run(now);
+  }
   relief_.Look();
+  if (slot_ != nullptr) ShowMemory();
   return delivered || issued_ || !completions_.empty();
-}
-
-void Executor::LoadModule(uint64_t id, const internal::LoadModule& request) {
-  programs_.Load(request, hooks_.take_fd()).Then([this, id](const auto& loaded) {
-    hooks_.reply(id, loaded.status(), nullptr);
-  });
 }
 
 void Executor::CreateBuffer(uint64_t id, const internal::CreateBuffer& create) {
@@ -172,13 +188,35 @@ void Executor::Submit(uint64_t id, internal::Submit& submit, Time now, Listener*
   if (submit.has_invoke()) work->invoke = std::move(*submit.mutable_invoke());
   if (!submit.has_refusal()) return Submit(std::move(submission), std::move(work), listener);
   Enqueue(std::move(submission), std::move(work), listener);
-  scheduler_.Prepared(id, ipc::FromMessage(submit.refusal()));
+  if (Accept(id, submit.tenant())) scheduler_.Prepared(id, ipc::FromMessage(submit.refusal()));
 }
 
 void Executor::Submit(scheduler::Submission submission, std::shared_ptr<Work> work,
                       Listener* listener) {
   const uint64_t id = submission.id;
-  Prepare(id, Enqueue(std::move(submission), std::move(work), listener));
+  const uint32_t tenant = submission.tenant;
+  // Such work moves a payload for the front or a client's library, or is a relay's gate.
+  const bool own =
+      (submission.queue == 0 && submission.waits.empty() && !work->submission.has_call()) ||
+      (listener == nullptr && (id & kOwnId) != 0);
+  Work& enqueued = Enqueue(std::move(submission), std::move(work), listener);
+  if (own || enqueued.submission.has_free() || Accept(id, tenant)) return Prepare(id, enqueued);
+  // So that the work which follows can say why the buffer has no memory.
+  if (enqueued.submission.has_allocate() && !enqueued.ready) {
+    PrepareTransfer(enqueued).IgnoreError();
+  }
+}
+
+bool Executor::Accept(uint64_t id, uint32_t tenant) {
+  Account& account = quotas_.Of(tenant);
+  absl::Status admitted = quotas_.Admit(account);
+  if (!admitted.ok()) {
+    // Its listener is not ready to hear of its end.
+    barred_.emplace_back(id, std::move(admitted));
+    return false;
+  }
+  entries_.at(id).account = &account;
+  return true;
 }
 
 Work& Executor::Enqueue(scheduler::Submission submission, std::shared_ptr<Work> work,
@@ -224,7 +262,8 @@ hal::Ticket Executor::Issue(uint64_t id, uint32_t lane, std::span<const hal::Tic
 hal::Ticket Executor::IssueOnDevice(uint64_t id, uint32_t lane, std::span<const hal::Ticket> waits,
                                     std::span<const hal::Operation> operations,
                                     std::string_view label) {
-  const hal::Ticket ticket = device_.Issue(lane, waits, operations);
+  recorder_.Board(id, *entries_.at(id).work);
+  const hal::Ticket ticket = recorder_.Issue(lane, waits, operations);
   last_issued_[ticket.lane] = ticket.sequence;
   if (tracer_) tracer_->Issued(id, ticket, std::string(label), now_);
   return ticket;
@@ -253,6 +292,9 @@ hal::Ticket Executor::IssueBatch(const scheduler::Batcher::Batch& calls, uint32_
 
 hal::Ticket Executor::Launch(std::unique_ptr<Batch> batch, uint32_t lane,
                              std::span<const hal::Ticket> waits) {
+  for (const Batch::Member& member : std::span(batch->members()).subspan(1)) {
+    recorder_.Board(member.id, *member.work);
+  }
   const hal::Ticket ticket =
       IssueOnDevice(batch->members().front().id, lane, waits, batch->operations());
   batches_[{ticket.lane, ticket.sequence}] = std::move(batch);
@@ -264,7 +306,7 @@ void Executor::Complete(const hal::Completion& completion) {
   if (tracer_) tracer_->Ended(completion, now_);
   if (!steps_.empty() && CompleteStep(completion)) return;
   auto found = batches_.extract({completion.ticket.lane, completion.ticket.sequence});
-  if (!found) return scheduler_.Complete(completion);
+  if (!found) return scheduler_.Complete(completion, now_);
   Batch& batch = *found.mapped();
   // A device that chains work fails only by being lost. On any other, the lane stays the batch's.
   if (!batch.Conclude(completion.status, !device_.info().capabilities.chains_work)) {
@@ -278,13 +320,16 @@ void Executor::Complete(const hal::Completion& completion) {
     if (outcome.returned.empty()) continue;
     entry.outcome = std::make_unique<hal::ModelOutcome>(std::move(outcome));
   }
-  scheduler_.Complete(completion, each);
+  scheduler_.Complete(completion, now_, each);
 }
 
 void Executor::Finish(uint64_t id, const absl::Status& status) {
   // Its memory is let go first, so that a client which sees the reply can allocate it again.
   Entry entry = std::move(entries_.extract(id).mapped());
   Count(entry, false);
+  if (entry.account != nullptr) quotas_.Discharge(*entry.account);
+  if (entry.work->resident) residency_.Leave(*entry.work->resident, id);
+  recorder_.Finish(id);
   if (tracer_) Record(*tracer_, id, entry, &status);
   entry.steps = nullptr;
   if (!running_.empty()) SayRunning(id, "");

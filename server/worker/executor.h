@@ -12,12 +12,17 @@
 #include "backends/hal/device.h"
 #include "base/clock.h"
 #include "base/file.h"
+#include "proto/ipc/load_board.h"
 #include "server/scheduler/scheduler.h"
 #include "server/worker/background.h"
 #include "server/worker/batch.h"
 #include "server/worker/buffer_table.h"
+#include "server/worker/durations.h"
+#include "server/worker/flight_recorder.h"
 #include "server/worker/performer.h"
+#include "server/worker/quotas.h"
 #include "server/worker/relief.h"
+#include "server/worker/residency.h"
 #include "server/worker/tracer.h"
 #include "server/worker/work.h"
 #include "shunter/internal/worker.pb.h"
@@ -40,6 +45,8 @@ class Executor : private scheduler::Scheduler::Owner {
     hal::PluginLoader load_plugin;
     // For its tenants, its limits and `no_priorities`.
     internal::Start start;
+    // Where to show the device's memory. May be null.
+    ipc::LoadSlot* slot = nullptr;
   };
 
   struct Hooks {
@@ -88,15 +95,16 @@ class Executor : private scheduler::Scheduler::Owner {
   Time next_deadline() const {
     return std::min(scheduler_.next_deadline(), background_.next_deadline());
   }
+  FlightRecorder& recorder() { return recorder_; }
   bool device_busy() const { return scheduler_.device_busy(); }
   const Timeline* FindTimeline(uint64_t id) const { return scheduler_.Find(id); }
-  // Whether it is loaded or loading.
-  bool HasModule(uint64_t key) {
-    const Eventual<LoadedModule>* module = programs_.FindModule(key);
-    return module != nullptr && !module->failed();
+  // Whether it is loaded, loading or evicted.
+  bool HasModule(uint64_t key) const {
+    const std::shared_ptr<Resident>& resident = residency_.Find(key);
+    return resident && resident->failure().ok();
   }
-  // Rises when a program makes way for another. Whoever keeps Work should then let it go.
-  uint64_t evictions() const { return programs_.evictions(); }
+  // Rises when a program or a module makes way. Whoever keeps Work should then let it go.
+  uint64_t evictions() const { return programs_.evictions() + residency_.evictions(); }
 
  private:
   // Handles and the front's request ids stay below these bits.
@@ -122,15 +130,18 @@ class Executor : private scheduler::Scheduler::Owner {
     Outcome ended;
     // It is part of the device's load.
     bool counted = false;
+    // Whose unfinished work it counts as, if anybody's.
+    Account* account = nullptr;
     // For a relayed submission, its gate; and for the gate, that submission. See relay.cc.
     uint64_t gate = 0;
     uint64_t guards = 0;
   };
 
-  void LoadModule(uint64_t id, const internal::LoadModule& request);
   void CreateBuffer(uint64_t id, const internal::CreateBuffer& create);
   void Submit(uint64_t id, internal::Submit& submit, Time now, Listener* listener);
   Work& Enqueue(scheduler::Submission submission, std::shared_ptr<Work> work, Listener* listener);
+  // For a client's submission that has been enqueued. If there is no room, it is barred.
+  bool Accept(uint64_t id, uint32_t tenant);
 
   // In preparation.cc.
   void Prepare(uint64_t id, Work& work);
@@ -142,19 +153,26 @@ class Executor : private scheduler::Scheduler::Owner {
   absl::Status PrepareCall(uint64_t id, Work& work);
   absl::Status PrepareProgram(uint64_t id, const std::shared_ptr<LoadedModule>& module);
 
+  // In shelving.cc. Each of the first two leads to Scheduler::Prepared, now or later.
+  void MeetModule(uint64_t id, Work& work, bool due);
+  void EndAwait(uint64_t id, const absl::Status& status);
+  void Shelve(uint64_t id);
+  void Unshelve(uint64_t id) override { unshelved_.push_back(id); }
+  Residency::Progress ProgressOf(uint64_t id) const;
+  void ForgetModule(uint64_t serial);
+  void DropCaches(bool deep);
+  void ShowMemory() const;
+
   void Count(Entry& entry, bool counted);
 
   // In relay.cc.
   void SubmitRelayed(scheduler::Submission submission, Listener* listener);
   void PassGate(uint64_t relayed, const absl::Status& status);
-  void FailBarred(Time now);
 
   // In in_steps.cc.
   hal::Ticket IssueStep(uint64_t id, Entry& entry, uint32_t lane);
   // Returns false if the completion is not that of a step with more to come.
   bool CompleteStep(const hal::Completion& completion);
-  bool Relieve(uint64_t bytes, bool deep, std::function<void()> then);
-  void DropCaches(bool deep);
   std::function<bool()> MarkIssued() const;
   Outcome SubmitMoves(std::vector<hal::Operation> moves);
 
@@ -171,6 +189,7 @@ class Executor : private scheduler::Scheduler::Owner {
   hal::Ticket IssueOnDevice(uint64_t id, uint32_t lane, std::span<const hal::Ticket> waits,
                             std::span<const hal::Operation> operations,
                             std::string_view label = {});
+  void Yield(std::optional<Duration> expected) override { device_.YieldWork(expected); }
   uint32_t Admit(uint64_t leader, uint32_t rows) override;
   hal::Ticket IssueBatch(const scheduler::Batcher::Batch& calls, uint32_t lane) override;
   hal::Ticket Launch(std::unique_ptr<Batch> batch, uint32_t lane,
@@ -179,15 +198,19 @@ class Executor : private scheduler::Scheduler::Owner {
   void Finish(uint64_t id, const absl::Status& status) override;
 
   hal::Device& device_;
+  FlightRecorder recorder_{device_};
   const Hooks hooks_;
   const v1::DebugMode debug_;
+  ipc::LoadSlot* const slot_;
   // The most bytes that the device could hold.
   const uint64_t capacity_;
   // For work in steps that need not wait for other such work.
   const std::shared_ptr<const scheduler::Membership> unlimited_ =
       std::make_shared<scheduler::Membership>(std::make_shared<scheduler::Policy>(UINT32_MAX));
+  Quotas quotas_;
   // Outlives all that it has shared.
   Background background_;
+  Residency residency_;
   ProgramCache programs_;
   Buckets buckets_;
   Loans loans_;
@@ -197,6 +220,7 @@ class Executor : private scheduler::Scheduler::Owner {
   Relief relief_;
   Callbacks callbacks_;
   BufferTable buffers_;
+  Durations durations_;
   absl::flat_hash_map<uint64_t, Entry> entries_;
   // By their tickets' lanes and numbers.
   absl::flat_hash_map<std::pair<uint32_t, uint64_t>, std::unique_ptr<Batch>> batches_;
@@ -204,7 +228,8 @@ class Executor : private scheduler::Scheduler::Owner {
   absl::flat_hash_map<std::pair<uint32_t, uint64_t>, uint64_t> steps_;
   scheduler::Scheduler scheduler_;
   std::vector<hal::Completion> completions_;
-  // Relayed submissions whose gates have failed, and why.
+  std::vector<uint64_t> unshelved_;
+  // Submissions that are over a quota, or whose gates have failed, and why.
   std::vector<std::pair<uint64_t, absl::Status>> barred_;
   // The numbers of tickets, by lane.
   std::vector<uint64_t> last_issued_;

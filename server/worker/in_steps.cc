@@ -1,4 +1,4 @@
-// An executor's submissions that go to the device a step at a time, and its part in freeing memory.
+// An executor's submissions that go to the device a step at a time, and the pool's moves.
 #include "absl/strings/match.h"
 #include "server/worker/executor.h"
 #include "server/worker/routine.h"
@@ -36,29 +36,16 @@ bool Executor::CompleteStep(const hal::Completion& completion) {
     const auto command = running_.find(id);
     const bool unnamed = command != running_.end() &&
                          !absl::StrContains(completion.status.message(), command->second);
-    scheduler_.Complete({completion.ticket, unnamed
-                                                ? WithContext(completion.status, command->second)
-                                                : completion.status});
+    scheduler_.Complete(
+        {completion.ticket,
+         unnamed ? WithContext(completion.status, command->second) : completion.status},
+        now_);
     return true;
   }
   if (!running_.empty()) SayRunning(id, "");
   entry.stirred = now_;
-  if (scheduler_.Pause(completion.ticket)) entry.steps->Ended();
+  if (scheduler_.Pause(completion.ticket, now_)) entry.steps->Ended();
   return true;
-}
-
-bool Executor::Relieve(uint64_t bytes, bool deep, std::function<void()> then) {
-  if (bytes > capacity_) return false;
-  relief_.Request(deep, std::move(then));
-  return true;
-}
-
-void Executor::DropCaches(bool deep) {
-  loans_.DropIdle();
-  if (!deep) return;
-  flows_.Clear();
-  buckets_.Clear();
-  programs_.DropReady();
 }
 
 std::function<bool()> Executor::MarkIssued() const {

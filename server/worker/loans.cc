@@ -46,9 +46,10 @@ Loans::Lent Loans::Borrow(Need need, bool optional) {
     lent->Set(std::move(idle));
     return lent;
   }
+  const uint64_t on_device = need.on_host ? 0 : need.size;
   using Made = absl::StatusOr<std::shared_ptr<Block>>;
   background_.Insist(
-      Background::Kind::kMemory, optional ? Background::kOptional : need.size,
+      Background::Kind::kMemory, optional ? Background::kOptional : on_device,
       [&device = device_, &background = background_, need]() -> Made {
         ASSIGN_OR_RETURN(auto block, AllocateBlock(device, need));
         return background.Share(std::move(block));

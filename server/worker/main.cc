@@ -1,9 +1,11 @@
 // shunter-worker: owns one device. shunterd starts it, with a socket and a ring on fixed fds.
 #include <fcntl.h>
+#include <poll.h>
 #include <sys/wait.h>
 #include <unistd.h>
 
 #include <array>
+#include <cerrno>
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
@@ -80,6 +82,20 @@ absl::Status ConfineFiles(const internal::Start& start) {
        {start.readable_paths().begin(), start.readable_paths().end()}});
 }
 
+// The front's second packet says that the device is to be opened. A spare gets it much later, and
+// meanwhile loads what it will need. The result is to be kept until the device is open.
+std::shared_ptr<void> StandBy(const internal::Start& start) {
+  constexpr int kPromptMilliseconds = 100;
+  pollfd front = {.fd = ipc::kWorkerSocketFd, .events = POLLIN};
+  if (poll(&front, 1, kPromptMilliseconds) > 0) return nullptr;
+  if (start.target() == "cuda") cuda::WarmUp();
+  std::shared_ptr<void> drivers = start.target() == "vulkan" ? vulkan::WarmUp() : nullptr;
+  log::Info("a spare worker stands by as process " + std::to_string(getpid()));
+  while (poll(&front, 1, -1) < 0 && errno == EINTR) {
+  }
+  return drivers;
+}
+
 absl::Status Run() {
   constexpr int kSocket = ipc::kWorkerSocketFd;
   internal::Start start;
@@ -104,6 +120,7 @@ absl::Status Run() {
     std::_Exit(EXIT_SUCCESS);
   }).detach();
 
+  const std::shared_ptr<void> drivers = confined.ok() ? StandBy(start) : nullptr;
   internal::Hello hello;
   absl::StatusOr<std::unique_ptr<hal::Device>> device =
       confined.ok() ? OpenDevice(start, channel, hello) : confined;
@@ -121,7 +138,8 @@ absl::Status Run() {
   // It would log each malformed record, which any client can send as fast as it likes.
   google::protobuf::SetLogHandler(nullptr);
   Endpoint endpoint(**device, channel, kSocket, &board->published(start.slot()),
-                    {start.debug(), start.memory_budget(), cpu::MakePluginLoader(), start});
+                    {start.debug(), start.memory_budget(), cpu::MakePluginLoader(), start,
+                     &board->slot(start.slot())});
   log::Error("stopping: " + endpoint.Run().ToString());
   // Work may be stuck on the device, so nothing waits for it. The system takes everything back.
   std::_Exit(EXIT_FAILURE);

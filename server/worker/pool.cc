@@ -167,6 +167,18 @@ void Pool::DropIdle() {
   slabs_.remove_if([](const Slab& slab) { return slab.extents.empty(); });
 }
 
+uint64_t Pool::used() const {
+  uint64_t used = 0;
+  for (const Slab& slab : slabs_) used += slab.used;
+  return used;
+}
+
+uint64_t Pool::spare() const {
+  uint64_t gaps = 0;
+  for (const Slab& slab : slabs_) gaps += slab.memory->size() - slab.used;
+  return gaps / slab_bytes_ * slab_bytes_;
+}
+
 void Pool::Release(const Extent& extent) {
   extent.slab->Remove(extent);
   if (extent.slab->extents.empty()) LimitIdle();

@@ -9,6 +9,7 @@
 
 #include "backends/hal/device.h"
 #include "server/worker/background.h"
+#include "server/worker/quotas.h"
 
 namespace shunter::worker {
 
@@ -39,6 +40,9 @@ class Pool {
     std::shared_ptr<const Extent> extent;
     // Why its last allocation failed, if it did.
     absl::Status failure;
+    // Whose quota its memory counts against, if anybody's.
+    Account* account = nullptr;
+    hal::Budget::Charge charge;
 
    private:
     const uint64_t size_;
@@ -66,6 +70,10 @@ class Pool {
   // until the resulting copies have run, in order.
   std::vector<hal::Operation> Compact();
   void DropIdle();
+  // In extents.
+  uint64_t used() const;
+  // Roughly what compaction would give back.
+  uint64_t spare() const;
 
  private:
   struct Slab {

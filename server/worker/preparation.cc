@@ -25,6 +25,10 @@ bool HasCallback(const Work& work) {
 }  // namespace
 
 void Executor::Prepare(uint64_t id, Work& work) {
+  if (work.ready && work.resident) {
+    if (work.resident->open() != work.loaded) return Shelve(id);
+    residency_.Join(*work.resident, id);
+  }
   if (work.ready) return Ready(id, work);
   const bool calls = work.submission.has_call();
   absl::Status status = calls ? PrepareCall(id, work) : PrepareTransfer(work);
@@ -35,7 +39,7 @@ void Executor::Prepare(uint64_t id, Work& work) {
 void Executor::Ready(uint64_t id, Work& work) {
   work.ready = true;
   if (work.in_steps) return scheduler_.PreparedInSteps(id, work.membership);
-  scheduler_.Prepared(id, absl::OkStatus(), work.membership);
+  scheduler_.Prepared(id, absl::OkStatus(), work.membership, work.estimates.get());
 }
 
 absl::Status Executor::HoldBuffer(uint64_t handle, Work& work) {
@@ -94,14 +98,11 @@ absl::Status Executor::PrepareCall(uint64_t id, Work& work) {
                                         " is given twice");
     }
   }
-  Eventual<LoadedModule>* module = programs_.FindModule(work.module);
-  if (module == nullptr) {
+  work.resident = residency_.Find(work.module);
+  if (!work.resident) {
     return absl::UnavailableError("the module is no longer on the device; try again");
   }
-  module->Then([this, id](const Eventual<LoadedModule>::Result& loaded) {
-    absl::Status status = loaded.ok() ? PrepareProgram(id, *loaded) : loaded.status();
-    if (!status.ok()) scheduler_.Prepared(id, std::move(status));
-  });
+  MeetModule(id, work, false);
   return absl::OkStatus();
 }
 
@@ -129,10 +130,8 @@ absl::Status Executor::ChooseScript(Work& work) {
 }
 
 absl::Status Executor::PrepareProgram(uint64_t id, const std::shared_ptr<LoadedModule>& module) {
-  // It may be cancelled while its module loads, and again while its program is prepared.
-  const auto found = entries_.find(id);
-  if (found == entries_.end()) return absl::OkStatus();
-  Work& work = *found->second.work;
+  const std::shared_ptr<Work>& shared = entries_.at(id).work;
+  Work& work = *shared;
   const v1::Call& call = work.submission.call();
   ASSIGN_OR_RETURN(work.entry_point, module->file->FindEntryPoint(call.entry_point()));
   const module::EntryPoint& entry_point = *work.entry_point;
@@ -152,6 +151,7 @@ absl::Status Executor::PrepareProgram(uint64_t id, const std::shared_ptr<LoadedM
   work.in_steps = work.script != nullptr || work.pooled;
   if (!work.in_steps) {
     work.membership = module->batching.Join(entry_point, work.call);
+    work.estimates = durations_.Find(work.module, entry_point, work.call.layout);
   } else {
     // A client that is slow to return must not use up the instances of the module's other callers.
     const bool free = HasCallback(work) || (work.script == nullptr && !module->batching.policy);
@@ -169,9 +169,10 @@ absl::Status Executor::PrepareProgram(uint64_t id, const std::shared_ptr<LoadedM
     return absl::OkStatus();
   }
   programs_.FindProgram(module, entry_point, work.call.layout, work.interest)
-      ->Then([this, id](const Eventual<Program>::Result& program) {
+      ->Then([this, id, weak = std::weak_ptr(shared)](const Eventual<Program>::Result& program) {
+        // It may have been cancelled or shelved meanwhile.
         const auto waiting = entries_.find(id);
-        if (waiting == entries_.end()) return;
+        if (waiting == entries_.end() || waiting->second.work != weak.lock()) return;
         if (!program.ok()) return scheduler_.Prepared(id, program.status());
         SetProgram(*waiting->second.work, *program);
         Ready(id, *waiting->second.work);

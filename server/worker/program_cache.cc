@@ -1,93 +1,13 @@
 #include "server/worker/program_cache.h"
 
-#include <map>
-#include <set>
-
 #include "base/status.h"
-#include "server/module/needs.h"
-#include "server/worker/load_limits.h"
 
 namespace shunter::worker {
-namespace {
 
-absl::Status LoadResources(hal::Device& device, const hal::PluginLoader& load_plugin,
-                           LoadedModule& loaded) {
-  ASSIGN_OR_RETURN(const module::Needs needs, module::ListNeeds(*loaded.file, device.info()));
-  for (const auto& source : needs.kernels) {
-    if (source) {
-      ASSIGN_OR_RETURN(loaded.kernels.emplace_back(), device.LoadKernel(*source));
-    }
-    loaded.resources.kernels.push_back(source ? loaded.kernels.back().get() : nullptr);
-  }
-  for (const auto& [name, source] : needs.plugins) {
-    if (!load_plugin) return absl::FailedPreconditionError("this worker runs no plug-ins");
-    ASSIGN_OR_RETURN(loaded.plugins[name].function, load_plugin(source));
-  }
-  for (auto [entry_point, source] : needs.models) {
-    if (loaded.batching.policy) source.instances = loaded.batching.policy->instances;
-    ASSIGN_OR_RETURN(loaded.models[entry_point], device.LoadModel(source));
-  }
-  // Weights with equal contents, such as tied embeddings, are one range of the file.
-  std::map<std::pair<const std::byte*, size_t>, const hal::Memory*> by_range;
-  std::set<std::pair<const std::byte*, size_t>> ranges;
-  uint64_t total = 0;
-  for (const auto& bytes : needs.weights) {
-    if (bytes && ranges.emplace(bytes->data(), bytes->size()).second) total += bytes->size();
-  }
-  for (const auto& bytes : needs.weights) {
-    const hal::Memory*& weight = loaded.resources.weights.emplace_back();
-    if (!bytes) continue;
-    const hal::Memory*& known = by_range[{bytes->data(), bytes->size()}];
-    if (known == nullptr) {
-      auto memory = device.LoadWeight(*bytes);
-      if (!memory.ok()) return Background::Needing(total, memory.status());
-      known = loaded.weights.emplace_back(*std::move(memory)).get();
-    }
-    weight = known;
-  }
-  const bool indirect = device.info().capabilities.dispatches_indirectly;
-  for (const module::EntryPoint& entry_point : loaded.file->entry_points()) {
-    ASSIGN_OR_RETURN(auto attachments, module::ListAttachments(entry_point.manifest()));
-    if (!attachments.empty()) loaded.attachments[&entry_point] = std::move(attachments);
-    for (const module::v1::Program& program : entry_point.manifest().programs()) {
-      if (module::ListsTarget(program, device.info().target) &&
-          module::NameHostStep(program.commands(), indirect) != nullptr) {
-        loaded.scripts[&program] = module::Script::Of(entry_point, program, indirect);
-      }
-    }
-  }
-  return CheckLimitsAtLoad(device, *loaded.file, loaded.resources);
-}
-
-}  // namespace
-
-Eventual<LoadedModule>& ProgramCache::Load(const internal::LoadModule& request,
-                                           absl::StatusOr<UniqueFd> file) {
-  auto eventual = modules_[request.key()] = std::make_shared<Eventual<LoadedModule>>();
-  background_.Insist(
-      Background::Kind::kModules, 0,
-      [&device = device_, &background = background_, load_plugin = load_plugin_, request,
-       fd = std::make_shared<absl::StatusOr<UniqueFd>>(
-           std::move(file))]() -> Eventual<LoadedModule>::Result {
-        RETURN_IF_ERROR(fd->status());
-        auto loaded = std::make_unique<LoadedModule>();
-        loaded->key = request.key();
-        ASSIGN_OR_RETURN(loaded->file,
-                         module::Module::Open((*fd)->get(), module::Module::Checksum::kTrust));
-        loaded->batching =
-            Batching::From(request.policy(), device.info().capabilities, loaded->file->has_onnx());
-        RETURN_IF_ERROR(LoadResources(device, load_plugin, *loaded));
-        return background.Share(std::move(loaded));
-      },
-      [eventual](Eventual<LoadedModule>::Result result) { eventual->Set(std::move(result)); });
-  return *eventual;
-}
-
-void ProgramCache::Unload(uint64_t key) {
-  modules_.erase(key);
+void ProgramCache::Forget(uint64_t serial) {
   for (Recent* recent : {&recent_, &stages_}) {
     for (auto place = recent->begin(); place != recent->end();) {
-      place = std::get<0>(place->key) == key ? Drop(place) : std::next(place);
+      place = std::get<0>(place->key) == serial ? Drop(place) : std::next(place);
     }
   }
 }
@@ -101,15 +21,10 @@ void ProgramCache::DropReady() {
   ++evictions_;
 }
 
-Eventual<LoadedModule>* ProgramCache::FindModule(uint64_t key) {
-  const auto found = modules_.find(key);
-  return found == modules_.end() ? nullptr : found->second.get();
-}
-
 std::shared_ptr<Eventual<Program>> ProgramCache::FindProgram(
     const std::shared_ptr<LoadedModule>& module, const module::EntryPoint& entry_point,
     const module::CallLayout& layout, Interest& interest, Background::Kind kind) {
-  const Key key(module->key, &entry_point, nullptr, layout.dimensions);
+  const Key key(module->serial, &entry_point, nullptr, layout.dimensions);
   if (auto known = Find(key, interest)) return known;
   return Make(
       key, module, interest, kind,
@@ -138,7 +53,7 @@ std::shared_ptr<Program> ProgramCache::PeekStage(const LoadedModule& module,
                                                  const module::CallLayout& layout,
                                                  const module::StageAt& at) const {
   const auto found =
-      programs_.find(KeyOfStage(module.key, entry_point, layout, at, v1::NO_DEBUGGING));
+      programs_.find(KeyOfStage(module.serial, entry_point, layout, at, v1::NO_DEBUGGING));
   if (found == programs_.end() || found->second->program->pending()) return nullptr;
   return found->second->program->result().value_or(nullptr);
 }
@@ -147,7 +62,7 @@ std::shared_ptr<Eventual<Program>> ProgramCache::FindStage(
     const std::shared_ptr<LoadedModule>& module, const module::EntryPoint& entry_point,
     const module::CallLayout& layout, const module::StageAt& at, v1::DebugMode debug,
     Interest& interest) {
-  const Key key = KeyOfStage(module->key, entry_point, layout, at, debug);
+  const Key key = KeyOfStage(module->serial, entry_point, layout, at, debug);
   if (auto known = Find(key, interest)) return known;
   module::Target target = module::Target::Of(device_.info());
   target.one_by_one = debug != v1::NO_DEBUGGING;
@@ -193,7 +108,7 @@ std::shared_ptr<Eventual<Program>> ProgramCache::Make(const Key& key,
                                                       Prepare prepare) {
   auto eventual = std::make_shared<Eventual<Program>>();
   interest = std::make_shared<bool>();
-  if (modules_.contains(module->key)) {
+  if (module->cached) {
     Recent& recent = RecentFor(key);
     if (recent.size() >= kMaxPrograms) {
       Drop(std::prev(recent.end()));
@@ -203,19 +118,22 @@ std::shared_ptr<Eventual<Program>> ProgramCache::Make(const Key& key,
     recent.push_front({key, eventual, interest});
     programs_[key] = recent.begin();
   }
-  // A bucket is not worth the loss of other programs.
+  // A bucket is not worth the loss of other programs. One that waits in line keeps no module.
   background_.Insist(
       kind, kind == Background::Kind::kBuckets ? Background::kOptional : 0,
-      [&background = background_, module, prepare = std::move(prepare),
+      [&background = background_, weak = std::weak_ptr(module), prepare = std::move(prepare),
        wanted = std::weak_ptr(interest)]() -> Eventual<Program>::Result {
-        if (wanted.expired()) return absl::CancelledError("no submission needs the program");
         auto program = std::make_unique<Program>();
-        program->module = module;
+        program->module = weak.lock();
+        if (wanted.expired() || !program->module) {
+          return absl::CancelledError("no submission needs the program");
+        }
         const absl::Status status = prepare(*program);
         if (!status.ok()) return Background::Needing(program->scratch_size, status);
         return background.Share(std::move(program));
       },
-      [eventual](Eventual<Program>::Result result) { eventual->Set(std::move(result)); });
+      [eventual](Eventual<Program>::Result result) { eventual->Set(std::move(result)); },
+      module->serial);
   return eventual;
 }
 

@@ -3,47 +3,20 @@
 #include <cstdint>
 #include <functional>
 #include <list>
-#include <map>
 #include <memory>
 #include <string>
 #include <tuple>
 #include <vector>
 
 #include "absl/container/flat_hash_map.h"
-#include "absl/container/node_hash_map.h"
 #include "backends/hal/device.h"
-#include "backends/hal/plugin.h"
-#include "base/file.h"
 #include "server/module/host_commands.h"
 #include "server/module/planner.h"
 #include "server/worker/background.h"
-#include "server/worker/batching.h"
 #include "server/worker/eventual.h"
+#include "server/worker/loaded_module.h"
 
 namespace shunter::worker {
-
-// A module's kernels and weights on the device, once for all who call it.
-struct LoadedModule {
-  struct Plugin {
-    hal::Plugin function;
-    // Its calls that have passed their timeouts, and are still running.
-    std::shared_ptr<int> overdue = std::make_shared<int>();
-  };
-
-  uint64_t key = 0;
-  std::shared_ptr<const module::Module> file;
-  std::vector<std::unique_ptr<hal::Kernel>> kernels;
-  std::vector<std::unique_ptr<hal::Memory>> weights;
-  hal::Resources resources;
-  absl::flat_hash_map<const module::EntryPoint*, std::unique_ptr<hal::Model>> models;
-  std::map<std::string, Plugin> plugins;
-  // Of the entry points that have any.
-  absl::flat_hash_map<const module::EntryPoint*, module::Attachments> attachments;
-  // Of the programs that have host steps, and of others as the debug modes run them.
-  absl::node_hash_map<const module::v1::Program*, module::Script> scripts;
-  absl::node_hash_map<const module::v1::Program*, module::Script> debug_scripts;
-  Batching batching;
-};
 
 // An entry point, or one stage of it, made ready at one shape.
 struct Program {
@@ -62,8 +35,8 @@ struct Program {
   std::vector<Piece> pieces;
 };
 
-// The device's modules, and the programs most recently used. Whatever is dropped from here lives on
-// while a submission holds it. For the scheduler thread only.
+// The programs most recently used. Whatever is dropped from here lives on while a submission holds
+// it. For the scheduler thread only.
 class ProgramCache {
  public:
   // And as many stages again, which are kept apart since a loop can make one in every pass.
@@ -72,13 +45,8 @@ class ProgramCache {
   // A program that has yet to be started on is made only if somebody still holds one of these.
   using Interest = std::shared_ptr<void>;
 
-  ProgramCache(hal::Device& device, Background& background, hal::PluginLoader load_plugin)
-      : device_(device), background_(background), load_plugin_(std::move(load_plugin)) {}
-
-  Eventual<LoadedModule>& Load(const internal::LoadModule& request, absl::StatusOr<UniqueFd> file);
-  void Unload(uint64_t key);
-  // Null if the key is not loaded or loading. A failed load stays until the next, or Unload.
-  Eventual<LoadedModule>* FindModule(uint64_t key);
+  ProgramCache(hal::Device& device, Background& background)
+      : device_(device), background_(background) {}
 
   // Starts preparing it if need be.
   std::shared_ptr<Eventual<Program>> FindProgram(
@@ -96,12 +64,14 @@ class ProgramCache {
                                      const module::EntryPoint& entry_point,
                                      const module::CallLayout& layout,
                                      const module::StageAt& at) const;
+  void Forget(uint64_t serial);
   // All but those that are still being made.
   void DropReady();
   uint64_t evictions() const { return evictions_; }
 
  private:
-  // The module, the entry point, the stage if it is one, and the values that its plan depends on.
+  // The module's serial, the entry point, the stage if it is one, and the values that its plan
+  // depends on.
   using Key = std::tuple<uint64_t, const module::EntryPoint*, const module::Script::Stage*, Shape>;
   using Prepare = std::function<absl::Status(Program&)>;
   struct Cached {
@@ -125,8 +95,6 @@ class ProgramCache {
 
   hal::Device& device_;
   Background& background_;
-  const hal::PluginLoader load_plugin_;
-  absl::flat_hash_map<uint64_t, std::shared_ptr<Eventual<LoadedModule>>> modules_;
   // The most recent first.
   Recent recent_;
   Recent stages_;

@@ -10,6 +10,7 @@ namespace shunter::worker {
 void Executor::SubmitRelayed(scheduler::Submission submission, Listener* listener) {
   const uint64_t id = submission.id;
   const uint64_t gate = NewId();
+  const uint32_t tenant = submission.tenant;
   if (submission.queue == 0) submission.queue = kOwnQueue | id;
   Submit({.id = gate,
           .queue = submission.queue,
@@ -22,19 +23,17 @@ void Executor::SubmitRelayed(scheduler::Submission submission, Listener* listene
   Enqueue(std::move(submission), std::make_shared<Work>(), listener);
   entries_.at(gate).guards = id;
   entries_.at(id).gate = gate;
+  if (Accept(id, tenant)) return;
+  // Before the gate can open.
+  const absl::Status refusal = barred_.back().second;
+  barred_.pop_back();
+  scheduler_.Cancel(gate, refusal);
 }
 
 void Executor::PassGate(uint64_t relayed, const absl::Status& status) {
   if (status.ok()) return hooks_.relay(relayed);
   // The scheduler is in the middle of finishing the gate.
   barred_.emplace_back(relayed, status);
-}
-
-void Executor::FailBarred(Time now) {
-  while (!barred_.empty()) {
-    for (const auto& [id, cause] : std::exchange(barred_, {})) scheduler_.Cancel(id, cause);
-    scheduler_.Run(now);
-  }
 }
 
 }  // namespace shunter::worker

@@ -28,15 +28,20 @@ Task AllocatePooled(Performer& performer, Pool::Pooled& buffer) {
   CO_RETURN_IF_ERROR(CheckUnallocated(buffer));
   // The buffer gets it only once it is zeroed, whatever becomes of this submission.
   Pool::Pooled fresh(buffer.size());
+  if (buffer.account != nullptr) {
+    CO_ASSIGN_OR_RETURN(fresh.charge, buffer.account->TakeMemory(buffer.size()));
+  }
   CO_RETURN_IF_ERROR(co_await FindRoom(performer, fresh));
   performer.Add(hal::Clear{{&fresh, 0, fresh.size()}});
   CO_RETURN_IF_ERROR(co_await performer.Step());
   CO_RETURN_IF_ERROR(CheckUnallocated(buffer));
   buffer.extent = std::move(fresh.extent);
+  buffer.charge = std::move(fresh.charge);
   co_return absl::OkStatus();
 }
 
 absl::Status FreePooled(Pool::Pooled& buffer) {
+  buffer.charge = nullptr;
   if (std::exchange(buffer.extent, nullptr)) return absl::OkStatus();
   return absl::FailedPreconditionError("the pooled buffer has no memory to free");
 }

@@ -32,8 +32,9 @@ Task Stepper::TryFlow(bool& ran) {
   Shape values = work_.call.layout.dimensions;
   for (const uint32_t variable : start.reach_variables) values.push_back(values_[variable]);
   // The cache would keep an unloaded module.
-  if (services_.programs.FindModule(work_.module) == nullptr) co_return absl::OkStatus();
-  const std::shared_ptr<Flows::Reach> reach = services_.flows.Visit(work_.module, start, values);
+  if (!work_.loaded->cached) co_return absl::OkStatus();
+  const std::shared_ptr<Flows::Reach> reach =
+      services_.flows.Visit(work_.loaded->serial, start, values);
   if (reach->visits == Flows::kVisitsBeforePlanning) {
     for (const uint32_t place : start.reach) {
       reach->programs.push_back(services_.programs.PeekStage(

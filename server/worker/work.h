@@ -8,8 +8,10 @@
 #include <vector>
 
 #include "server/scheduler/batcher.h"
+#include "server/scheduler/estimate.h"
 #include "server/worker/buffer.h"
 #include "server/worker/program_cache.h"
+#include "server/worker/residency.h"
 #include "server/worker/validator.h"
 #include "shunter/internal/worker.pb.h"
 
@@ -43,6 +45,7 @@ struct Work {
   hal::Span file_span;
 
   // The rest is for a call.
+  std::shared_ptr<Resident> resident;
   std::shared_ptr<LoadedModule> loaded;
   const module::EntryPoint* entry_point = nullptr;
   ValidCall call;
@@ -50,6 +53,8 @@ struct Work {
   // If the call has host steps or is debugged, in which case it has no program of its own.
   const module::Script* script = nullptr;
   std::shared_ptr<Program> program;
+  // Null for a call in steps, whose time depends on its data.
+  std::shared_ptr<scheduler::Estimates> estimates;
   // While the program is being made.
   ProgramCache::Interest interest;
 };

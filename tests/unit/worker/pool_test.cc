@@ -41,7 +41,7 @@ class PoolTest : public testing::Test {
   }
 
   fake::Device device_{fake::kPlain};
-  Background background_{[] {}, [](auto&&...) { return false; }};
+  Background background_{[] {}, {[](const Background::Plea& plea) { plea.give_up(); }}};
   Pool pool_{device_, background_, fake::Device::kMemoryBytes};
 };
 
