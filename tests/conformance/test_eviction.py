@@ -179,3 +179,25 @@ def test_onnx_models_are_evicted_too(small_daemon, tmp_path):
         for number, model in enumerate(models):
             np.testing.assert_array_equal(model(x), answer(number, size, x))
         assert small_daemon.metrics()[reloads] == before + count
+
+
+@pytest.mark.parametrize("debug", [None, "synchronous"])
+def test_calls_whose_scratch_needs_the_room_of_busy_modules_all_run(
+    small_daemon, device, tmp_path_factory, debug
+):
+    """Three of these fit, but only two beside the scratch. A debugged call takes it in steps."""
+    directory, x = tmp_path_factory.mktemp("scratch"), ramp(WIDTH)
+    with shunter.connect(small_daemon.address) as client:
+        files = [pack_weighty(directory, number, SIZE, 28 * MIB) for number in range(4)]
+        models = [client.load(file, device=device) for file in files]
+        given = client.upload(device, x)
+        outputs = client.buffer(device, 1024 * 12)
+        queues = [client.queue(device, debug=debug) for _ in range(1 if debug else 4)]
+        calls = []
+        for place in range(12):
+            y, number = outputs.view(np.float32, [2 * WIDTH], 1024 * place), place % 4
+            queue = queues[place // 3 % len(queues)]
+            calls.append((number, y, queue.call(models[number], [given], [y])))
+        for number, y, submission in calls:
+            submission.wait(PATIENCE)
+            np.testing.assert_array_equal(y.numpy(), answer(number, SIZE, x))
