@@ -8,6 +8,7 @@
 #include <filesystem>
 
 #include "absl/strings/str_cat.h"
+#include "base/file.h"
 #include "base/status.h"
 
 namespace shunter::onnx {
@@ -21,8 +22,11 @@ constexpr char kOldestForGpus[] = "1.32";
 // A wheel has the library only under its release's full number.
 fs::path FindLibrary() {
   const char* given = std::getenv("SHUNTER_ONNXRUNTIME");
-  if (given == nullptr || *given == '\0') return "libonnxruntime.so.1";
   std::error_code error;
+  if (given == nullptr || *given == '\0') {
+    const fs::path packaged = ProgramDirectory() / "../lib/shunter/libonnxruntime.so.1";
+    return fs::exists(packaged, error) ? packaged : packaged.filename();
+  }
   for (fs::directory_iterator next(given, error), end; next != end; next.increment(error)) {
     if (next->path().filename().native().starts_with("libonnxruntime.so")) return next->path();
   }

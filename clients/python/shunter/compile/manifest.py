@@ -136,7 +136,8 @@ def _run_packer(failure: str, *arguments: str) -> subprocess.CompletedProcess[st
 
 
 def _find_packer() -> str:
-    packer = shutil.which("shunter-module")
+    in_wheel = Path(__file__).parents[1] / "bin"
+    packer = shutil.which("shunter-module", path=in_wheel) or shutil.which("shunter-module")
     if packer is None:
         raise CompileError("shunter-module is not on PATH; run this through `./dev exec`")
     return packer

@@ -5,13 +5,13 @@ import importlib.metadata
 from .errors import CompileError
 
 IREE = "iree-base-compiler"
-# Each with the file in requirements/ that installs it. Any release of ONNX will do.
+# Each with its file in requirements/ and its extra. Any release of ONNX will do.
 _RELEASES = {
-    "torch": ("2.11", "compile"),
-    "triton": ("3.6", "compile"),
-    IREE: ("3.14", "portable"),
-    "jax": ("0.10", "portable"),
-    "onnx": ("1", "portable"),
+    "torch": ("2.11", "compile", "torch"),
+    "triton": ("3.6", "compile", "torch"),
+    IREE: ("3.14", "portable", "iree"),
+    "jax": ("0.10", "portable", "jax"),
+    "onnx": ("1", "portable", "iree"),
 }
 
 
@@ -23,11 +23,11 @@ def producer(*packages: str) -> str:
             version = importlib.metadata.version(package)
         except importlib.metadata.PackageNotFoundError:
             version = "none"
-        release, requirements = _RELEASES[package]
+        release, requirements, extra = _RELEASES[package]
         if not version.startswith(release + "."):
             raise CompileError(
                 f"compiling needs {package} {release}, and {version} is installed "
-                f"(pip install -r requirements/{requirements}.txt)"
+                f"(pip install 'shunter[{extra}]', or -r requirements/{requirements}.txt)"
             )
         found.append(f"{package} {version}")
     return f"shunter.compile with {', '.join(found)}"

@@ -1,0 +1,1 @@
+"""Packages, images and the chart, as an operator would use them."""
