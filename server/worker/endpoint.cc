@@ -139,7 +139,7 @@ void Endpoint::Handle(internal::Request request, Time now) {
       break;
     case internal::Request::kDetachClient:
       if (Client* client = Touch(request.detach_client())) {
-        client->Stop(absl::CancelledError("the session has ended"));
+        client->Stop(absl::UnavailableError("the daemon has ended the session"));
       }
       break;
     case internal::Request::kRevoke:
