@@ -17,6 +17,8 @@ constexpr uint64_t kMostAllowance = 16 << 20;
 // Left for the rest of the daemon, or a sixteenth of the memory if that is less.
 constexpr uint64_t kMargin = 256 << 20;
 
+uint64_t InWholePages(uint64_t size) { return (size + kPage - 1) / kPage * kPage; }
+
 }  // namespace
 
 Allocator::Allocator(const Node& node, hal::Budget& budget)
@@ -29,6 +31,22 @@ absl::StatusOr<std::unique_ptr<HostMemory>> Allocator::Allocate(uint64_t size) {
   ASSIGN_OR_RETURN(Mapping mapping, Mapping::Anonymous(size));
   RETURN_IF_ERROR(Populate(mapping.bytes(), size, /*is_private=*/true));
   return std::make_unique<HostMemory>(std::move(mapping), std::move(charge));
+}
+
+absl::Status Allocator::Reallocate(HostMemory& memory, uint64_t size) {
+  RETURN_IF_ERROR(CheckCapacity(size));
+  // It has no pages until it is touched, and by then the old ones have gone.
+  ASSIGN_OR_RETURN(Mapping mapping, Mapping::Anonymous(size));
+  const uint64_t growth = size - std::min(size, memory.size());
+  RETURN_IF_ERROR(Reserve(growth));
+  absl::Status charged = budget_.Adjust(memory.charge_, InWholePages(size));
+  if (charged.ok()) {
+    memory.bytes_ = mapping.bytes();
+    memory.owned_ = std::move(mapping);
+    Touch(memory.bytes_, /*is_private=*/true);
+  }
+  Unreserve(growth);
+  return charged;
 }
 
 absl::StatusOr<hal::SharedMemory> Allocator::AllocateShared(uint64_t size) {
@@ -60,13 +78,19 @@ absl::Status Allocator::CheckCapacity(uint64_t size) const {
 
 absl::StatusOr<hal::Budget::Charge> Allocator::ChargeFor(uint64_t size) {
   RETURN_IF_ERROR(CheckCapacity(size));
-  return budget_.Take((size + kPage - 1) / kPage * kPage);
+  return budget_.Take(InWholePages(size));
 }
 
 absl::Status Allocator::Populate(std::span<std::byte> bytes, uint64_t absent, bool is_private) {
   if (bytes.empty()) return absl::OkStatus();
   const uint64_t reserved = std::max(absent, kPage);
   RETURN_IF_ERROR(Reserve(reserved));
+  Touch(bytes, is_private);
+  Unreserve(reserved);
+  return absl::OkStatus();
+}
+
+void Allocator::Touch(std::span<std::byte> bytes, bool is_private) const {
   // Shared memory has one policy for all who map it, so binding another device's buffer would take
   // it from its node. A refusal has been reported when the device was opened.
   if (is_private || !node_.HasMemoryPolicy(bytes)) node_.BindMemory(bytes).IgnoreError();
@@ -81,9 +105,11 @@ absl::Status Allocator::Populate(std::span<std::byte> bytes, uint64_t absent, bo
       [[maybe_unused]] const std::byte touched = pages[offset];
     }
   }
+}
+
+void Allocator::Unreserve(uint64_t size) {
   const std::lock_guard lock(mutex_);
-  pending_ -= reserved;
-  return absl::OkStatus();
+  pending_ -= size;
 }
 
 absl::Status Allocator::Reserve(uint64_t size) {

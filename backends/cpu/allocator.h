@@ -26,6 +26,8 @@ class HostMemory final : public hal::Memory {
   std::byte* data() const { return bytes_.data(); }
 
  private:
+  friend class Allocator;
+
   hal::Budget::Charge charge_;
   std::span<std::byte> bytes_;
   Mapping owned_;
@@ -46,6 +48,9 @@ class Allocator {
 
   // Zeroed. RESOURCE_EXHAUSTED if it does not fit.
   absl::StatusOr<std::unique_ptr<HostMemory>> Allocate(uint64_t size);
+  // Gives what Allocate has made `size` bytes of zeros in place of its own, which needs room only
+  // for the difference. After a failure it is as it was.
+  absl::Status Reallocate(HostMemory& memory, uint64_t size);
   absl::StatusOr<hal::SharedMemory> AllocateShared(uint64_t size);
   // Takes those pages of another process's memory that do not exist yet. They go to this node,
   // unless that memory is already bound.
@@ -57,6 +62,8 @@ class Allocator {
   // Takes the pages, of which `absent` bytes are new.
   absl::Status Populate(std::span<std::byte> bytes, uint64_t absent, bool is_private);
   absl::Status Reserve(uint64_t size);
+  void Unreserve(uint64_t size);
+  void Touch(std::span<std::byte> bytes, bool is_private) const;
 
   const Node& node_;
   hal::Budget& budget_;

@@ -41,7 +41,10 @@ class Device final : public hal::Device {
         allocator_(node_, budget_),
         scratch_(
             {.lanes = ordinary_lanes_ + urgent_lanes_ + 1, .device_bytes = allocator_.capacity()},
-            budget_, [this](uint32_t /*slot*/, uint64_t size) { return Allocate(size); }),
+            budget_, [this](uint32_t /*slot*/, uint64_t size) { return Allocate(size); },
+            [this](hal::Memory& block, uint64_t size) {
+              return allocator_.Reallocate(static_cast<HostMemory&>(block), size);
+            }),
         pool_(threads, PlaceHelpers(node_, threads)) {
     info_ = {.target = "cpu",
              .description =

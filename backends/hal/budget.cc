@@ -17,4 +17,16 @@ absl::StatusOr<Budget::Charge> Budget::Take(uint64_t bytes) {
   return Charge(this, {bytes});
 }
 
+absl::Status Budget::Adjust(Charge& charge, uint64_t bytes) {
+  uint64_t& held = charge.get_deleter().bytes;
+  if (bytes > held) {
+    ASSIGN_OR_RETURN(Charge more, Take(bytes - held));
+    more.get_deleter().bytes = 0;
+  } else {
+    used_ -= held - bytes;
+  }
+  held = bytes;
+  return absl::OkStatus();
+}
+
 }  // namespace shunter::hal

@@ -27,6 +27,8 @@ class Budget {
 
   // RESOURCE_EXHAUSTED if they do not fit.
   absl::StatusOr<Charge> Take(uint64_t bytes);
+  // Makes one of its charges `bytes`, which needs room only for the difference.
+  absl::Status Adjust(Charge& charge, uint64_t bytes);
 
  private:
   const uint64_t limit_;

@@ -63,7 +63,7 @@ void Scratch::Trim() {
     Rest();
     for (uint32_t lane = 0; lane < limits_.lanes; ++lane) Withdraw(lane);
   }
-  // First, since a smaller shared block needs room beside the one that it replaces.
+  // First, since a smaller shared block needs room beside the old one, or else no run in that.
   await_runs();
   {
     const std::lock_guard lock(resizing_);
@@ -81,9 +81,18 @@ uint64_t Scratch::SizeIn(uint32_t slot) const {
 absl::Status Scratch::Resize(uint32_t slot, uint64_t size) {
   absl::StatusOr<std::unique_ptr<Memory>> memory = commit_(slot, WithSlack(size));
   if (!memory.ok() && WithSlack(size) != size) memory = commit_(slot, size);
+  if (!memory.ok() && slot == kSharedSlot && ResizeSharedInPlace(size)) return absl::OkStatus();
   RETURN_IF_ERROR(memory.status());
   Replace(slot, *std::move(memory));
   return absl::OkStatus();
+}
+
+bool Scratch::ResizeSharedInPlace(uint64_t size) {
+  const std::lock_guard lock(mutex_);
+  if (!recommit_ || blocks_[kSharedSlot].use_count() != 1) return false;
+  // Taking a reference also orders this after the last run's release of its own.
+  const std::shared_ptr<Memory> block = std::const_pointer_cast<Memory>(blocks_[kSharedSlot]);
+  return recommit_(*block, size).ok();
 }
 
 void Scratch::Replace(uint32_t slot, std::unique_ptr<Memory> memory) {

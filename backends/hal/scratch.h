@@ -27,6 +27,9 @@ class Scratch {
   // Makes a block for a slot. It may use the same bytes as that slot's earlier blocks.
   using Commit =
       std::function<absl::StatusOr<std::unique_ptr<Memory>>(uint32_t slot, uint64_t size)>;
+  // Gives a block that no run holds another size, with no need of room for both. Its contents are
+  // lost. After a failure it is as it was.
+  using Recommit = std::function<absl::Status(Memory& block, uint64_t size)>;
 
   struct Limits {
     uint32_t lanes = 1;
@@ -40,8 +43,12 @@ class Scratch {
   static constexpr uint32_t kSharedSlot = 0;
   static constexpr uint32_t SlotOf(uint32_t lane) { return lane + 1; }
 
-  Scratch(const Limits& limits, const Budget& budget, Commit commit)
-      : limits_(limits), budget_(budget), commit_(std::move(commit)), blocks_(limits.lanes + 1) {}
+  Scratch(const Limits& limits, const Budget& budget, Commit commit, Recommit recommit = nullptr)
+      : limits_(limits),
+        budget_(budget),
+        commit_(std::move(commit)),
+        recommit_(std::move(recommit)),
+        blocks_(limits.lanes + 1) {}
 
   uint32_t lanes() const { return limits_.lanes; }
 
@@ -67,6 +74,8 @@ class Scratch {
   uint64_t largest_claim() const { return claims_.empty() ? 0 : *claims_.rbegin(); }
   // Replaces the slot's block with one of at least `size`.
   absl::Status Resize(uint32_t slot, uint64_t size);
+  // False if it cannot be done now. Runs that are about to start wait for it.
+  bool ResizeSharedInPlace(uint64_t size);
   void Replace(uint32_t slot, std::unique_ptr<Memory> memory);
   // Cuts down each block that is larger than `most`.
   void Shrink(uint64_t most);
@@ -75,6 +84,7 @@ class Scratch {
   const Limits limits_;
   const Budget& budget_;
   const Commit commit_;
+  const Recommit recommit_;
 
   // Held through slow changes, and taken first.
   std::mutex resizing_;

@@ -77,8 +77,11 @@ absl::Status WriteOutput(const std::filesystem::path& directory, const client::T
 absl::StatusOr<UniqueFd> CheckWritable(const std::filesystem::path& file) {
   absl::StatusOr<UniqueFd> existing = OpenFile(file, O_WRONLY);
   if (!absl::IsNotFound(existing.status())) return existing;
-  ASSIGN_OR_RETURN(UniqueFd created, OpenFile(file, O_WRONLY | O_CREAT | O_EXCL));
-  unlink(file.c_str());
+  // O_EXCL refuses a link to a file that has yet to be made. It is that file which is removed.
+  std::error_code error;
+  const int exclusive = std::filesystem::is_symlink(file, error) ? 0 : O_EXCL;
+  ASSIGN_OR_RETURN(UniqueFd created, OpenFile(file, O_WRONLY | O_CREAT | exclusive));
+  unlink(std::filesystem::canonical(file, error).c_str());
   return created;
 }
 

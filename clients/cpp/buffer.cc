@@ -25,7 +25,7 @@ absl::Status CheckNotPooled(const internal::Resource& buffer) {
       "or copy it to an ordinary buffer");
 }
 
-// If the allocation has failed, the transfer fails in its turn, and the worker says why.
+// Reports a failed allocation once, since the buffer may have had memory before it, and keeps that.
 absl::Status AwaitAllocation(internal::Resource& buffer, const Patience& patience) {
   std::unique_lock lock(buffer.allocation_mutex);
   const auto transport = buffer.allocation_transport;
@@ -33,7 +33,9 @@ absl::Status AwaitAllocation(internal::Resource& buffer, const Patience& patienc
   lock.unlock();
   if (!allocation) return absl::OkStatus();
   const absl::Status status = transport->Wait(*allocation, patience);
-  return allocation->done ? absl::OkStatus() : WithContext(status, "the buffer's allocation");
+  lock.lock();
+  if (allocation->done && buffer.allocation == allocation) buffer.allocation = nullptr;
+  return WithContext(status, "the buffer's allocation");
 }
 
 }  // namespace

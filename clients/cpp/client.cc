@@ -204,24 +204,7 @@ absl::StatusOr<std::vector<Tensor>> Client::Invoke(const Invocation& invocation,
         FormatBytes(internal::kMaxMessageBytes), "; put them in buffers and use a queue"));
   }
 
-  const Time start = patience.timeout ? Clock::now() : Time();
-  if (auto done = connection_->direct().Invoke(connection_, invocation, patience)) {
-    return *std::move(done);
-  }
-  Patience rest = patience;
-  if (rest.timeout) rest.timeout = internal::Bounded(*rest.timeout) - (Clock::now() - start);
-
-  ASSIGN_OR_RETURN(v1::InvokeRequest request, internal::Describe(invocation));
-  for (int index = 0; index < request.inputs_size(); ++index) {
-    const std::span<const std::byte> data = invocation.inputs[index].data;
-    request.mutable_inputs(index)->mutable_data()->assign(
-        reinterpret_cast<const char*>(data.data()), data.size());
-  }
-  ASSIGN_OR_RETURN(v1::InvokeResponse response,
-                   connection_->channel().Unary(&Stub::AsyncInvoke, request, rest));
-  std::vector<Tensor> outputs = internal::TakeOutputs(response);
-  connection_->direct().CheckResolution(invocation, outputs);
-  return outputs;
+  return connection_->direct().Invoke(connection_, invocation, patience);
 }
 
 absl::StatusOr<Resolution> Client::Resolve(const CudaStream& stream, const Invocation& invocation,

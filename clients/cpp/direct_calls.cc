@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "clients/cpp/cuda_driver.h"
+#include "proto/ipc/module_reference.h"
 
 namespace shunter::client::internal {
 namespace {
@@ -31,6 +32,11 @@ std::string KeyOf(const Invocation& invocation, const std::string& device) {
     add(std::as_bytes(std::span(input.shape)));
   }
   return key;
+}
+
+bool HasState(const v1::Signature& signature) {
+  return std::any_of(signature.outputs().begin(), signature.outputs().end(),
+                     [](const v1::Parameter& output) { return output.state(); });
 }
 
 }  // namespace
@@ -135,42 +141,82 @@ std::shared_ptr<Resource> DirectCalls::FindMapped(std::span<const std::byte> byt
 absl::StatusOr<std::shared_ptr<const Resolved>> DirectCalls::Resolve(const Invocation& invocation,
                                                                      const std::string& device,
                                                                      const Patience& patience) {
+  return Recall(invocation, device, /*may_be_unsized=*/false, patience);
+}
+
+absl::StatusOr<std::shared_ptr<const Resolved>> DirectCalls::Recall(const Invocation& invocation,
+                                                                    const std::string& device,
+                                                                    bool may_be_unsized,
+                                                                    const Patience& patience) {
+  const auto check = [&](const Resolved& resolved) -> absl::Status {
+    if (invocation.sequence)
+      RETURN_IF_ERROR(Access::Of(*invocation.sequence)->CheckModule(resolved));
+    return may_be_unsized ? absl::OkStatus() : resolved.unsized;
+  };
   const std::string key = KeyOf(invocation, device);
   std::unique_lock lock(mutex_);
-  if (const auto found = resolutions_.find(key); found != resolutions_.end()) return found->second;
+  const auto found = resolutions_.find(key);
+  std::shared_ptr<const Resolved> resolved = found != resolutions_.end() ? found->second : nullptr;
   lock.unlock();
+  // No call is failed on the word of a memory.
+  if (resolved && check(*resolved).ok()) return resolved;
+  ASSIGN_OR_RETURN(resolved, Ask(invocation, device, patience));
+  lock.lock();
+  // What is remembered of the module's other shapes and entry points may be as old.
+  const auto old = resolutions_.find(key);
+  const bool replaced = old != resolutions_.end() && old->second->id != resolved->id;
+  if (replaced || resolutions_.size() >= kMaxResolutions) resolutions_.clear();
+  resolutions_[key] = resolved;
+  lock.unlock();
+  RETURN_IF_ERROR(check(*resolved));
+  return resolved;
+}
+
+absl::StatusOr<std::shared_ptr<const Resolved>> DirectCalls::Ask(const Invocation& invocation,
+                                                                 const std::string& device,
+                                                                 const Patience& patience) {
   ASSIGN_OR_RETURN(v1::InvokeRequest request, Describe(invocation));
+  v1::GetModuleRequest question;
+  question.set_module(invocation.module);
+  ASSIGN_OR_RETURN(const v1::Module module,
+                   connection_.channel().Unary(&Stub::AsyncGetModule, question, patience));
+  const auto resolved = std::make_shared<Resolved>();
+  resolved->id = module.id();
+  resolved->same_module = ipc::WithPin(invocation.module, module.id());
+  resolved->same_lengths =
+      ipc::WithPin(invocation.module, ipc::PinOfLengths(module.entry_points()));
+
+  request.set_module(resolved->same_module);
   request.set_device(device);
   auto response = connection_.channel().Unary(&Stub::AsyncResolve, request, patience);
-  // Sizes that only a call can tell. Such a call goes through gRPC, so a stale "no" is harmless.
-  const bool unsized = absl::IsFailedPrecondition(response.status()) && !device.starts_with("cuda");
-  if (!response.ok() && !unsized) return response.status();
-  const auto resolved = std::make_shared<Resolved>();
-  if (!unsized) {
-    resolved->device = response->device();
-    resolved->repeatable = response->repeatable();
-    resolved->outputs = TakeOutputs(*response);
-    v1::GetModuleRequest question;
-    question.set_module(invocation.module);
-    ASSIGN_OR_RETURN(const v1::Module module,
-                     connection_.channel().Unary(&Stub::AsyncGetModule, question, patience));
-    RETURN_IF_ERROR(resolved->Annotate(module, invocation.entry_point));
+  // Sizes that only a call can tell are an ONNX model's, which has no state.
+  if (absl::IsFailedPrecondition(response.status()) && !device.starts_with("cuda") &&
+      std::none_of(module.entry_points().begin(), module.entry_points().end(), HasState)) {
+    resolved->unsized = response.status();
+    return resolved;
   }
-  lock.lock();
-  if (resolutions_.size() >= kMaxResolutions) resolutions_.clear();
-  if (unsized) return resolutions_[key] = response.status();
-  return resolutions_[key] = resolved;
+  RETURN_IF_ERROR(response.status());
+  resolved->device = response->device();
+  resolved->repeatable = response->repeatable();
+  resolved->outputs = TakeOutputs(*response);
+  RETURN_IF_ERROR(resolved->Annotate(module, invocation.entry_point));
+  return resolved;
 }
 
 void DirectCalls::CheckResolution(const Invocation& invocation, std::span<const Tensor> outputs) {
   const std::lock_guard lock(mutex_);
   if (resolutions_.empty()) return;
   const auto found = resolutions_.find(KeyOf(invocation, invocation.device));
-  if (found == resolutions_.end() || !found->second.ok() || !(*found->second)->lengths.empty() ||
-      std::ranges::equal((*found->second)->outputs, outputs, {}, &Tensor::shape, &Tensor::shape))
+  if (found == resolutions_.end()) return;
+  const Resolved& known = *found->second;
+  if (!known.unsized.ok() || !known.lengths.empty() || !known.states.empty() ||
+      std::ranges::equal(known.outputs, outputs, {}, &Tensor::shape, &Tensor::shape)) {
     return;
-  found->second =
+  }
+  auto corrected = std::make_shared<Resolved>(known);
+  corrected->unsized =
       absl::FailedPreconditionError("the model does not make the shapes that it declares");
+  found->second = std::move(corrected);
 }
 
 void DirectCalls::ForgetResolutions() {
@@ -180,9 +226,9 @@ void DirectCalls::ForgetResolutions() {
 }
 
 absl::StatusOr<DirectCalls::Placement> DirectCalls::Place(
-    const Invocation& invocation, const Resolution& resolution, const std::string& device,
+    const Invocation& invocation, const Resolved& resolution, const std::string& device,
     std::span<const std::span<std::byte>> outputs, int cuda_device) {
-  Placement placement;
+  Placement placement = {.module = &resolution.same_module};
   // A GPU could read mapped host memory in place, but only at the speed of the bus.
   const bool reaches = cuda_device >= 0 || device.starts_with("cpu");
   const auto place = [&](const auto& tensor, std::span<std::byte> bytes, BoundTensors& bound,
@@ -254,8 +300,8 @@ std::string& DirectCalls::Placement::Encode(const Invocation& invocation, uint64
     }
   }
   ipc::Step step = {.header = {.queue = queue}};
-  return EncodeCall(step, invocation.module, invocation.entry_point, inputs, outputs,
-                    invocation.attachments, {invocation.priority, deadline_microseconds});
+  return EncodeCall(step, *module, invocation.entry_point, inputs, outputs, invocation.attachments,
+                    {invocation.priority, deadline_microseconds});
 }
 
 absl::StatusOr<std::unique_ptr<DirectCalls::Block>> DirectCalls::TakeBlock(

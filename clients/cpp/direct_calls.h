@@ -41,14 +41,11 @@ class DirectCalls {
                                                           const std::string& device,
                                                           const Patience& patience);
   void ForgetResolutions();
-  // Takes what gRPC has returned. An ONNX model may declare other shapes than it makes, and such a
-  // call then keeps to gRPC.
-  void CheckResolution(const Invocation& invocation, std::span<const Tensor> outputs);
 
-  // In invoke.cc.
-  std::optional<absl::StatusOr<std::vector<Tensor>>> Invoke(
-      const std::shared_ptr<Connection>& connection, const Invocation& invocation,
-      const Patience& patience);
+  // In invoke.cc. It uses gRPC if it must.
+  absl::StatusOr<std::vector<Tensor>> Invoke(const std::shared_ptr<Connection>& connection,
+                                             const Invocation& invocation,
+                                             const Patience& patience);
 
   // In transfer.cc. Between a buffer, at `offset`, and `host`.
   std::optional<absl::Status> Transfer(const Resource& buffer, uint64_t offset,
@@ -93,6 +90,8 @@ class DirectCalls {
     // Puts the block's handle into the tensors that lack one, and gives the call's record.
     std::string& Encode(const Invocation& invocation, uint64_t block);
 
+    // The pinned reference that the call is sent with. It is the Resolved's.
+    const std::string* module = nullptr;
     BoundTensors inputs, outputs;
     absl::InlinedVector<Copy, 4> copies_in, copies_out;
     // All that the call names, but for the block.
@@ -112,8 +111,28 @@ class DirectCalls {
     std::shared_ptr<Block> block;
   };
 
+  // As Resolve. With `may_be_unsized`, sizes that only a call can tell are no failure.
+  absl::StatusOr<std::shared_ptr<const Resolved>> Recall(const Invocation& invocation,
+                                                         const std::string& device,
+                                                         bool may_be_unsized,
+                                                         const Patience& patience);
+  absl::StatusOr<std::shared_ptr<const Resolved>> Ask(const Invocation& invocation,
+                                                      const std::string& device,
+                                                      const Patience& patience);
+  // Takes what gRPC has returned. An ONNX model may declare other shapes than it makes, and such a
+  // call then keeps to gRPC.
+  void CheckResolution(const Invocation& invocation, std::span<const Tensor> outputs);
+
+  // `found` is what it has resolved, if it got so far.
+  std::optional<absl::StatusOr<std::vector<Tensor>>> InvokeDirectly(
+      const std::shared_ptr<Connection>& connection, const Invocation& invocation,
+      const Patience& patience, std::shared_ptr<const Resolved>& found);
+  absl::StatusOr<std::vector<Tensor>> InvokeByRpc(const Invocation& invocation,
+                                                  const std::string& module,
+                                                  const Patience& patience);
+
   // `cuda_device` is where the caller's memory is; negative for the host.
-  absl::StatusOr<Placement> Place(const Invocation& invocation, const Resolution& resolution,
+  absl::StatusOr<Placement> Place(const Invocation& invocation, const Resolved& resolution,
                                   const std::string& device,
                                   std::span<const std::span<std::byte>> outputs, int cuda_device);
   std::shared_ptr<Resource> FindMapped(std::span<const std::byte> bytes);
@@ -141,7 +160,7 @@ class DirectCalls {
   Replicas replicas_;
   std::mutex mutex_;
   std::map<const std::byte*, std::weak_ptr<Resource>> mapped_;
-  absl::flat_hash_map<std::string, absl::StatusOr<std::shared_ptr<const Resolved>>> resolutions_;
+  absl::flat_hash_map<std::string, std::shared_ptr<const Resolved>> resolutions_;
   std::map<int, std::string> devices_;
   // The most recently used last.
   std::deque<std::unique_ptr<Block>> idle_;

@@ -7,14 +7,18 @@
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "clients/cpp/direct_calls.h"
+#include "clients/cpp/patience.h"
 
 namespace shunter::client::internal {
 namespace {
 
-// The call was refused before it ran, as it would be if its module's name had moved on.
+// For a call whose module is replaced again and again as it begins.
+constexpr int kMostAttempts = 8;
+
+// gRPC's Invoke may do better: it can choose another device, and needs no shapes for the outputs.
 bool IsRefusal(const absl::Status& status) {
-  return absl::IsInvalidArgument(status) || absl::IsNotFound(status) ||
-         absl::IsFailedPrecondition(status) || absl::IsOutOfRange(status);
+  return absl::IsInvalidArgument(status) || absl::IsFailedPrecondition(status) ||
+         absl::IsOutOfRange(status);
 }
 
 // A worker remembers calls by their bytes, so timeouts that are nearly the same are made equal.
@@ -45,12 +49,58 @@ absl::StatusOr<std::vector<Tensor>> MakeOutputs(const Resolved& resolved) {
 
 }  // namespace
 
-std::optional<absl::StatusOr<std::vector<Tensor>>> DirectCalls::Invoke(
+absl::StatusOr<std::vector<Tensor>> DirectCalls::Invoke(
     const std::shared_ptr<Connection>& connection, const Invocation& invocation,
     const Patience& patience) {
+  const Time start = patience.timeout ? Clock::now() : Time();
+  const auto rest = [&] {
+    Patience left = patience;
+    if (left.timeout) left.timeout = Bounded(*left.timeout) - (Clock::now() - start);
+    return left;
+  };
+  for (int attempt = 1;; ++attempt) {
+    std::shared_ptr<const Resolved> resolved;
+    auto outputs = attempt == 1 ? InvokeDirectly(connection, invocation, patience, resolved)
+                                : InvokeDirectly(connection, invocation, rest(), resolved);
+    if (!outputs) {
+      // The module that has been found needs no state, but another of that name might.
+      const bool pinned = invocation.sequence && resolved;
+      outputs = InvokeByRpc(invocation, pinned ? resolved->same_module : invocation.module, rest());
+      if (!pinned) return *std::move(outputs);
+    }
+    // A pin that no longer holds gives NOT_FOUND, and nothing that has run does.
+    if (!resolved || !absl::IsNotFound(outputs->status()) || attempt == kMostAttempts) {
+      return *std::move(outputs);
+    }
+    ForgetResolutions();
+  }
+}
+
+absl::StatusOr<std::vector<Tensor>> DirectCalls::InvokeByRpc(const Invocation& invocation,
+                                                             const std::string& module,
+                                                             const Patience& patience) {
+  ASSIGN_OR_RETURN(v1::InvokeRequest request, Describe(invocation));
+  request.set_module(module);
+  for (int index = 0; index < request.inputs_size(); ++index) {
+    const std::span<const std::byte> data = invocation.inputs[index].data;
+    request.mutable_inputs(index)->mutable_data()->assign(
+        reinterpret_cast<const char*>(data.data()), data.size());
+  }
+  ASSIGN_OR_RETURN(v1::InvokeResponse response,
+                   connection_.channel().Unary(&Stub::AsyncInvoke, request, patience));
+  std::vector<Tensor> outputs = TakeOutputs(response);
+  CheckResolution(invocation, outputs);
+  return outputs;
+}
+
+std::optional<absl::StatusOr<std::vector<Tensor>>> DirectCalls::InvokeDirectly(
+    const std::shared_ptr<Connection>& connection, const Invocation& invocation,
+    const Patience& patience, std::shared_ptr<const Resolved>& found) {
   // gRPC's Invoke knows nothing of attachments, nor of a sequence's buffers.
   bool ours = !invocation.attachments.empty();
   const auto decline = [&](const absl::Status& cause) {
+    // The cause may lie in what is remembered, and must not outlast that.
+    if (ours) ForgetResolutions();
     return ours || GaveUp(cause) ? std::optional<absl::StatusOr<std::vector<Tensor>>>(cause)
                                  : std::nullopt;
   };
@@ -58,14 +108,13 @@ std::optional<absl::StatusOr<std::vector<Tensor>>> DirectCalls::Invoke(
   const absl::Status health = link.ok() ? (*link)->socket().health() : link.status();
   if (!health.ok() && !invocation.sequence) return ours ? decline(health) : std::nullopt;
   ASSIGN_OR_RETURN(const std::string wanted, DeviceFor(invocation));
-  const auto found = Resolve(invocation, wanted, patience);
-  // Only an ONNX model, which has no state, has sizes that cannot be resolved.
-  if (invocation.sequence && !absl::IsFailedPrecondition(found.status())) {
-    ours = ours || !found.ok() || !(*found)->states.empty();
-  }
-  if (!found.ok()) return decline(found.status());
-  if (!health.ok() && !ours) return std::nullopt;
-  const Resolved& resolved = **found;
+  const auto recalled = Recall(invocation, wanted, /*may_be_unsized=*/!ours, patience);
+  if (!recalled.ok() && invocation.sequence) return recalled.status();
+  if (!recalled.ok()) return decline(recalled.status());
+  found = *recalled;
+  const Resolved& resolved = *found;
+  if (invocation.sequence && !resolved.states.empty()) ours = true;
+  if (!resolved.unsized.ok() || (!health.ok() && !ours)) return std::nullopt;
 
   absl::StatusOr<std::vector<Tensor>> outputs = MakeOutputs(resolved);
   if (!outputs.ok()) return decline(outputs.status());
@@ -116,9 +165,12 @@ std::optional<absl::StatusOr<std::vector<Tensor>>> DirectCalls::Invoke(
   }
   // The daemon's Invoke waits for the next worker.
   if (placement->bystander && resolved.repeatable && !ours) return std::nullopt;
-  if (!IsRefusal(status)) return status;
+  const bool moved_on = absl::IsNotFound(status);
+  if (moved_on && placement->queue != 0) Access::Of(*invocation.sequence)->Retract();
+  if (!moved_on && !IsRefusal(status)) return status;
   ForgetResolutions();
-  if (ours) return status;
+  // It may have failed part of the way through, after a plug-in that must not run twice.
+  if (ours || (!moved_on && !resolved.repeatable)) return status;
   // For CheckResolution to compare with.
   Resolve(invocation, invocation.device, patience).IgnoreError();
   return std::nullopt;

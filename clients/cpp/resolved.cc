@@ -48,10 +48,10 @@ absl::Status Resolved::Annotate(const v1::Module& module, const std::string& ent
           : std::find_if(all.begin(), all.end(), [&](const v1::Signature& one) {
               return one.name() == (entry_point.empty() ? "forward" : entry_point);
             });
-  const auto replaced = [&] {
-    return absl::AbortedError(Quote(module.label()) + " was replaced as the call began");
+  const auto mismatch = [&] {
+    return absl::InternalError("the daemon's accounts of " + Quote(module.label()) + " differ");
   };
-  if (signature == all.end()) return replaced();
+  if (signature == all.end()) return mismatch();
   label = module.label() + "/" + signature->name();
 
   const auto place_of = [&](const std::string& name) -> size_t {
@@ -63,7 +63,7 @@ absl::Status Resolved::Annotate(const v1::Module& module, const std::string& ent
     } else if (!output.length().empty()) {
       const auto [rows, count] =
           lengths.emplace_back(place_of(output.name()), place_of(output.length()));
-      if (std::max(rows, count) == outputs.size() || outputs[rows].shape.empty()) return replaced();
+      if (std::max(rows, count) == outputs.size() || outputs[rows].shape.empty()) return mismatch();
     }
   }
   return absl::OkStatus();

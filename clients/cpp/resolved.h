@@ -12,23 +12,22 @@
 namespace shunter::client::internal {
 
 struct Resolved : Resolution {
-  // Two places in `outputs`.
-  struct Length {
-    size_t rows = 0;
-    size_t count = 0;
-  };
-
   // Takes the states and lengths from the entry point's signature.
   absl::Status Annotate(const v1::Module& module, const std::string& entry_point);
 
   // Cuts each of a call's results that has a length to that many rows.
   absl::Status Cut(std::span<Tensor> results) const;
 
+  // The module's, and references that find it only while it has that id, or the same lengths.
+  std::string id;
+  std::string same_module;
+  std::string same_lengths;
+  // Why only gRPC can make the call, if so. The rest is then not to be used.
+  absl::Status unsized;
   // "module/entry point".
   std::string label;
   // With no data.
   std::vector<Tensor> states;
-  std::vector<Length> lengths;
   // As in shunter.v1.InvokeResponse.
   bool repeatable = false;
 };

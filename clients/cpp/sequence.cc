@@ -26,6 +26,18 @@ absl::StatusOr<std::string> States::device() {
   return device_;
 }
 
+absl::Status States::CheckModuleLocked(const Resolved& resolved) const {
+  if (calls_ == 0 || resolved.id == module_) return absl::OkStatus();
+  return absl::NotFoundError(
+      absl::StrCat("the sequence has the state of module ", module_,
+                   ", which has been replaced or is not the one called; start another"));
+}
+
+absl::Status States::CheckModule(const Resolved& resolved) {
+  const std::lock_guard lock(mutex_);
+  return CheckModuleLocked(resolved);
+}
+
 absl::StatusOr<States::Bound> States::Bind(const std::shared_ptr<Connection>& connection,
                                            const Resolved& resolved, const std::string& device,
                                            const Patience& patience) {
@@ -36,6 +48,7 @@ absl::StatusOr<States::Bound> States::Bind(const std::shared_ptr<Connection>& co
         "the sequence has lost its state, since a worker died during one of its calls; start "
         "another");
   }
+  RETURN_IF_ERROR(CheckModuleLocked(resolved));
   if (device_.empty() && has_queue_) {
     ASSIGN_OR_RETURN(const uint64_t handle, connection->CreateQueue(device, {}, patience));
     queue_ = std::make_shared<Resource>(connection, handle, device);
@@ -64,7 +77,15 @@ absl::StatusOr<States::Bound> States::Bind(const std::shared_ptr<Connection>& co
       bound.resources.push_back(kept.buffer);
     }
   }
+  if (calls_++ == 0) module_ = resolved.id;
   return bound;
+}
+
+void States::Retract() {
+  const std::lock_guard lock(mutex_);
+  if (--calls_ > 0) return;
+  device_.clear();
+  Drop();
 }
 
 // They share a buffer, since on a GPU each takes at least 2 MiB.
@@ -105,6 +126,10 @@ void States::ReturnBuffer(const Buffer& buffer) {
 void States::End() {
   const std::lock_guard lock(mutex_);
   ended_ = true;
+  Drop();
+}
+
+void States::Drop() {
   kept_.clear();
   idle_.reset();
   queue_.reset();

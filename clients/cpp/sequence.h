@@ -31,10 +31,15 @@ class States {
   // Empty until a call has been bound. Fails once it has ended.
   absl::StatusOr<std::string> device();
 
+  // Fails if it holds the state of another module.
+  absl::Status CheckModule(const Resolved& resolved);
+
   // Makes, as zeros, the states that no earlier call has had.
   absl::StatusOr<Bound> Bind(const std::shared_ptr<Connection>& connection,
                              const Resolved& resolved, const std::string& device,
                              const Patience& patience);
+  // A call that was bound has been refused. If there was no other, the next starts afresh.
+  void Retract();
 
   // For a remote client's inputs and outputs: a buffer of at least `size` bytes on the device. One
   // that work may still use is dropped, not returned.
@@ -56,14 +61,19 @@ class States {
   };
 
   absl::Status CheckNotEnded() const;
+  absl::Status CheckModuleLocked(const Resolved& resolved) const;
   absl::Status AddMissing(const std::shared_ptr<Connection>& connection, const Resolved& resolved,
                           const Patience& patience);
+  void Drop();
 
   const bool has_queue_;
   const std::shared_ptr<std::atomic<bool>> broken_ = std::make_shared<std::atomic<bool>>();
   // Held while buffers are made, but not during a call.
   std::mutex mutex_;
   bool ended_ = false;
+  // Those that have been bound and not retracted, and the id of their module.
+  uint64_t calls_ = 0;
+  std::string module_;
   std::string device_;
   std::shared_ptr<Resource> queue_;
   std::map<std::string, Kept> kept_;

@@ -76,6 +76,8 @@ absl::StatusOr<Submission> DirectCalls::InvokeOn(const std::shared_ptr<Connectio
   ASSIGN_OR_RETURN(Placement placement,
                    Place(invocation, *resolution, device, outputs, given.device));
   RETURN_IF_ERROR(placement.BindStates(connection, invocation, *resolution, device, patience));
+  // A refusal would come too late to try again, so any module that suits the outputs will do.
+  if (placement.queue == 0) placement.module = &resolution->same_lengths;
   ASSIGN_OR_RETURN(const std::shared_ptr<Transport> ring, link->RingTo(device, patience));
   ASSIGN_OR_RETURN(const auto stream, cuda::Stream::Enter(given));
   ASSIGN_OR_RETURN(const uint64_t id, stream->Id());

@@ -83,6 +83,7 @@ void Buffer::Create(const Link& link, uint64_t handle, Source source, const Crea
   create.set_ipc_handle(source.ipc_handle);
   create.set_pooled(source.pooled);
   create.set_file(source.file);
+  create.set_session(source.session);
   if (source.tenant) create.set_tenant(*source.tenant);
   const bool is_memory = source.file == local::v1::ImportFile::KIND_UNSPECIFIED;
   const int imported = source.fd.get();

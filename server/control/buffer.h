@@ -44,6 +44,8 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
     local::v1::ImportFile::Kind file = local::v1::ImportFile::KIND_UNSPECIFIED;
     // Whose quota it counts against.
     std::optional<uint32_t> tenant;
+    // For a file or a callback: the id of its session.
+    std::string session;
   };
 
   static void Create(const Link& link, uint64_t handle, Source source, const Created& created);

@@ -50,6 +50,8 @@ struct Sequence {
   std::optional<Duration> idle;
   // Each has ids of its own too. The invocation fills it in.
   uint32_t tenant = 0;
+  // And so has each name of the module, since names for identical files lead to one module.
+  std::string name;
 };
 
 // All that it points to stays valid until its outcome is known.

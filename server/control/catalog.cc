@@ -6,6 +6,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/log/log.h"
 #include "base/status.h"
+#include "proto/ipc/module_reference.h"
 #include "server/control/limits.h"
 #include "server/control/placement.h"
 #include "server/module/onnx_import.h"
@@ -247,6 +248,15 @@ void Catalog::AdvanceGeneration() {
 
 absl::StatusOr<const Catalog::Entry*> Catalog::FindLocked(std::string_view reference) const {
   if (const auto served = served_.find(reference); served != served_.end()) return &served->second;
+  // Only one pin is taken off, which bounds the recursion.
+  if (const std::string_view name = ipc::WithoutPin(reference);
+      name != reference && ipc::WithoutPin(name) == name) {
+    ASSIGN_OR_RETURN(const Entry* entry, FindLocked(name));
+    const module::Module& file = entry->module->file();
+    const std::string_view pin = reference.substr(name.size() + 1);
+    if (pin == file.id() || pin == ipc::PinOfLengths(file.manifest().entry_points())) return entry;
+    return absl::NotFoundError("module " + Quote(name) + " has been replaced, so nothing was run");
+  }
   if (const auto name = names_.find(reference); name != names_.end()) {
     RETURN_IF_ERROR(name->second.status());
     reference = *name->second;

@@ -6,6 +6,7 @@
 #include "backends/hal/memory.h"
 #include "base/status.h"
 #include "base/string_tensor.h"
+#include "proto/ipc/module_reference.h"
 #include "proto/ipc/submission.h"
 #include "server/control/limits.h"
 #include "server/control/output_length.h"
@@ -52,7 +53,10 @@ Invocation::Invocation(Services services, const v1::InvokeRequest& request,
   }
   if (request.has_sequence()) {
     const v1::Sequence& sequence = request.sequence();
-    call_.sequence = {.id = sequence.id(), .start = sequence.start(), .end = sequence.end()};
+    call_.sequence = {.id = sequence.id(),
+                      .start = sequence.start(),
+                      .end = sequence.end(),
+                      .name = std::string(ipc::WithoutPin(request.module()))};
   }
   auto module = services.catalog.Find(request.module());
   refusal_.Update(module.status());

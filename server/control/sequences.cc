@@ -20,7 +20,7 @@ absl::StatusOr<std::shared_ptr<State>> Sequences::Join(StoredModule& module,
                                                    " bytes; the limit is ", kMaxSequenceIdBytes));
   }
   if (sequence.start) module.WhenGone([this, key = module.key()] { Forget(key); });
-  Key key(module.key(), sequence.tenant, sequence.origin, sequence.id);
+  Key key = KeyOf(module, sequence);
   const std::lock_guard lock(mutex_);
   const auto found = lines_.find(key);
   Line* line = found == lines_.end() ? nullptr : &found->second;
@@ -45,6 +45,10 @@ absl::StatusOr<std::shared_ptr<State>> Sequences::Join(StoredModule& module,
   return nullptr;
 }
 
+Sequences::Key Sequences::KeyOf(const StoredModule& module, const Sequence& sequence) {
+  return {module.key(), sequence.name, sequence.tenant, sequence.origin, sequence.id};
+}
+
 absl::Status Sequences::CheckContinues(const Line* line, const Sequence& sequence,
                                        const Link& link) {
   if (line == nullptr || !line->state) {
@@ -60,7 +64,7 @@ absl::Status Sequences::CheckContinues(const Line* line, const Sequence& sequenc
 
 void Sequences::Leave(const StoredModule& module, const Sequence& sequence) {
   std::unique_lock lock(mutex_);
-  const auto found = lines_.find({module.key(), sequence.tenant, sequence.origin, sequence.id});
+  const auto found = lines_.find(KeyOf(module, sequence));
   Line& line = found->second;
   if (!line.waiting.empty()) {
     const std::function<void()> next = std::move(line.waiting.front());

@@ -39,7 +39,7 @@ class Sequences {
   size_t size() const;
 
  private:
-  using Key = std::tuple<uint64_t, uint32_t, Sequence::Origin, std::string>;
+  using Key = std::tuple<uint64_t, std::string, uint32_t, Sequence::Origin, std::string>;
 
   struct Line {
     // What the next call to join would continue. Null after an end.
@@ -50,6 +50,7 @@ class Sequences {
     Time expires = kNever;
   };
 
+  static Key KeyOf(const StoredModule& module, const Sequence& sequence);
   static absl::Status CheckContinues(const Line* line, const Sequence& sequence, const Link& link);
   void Forget(uint64_t module);
   void Expire();

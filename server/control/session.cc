@@ -22,6 +22,7 @@ void Session::CreateBuffer(std::string_view device, Buffer::Source source,
         "the daemon has ", files.rlim_cur / 2, " buffers, which is half its limit of open files")));
   }
   if (!source.fd.valid()) source.tenant = tenant_;
+  if (source.file != local::v1::ImportFile::KIND_UNSPECIFIED) source.session = id_;
   const uint64_t handle = services_.handles.Issue(HandleKind::kBuffer);
   const Buffer::Created keep = [self = shared_from_this(), handle, created](auto buffer) {
     if (buffer.ok()) return created(self->Add(handle, *std::move(buffer)));
@@ -148,7 +149,8 @@ bool Session::DropHold(const std::string& id, Done done) {
 void Session::End() {
   std::unique_lock lock(mutex_);
   if (!ended_.ok()) return;
-  ended_ = absl::CancelledError("the session has ended");
+  ended_ = services_.admission.CheckOpen();
+  ended_.Update(absl::CancelledError("the session has ended"));
   grants_.clear();
   for (const Ring& ring : rings_) {
     internal::Request request;

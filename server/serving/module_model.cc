@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "proto/ipc/module_reference.h"
 #include "server/control/invocation.h"
 #include "server/control/limits.h"
 
@@ -46,6 +47,11 @@ Cancel ModuleModel::Run(Request request, Ran ran) {
   if (const uint64_t idle = config().sequence_batching().max_sequence_idle_microseconds();
       request.sequence && idle > 0) {
     request.sequence->idle = std::chrono::microseconds(idle);
+  }
+  if (request.sequence) {
+    // The entry points of "name:entry" share their sequences.
+    const std::string_view name = ipc::WithoutPin(config().name());
+    request.sequence->name = name.substr(0, name.find(':'));
   }
   const auto response = std::make_shared<v1::InvokeResponse>();
   const auto invocation = std::make_shared<control::Invocation>(

@@ -40,7 +40,7 @@ void BufferTable::Create(const internal::CreateBuffer& request, absl::StatusOr<U
     return keep(CreatePooled(request.size(), account));
   }
   if (request.file() != local::v1::ImportFile::KIND_UNSPECIFIED) {
-    return CreateFile(request.file(), *std::move(fd), std::move(keep));
+    return CreateFile(request, *std::move(fd), std::move(keep));
   }
   CreateMemory(request, *std::move(fd), std::move(keep));
 }
@@ -101,23 +101,40 @@ BufferTable::Result BufferTable::CreatePooled(uint64_t size, Account* account) c
   return buffer;
 }
 
-void BufferTable::CreateFile(local::v1::ImportFile::Kind kind, UniqueFd fd, Made made) {
+absl::StatusOr<std::shared_ptr<void>> BufferTable::CountFile(const std::string& session) {
+  absl::erase_if(session_censuses_, [](const auto& entry) { return entry.second.expired(); });
+  std::weak_ptr<void>& known = session_censuses_[session];
+  if (known.use_count() >= kMaxFilesOfSession) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the session has its limit of ", kMaxFilesOfSession,
+                     " files and callbacks on the device, counting released ones that work still "
+                     "uses"));
+  }
+  if (file_census_.use_count() > kMaxFiles) {
+    return absl::ResourceExhaustedError(
+        absl::StrCat("the device has its limit of ", kMaxFiles, " files and callbacks"));
+  }
+  std::shared_ptr<void> own = known.lock();
+  if (!own) known = own = std::make_shared<bool>();
+  return std::shared_ptr<void>(
+      std::make_shared<std::pair<std::shared_ptr<void>, std::shared_ptr<void>>>(file_census_, own));
+}
+
+void BufferTable::CreateFile(const internal::CreateBuffer& request, UniqueFd fd, Made made) {
   // Closing what a client has sent can block.
   const std::shared_ptr<UniqueFd> given =
       background_.Share(std::make_unique<UniqueFd>(std::move(fd)), Background::Kind::kFiles);
-  if (file_census_.use_count() > kMaxFiles) {
-    return made(absl::ResourceExhaustedError(
-        absl::StrCat("the device has its limit of ", kMaxFiles, " files and callbacks")));
-  }
-  if (kind == local::v1::ImportFile::CALLBACK) {
+  const absl::StatusOr<std::shared_ptr<void>> counted = CountFile(request.session());
+  if (!counted.ok()) return made(counted.status());
+  if (request.file() == local::v1::ImportFile::CALLBACK) {
     auto callback = callbacks_.Adopt(given);
     if (!callback.ok()) return made(callback.status());
     return made(
-        std::make_shared<Buffer>(Buffer{.callback = *std::move(callback), .census = file_census_}));
+        std::make_shared<Buffer>(Buffer{.callback = *std::move(callback), .census = *counted}));
   }
   background_.Run(
       Background::Kind::kFiles, [given] { return ClientFile::Adopt(given); },
-      [census = file_census_, made = std::move(made)](absl::StatusOr<ClientFile> file) {
+      [census = *counted, made = std::move(made)](absl::StatusOr<ClientFile> file) {
         if (!file.ok()) return made(file.status());
         made(std::make_shared<Buffer>(
             Buffer{.file = std::make_shared<ClientFile>(*std::move(file)), .census = census}));

@@ -21,6 +21,7 @@ class BufferTable {
   static constexpr long kMaxBuffersWithStaging = 49152;
   // Each is an open fd.
   static constexpr long kMaxFiles = 4096;
+  static constexpr long kMaxFilesOfSession = 1024;
 
   using Result = absl::StatusOr<std::shared_ptr<Buffer>>;
 
@@ -45,7 +46,9 @@ class BufferTable {
   absl::Status CheckCount(bool staging) const;
   void CreateMemory(const internal::CreateBuffer& request, UniqueFd fd, Made made);
   Result CreatePooled(uint64_t size, Account* account) const;
-  void CreateFile(local::v1::ImportFile::Kind kind, UniqueFd fd, Made made);
+  // One more file or callback counts until the result is destroyed.
+  absl::StatusOr<std::shared_ptr<void>> CountFile(const std::string& session);
+  void CreateFile(const internal::CreateBuffer& request, UniqueFd fd, Made made);
   Result Find(uint64_t handle, const char* kind) const;
 
   hal::Device& device_;
@@ -56,6 +59,8 @@ class BufferTable {
   // Every buffer holds a copy of one of these, so that its use count counts them.
   const std::shared_ptr<void> census_ = std::make_shared<bool>();
   const std::shared_ptr<void> file_census_ = std::make_shared<bool>();
+  // By session. Each of its files and callbacks holds a copy too.
+  absl::flat_hash_map<std::string, std::weak_ptr<void>> session_censuses_;
   absl::flat_hash_map<uint64_t, std::shared_ptr<Buffer>> buffers_;
 };
 

@@ -30,6 +30,19 @@ absl::Status CheckTransfer(bool allowed, const char* purpose, uint64_t position,
   return absl::OutOfRangeError(absl::StrCat("position ", position, " is past the end of any file"));
 }
 
+// The kernel says only "Invalid argument".
+absl::Status ExplainDirect(absl::Status status, int fd, uint64_t position, uint64_t size) {
+  constexpr uint64_t kLargestBlock = 4096;
+  if (status.ok() || absl::IsOutOfRange(status) || (position | size) % kLargestBlock == 0 ||
+      (fcntl(fd, F_GETFL) & O_DIRECT) == 0) {
+    return status;
+  }
+  return absl::InvalidArgumentError(absl::StrCat(
+      "the file is open with O_DIRECT, so positions and sizes must be multiples of its block "
+      "size: ",
+      status.message()));
+}
+
 // Between the file and the first `size` bytes of the loan.
 Outcome StartPiece(Background& background, const std::shared_ptr<const ClientFile>& file,
                    bool writes, uint64_t position, const Loans::Loan& loan, uint64_t size) {
@@ -39,7 +52,8 @@ Outcome StartPiece(Background& background, const std::shared_ptr<const ClientFil
         writes ? std::unique_lock(*file->order) : std::unique_lock<std::shared_mutex>();
     const auto reading =
         writes ? std::shared_lock<std::shared_mutex>() : std::shared_lock(*file->order);
-    return WithContext(writes ? WriteAt(fd, position, bytes) : ReadAt(fd, position, bytes),
+    const absl::Status status = writes ? WriteAt(fd, position, bytes) : ReadAt(fd, position, bytes);
+    return WithContext(ExplainDirect(status, fd, position, size),
                        absl::StrCat(size, " bytes at position ", position));
   };
   return background.RunWithin(Background::Kind::kFiles, ClientFile::kPatience, transfer, loan);

@@ -1,6 +1,7 @@
 """Buffers that are allocated and freed in a queue's order."""
 
 import numpy as np
+import pytest
 
 from tests.conformance.calls import PATIENCE, ramp
 from tests.support.errors import fails
@@ -56,7 +57,18 @@ def test_a_buffer_without_memory_fails_only_the_work_that_uses_it(client, queue,
     queue.allocate(buffer, signal=[(done, 1)])
     with fails("FAILED_PRECONDITION", "has memory already"):
         done.wait(1, PATIENCE)
+    with fails("FAILED_PRECONDITION", "allocation", "has memory already"):
+        buffer.read()
     np.testing.assert_array_equal(vector(buffer).numpy(), X)
+
+
+def test_only_a_pooled_buffer_of_the_queues_device_is_allocated(pair):
+    client, _, first, second = pair
+    queue = client.queue(first)
+    with pytest.raises(ValueError, match="is not pooled"):
+        queue.allocate(client.buffer(first, 8))
+    with pytest.raises(ValueError, match=f"by a queue on {first}"):
+        queue.allocate(client.queue(second).allocate(8))
 
 
 def test_a_pooled_buffer_can_be_copied_to_another_device(pair):

@@ -121,6 +121,16 @@ def test_a_callback_reads_and_writes_in_each_pass_of_a_loop(tally, b, x, finish)
     np.testing.assert_array_equal(result, 3 * X[::-1])
 
 
+def test_a_callback_may_read_what_it_writes(b, x, finish):
+    def spread(whole, head, tail):
+        head[...], tail[...] = whole[2:], whole[:2]
+
+    v = b.empty("f32", [4])
+    b.copy(x, v)
+    b.callback("f", read=[v], write=[v[:2], v[2:]], timeout=3600)
+    np.testing.assert_array_equal(finish(y=v)(X, attach={"f": spread}), np.roll(X, 2))
+
+
 def test_a_callback_has_its_timeout_in_seconds(b, x, finish):
     b.callback("stuck", read=[x], timeout=0.0201)
     model, release = finish(y=x), threading.Event()
@@ -180,7 +190,10 @@ MISTAKES = {
     "cannot write the constant": lambda b, x, _: b.callback("f", write=[b.constant(X)]),
     "the timeout is 0": lambda b, x, _: b.callback("f", timeout=0),
     "the timeout is nan": lambda b, x, _: b.callback("f", timeout=np.nan),
-    "the timeout is 5000000": lambda b, x, _: b.callback("f", timeout=5_000_000),
+    "at most 3600 s": lambda b, x, _: b.callback("f", timeout=3601),
+    "`write` values 0 and 1": lambda b, x, _: b.callback(
+        "f", write=[v := b.zeros("f32", [4]), v[3:]]
+    ),
     "cannot write the input f32[4]": lambda b, x, _: b.read_file("f", x),
     "file name 3": lambda b, x, _: b.write_file(3, x),
     "-1 is neither": lambda b, x, _: b.write_file("f", x, position=-1),

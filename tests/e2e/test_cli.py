@@ -200,6 +200,14 @@ def test_trace_replaces_its_file_with_json(cli, tmp_path):
     assert "traceEvents" in json.loads((tmp_path / "trace.json").read_text())
 
 
+def test_trace_writes_through_a_link_to_a_new_file(cli, tmp_path):
+    (tmp_path / "link").symlink_to("new")
+    cli("trace", "--seconds", "0", "-o", "link", status=1)
+    assert os.listdir(tmp_path) == ["link"]
+    cli("trace", "--seconds", "0.01", "-o", "link")
+    assert "traceEvents" in json.loads((tmp_path / "new").read_text())
+
+
 def test_trace_checks_its_path_first_and_spoils_no_file(cli, tmp_path):
     for path in ("absent/trace.json", "."):
         printed = cli("trace", "-o", path, status=1)

@@ -1,6 +1,9 @@
 """Queues and programs read and write the client's files, on every device."""
 
+import bz2
 import contextlib
+import gzip
+import lzma
 import os
 import socket
 
@@ -153,6 +156,46 @@ def test_what_has_no_positions_is_refused(client, device, path):
         client.file(device, -1)
     with pytest.raises(TypeError, match="open file"):
         client.file(device, path)
+
+
+@pytest.mark.parametrize("library", [gzip, bz2, lzma])
+@pytest.mark.parametrize("mode", ["rb", "rt"])
+def test_a_compressed_file_is_refused(client, path, library, mode):
+    with library.open(path, mode) as file, pytest.raises(TypeError, match="compressed bytes"):
+        client.file("cpu:0", file)
+
+
+def test_an_unaligned_direct_read_names_its_cause(client, path):
+    path.write_bytes(bytes(8192))
+    try:
+        fd = os.open(path, os.O_RDONLY | os.O_DIRECT)
+    except OSError:
+        pytest.skip("the file system has no O_DIRECT")
+    with os.fdopen(fd, "rb", buffering=0) as file:
+        with contextlib.suppress(OSError):
+            os.pread(fd, 16, 1)
+            pytest.skip("the file system needs no alignment")
+        read = client.queue("cpu:0").read_file(
+            client.file("cpu:0", file), client.buffer("cpu:0", 16)
+        )
+    with fails("INVALID_ARGUMENT", "O_DIRECT"):
+        read.wait(PATIENCE)
+
+
+def test_one_session_cannot_take_all_of_a_devices_files(whole_daemon, client, host_module, path):
+    exchange = client.load(host_module).using(entry="exchange")
+    queue, x = client.queue("cpu:0"), client.upload("cpu:0", X)
+    y, never = client.upload("cpu:0", X), client.timeline()
+    queue.barrier(wait=[(never, 1)])
+    with path.open("r+b") as file, shunter.connect(whole_daemon.address) as other:
+        # These share one handle. The rest are released at once, but their work holds them.
+        for _ in range(10):
+            queue.call(exchange, [x], [y], attach={"source": file, "sink": file})
+        with fails("RESOURCE_EXHAUSTED", "the session has its limit of 1024"):
+            for made in range(1024):  # noqa: B007
+                queue.read_file(client.file("cpu:0", file), y.buffer)
+        assert made == 1023
+        other.file("cpu:0", file)
 
 
 def test_a_file_is_neither_a_callback_nor_a_buffer(client, queue, exchange, device, opened, path):

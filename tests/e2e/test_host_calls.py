@@ -276,6 +276,57 @@ def test_a_callbacks_function_is_let_go(client, model, device, end):
     eventually(lambda: gone() is None)
 
 
+def test_with_releases_a_callback_that_refers_to_itself(client, model, device):
+    class Chat:
+        def on_token(self, x, y):
+            y += x
+
+    chat = Chat()
+    gone = weakref.ref(chat)
+    with client.callback(device, chat.on_token) as chat.callback:
+        np.testing.assert_array_equal(model(X, attach={"f": chat.callback}), 2 * X)
+    with client.callback(device, add) as released:
+        released.release()
+    del chat
+    eventually(lambda: gc.collect() >= 0 and gone() is None)
+
+
+def test_a_pipeline_shares_one_handle_until_its_last_call_ends(client, model, device):
+    class Stage:
+        queue, threads = None, set()
+
+        def run(self, x, y):
+            self.threads.add(threading.get_ident())
+
+    stage, go = Stage(), client.timeline()
+    stage.queue = client.queue(device)
+    tensors = [client.upload(device, X)], [client.upload(device, X)]
+    stage.queue.barrier(wait=[(go, 1)])
+    calls = [stage.queue.call(model, *tensors, attach={"f": stage.run}) for _ in range(50)]
+    go.signal(1)
+    for call in calls:
+        call.wait(PATIENCE)
+    assert len(stage.threads) == 1
+    gone = weakref.ref(stage)
+    del stage
+    eventually(lambda: gone() is None)
+
+
+def test_a_callback_whose_body_would_never_run_fails(anywhere):
+    def generator(x, y):
+        yield
+
+    async def coroutine(x, y):
+        pass
+
+    async def both(x, y):
+        yield
+
+    for function in (generator, lambda x, y: coroutine(x, y), both):
+        with fails("ABORTED", "which nothing will run"):
+            anywhere(X, attach={"f": function})
+
+
 def test_a_client_that_dies_in_its_callback_fails_its_signals(client, model, device, script):
     timeline = client.timeline()
     code = """

@@ -24,7 +24,10 @@ Object ToPython(const client::Tensor& tensor) {
 }
 
 Object ToPython(const client::Resolution& resolution) {
-  return Tuple(resolution.device, resolution.outputs);
+  std::vector<std::vector<size_t>> lengths;
+  lengths.reserve(resolution.lengths.size());
+  for (const auto& [rows, count] : resolution.lengths) lengths.push_back({rows, count});
+  return Tuple(resolution.device, resolution.outputs, lengths);
 }
 
 Object ToPython(const client::MappedMemory& memory) {

@@ -35,8 +35,9 @@ class Buffer:
     but are not ordered with other submissions: wait for those first.
     """
 
-    def __init__(self, handle: _native.Buffer) -> None:
+    def __init__(self, handle: _native.Buffer, *, may_be_pooled: bool = False) -> None:
         self._handle = handle
+        self._may_be_pooled = may_be_pooled
         self.device, self.size = _native.describe_buffer(handle)
 
     def write(self, data: ArrayLike | bytes | bytearray, offset: int = 0) -> None:

@@ -112,7 +112,7 @@ class Daemon:
 
     def accept_buffer(self, token: str) -> Buffer:
         """The buffer that another client has granted."""
-        return Buffer(_native.accept_buffer(self._client, token))
+        return Buffer(_native.accept_buffer(self._client, token), may_be_pooled=True)
 
     def accept_timeline(self, token: str) -> Timeline:
         return Timeline(self._client, _native.accept_timeline(self._client, token))

@@ -19,12 +19,20 @@ class GpuCall(NamedTuple):
     gpu: int
     inputs: Mapping[str, Any]
     attach: _attachments.Attach
-    # For each output that has a length, the output that holds it.
-    lengths: Mapping[str, str]
     timeout: float | None
 
-    def cut(self, outputs: dict[str, Any]) -> dict[str, Any]:
-        """Cuts outputs to their lengths, once the call has ended."""
+
+class Started(NamedTuple):
+    submission: _native.Submission
+    outputs: dict[str, Any]
+    # For each output that has a length, the output that holds it.
+    lengths: Mapping[str, str]
+    # It keeps the inputs alive.
+    inputs: object
+
+    def cut(self) -> dict[str, Any]:
+        """The outputs, cut to their lengths, once the call has ended."""
+        outputs = dict(self.outputs)
         for name, length in self.lengths.items():
             rows, held = outputs[name], outputs[length]
             count = int(held.numpy() if isinstance(held, Tensor) else held.item())
@@ -63,21 +71,21 @@ class GpuCalls:
     def invoke(self, call: GpuCall) -> dict[str, Any]:
         """The outputs are of the first input's kind."""
         self._collect()
-        outputs, submission, _alive = self.start(call)
+        started = self.start(call)
         # A length is not known before the end. Nor may this thread go on to wait for the held
         # stream with the GIL, which a callback needs.
-        if follows_stream(call.inputs) and not call.lengths and not call.attach:
+        if follows_stream(call.inputs) and not started.lengths and not call.attach:
             with self._lock:
-                self._pending[submission] = None
-            return outputs
-        _native.wait_submission(submission, call.timeout)
-        outputs = call.cut(outputs)
+                self._pending[started.submission] = None
+            return started.outputs
+        _native.wait_submission(started.submission, call.timeout)
+        outputs = started.cut()
         if not type(next(iter(call.inputs.values()))).__module__.startswith("jax"):
             return outputs
         return {name: sys.modules["jax"].dlpack.from_dlpack(t) for name, t in outputs.items()}
 
-    def start(self, call: GpuCall) -> tuple[dict[str, Any], _native.Submission, object]:
-        """Puts a call on a stream. Gives its outputs, itself, and what keeps its inputs alive."""
+    def start(self, call: GpuCall) -> Started:
+        """Puts a call on a stream."""
         target, gpu, inputs, timeout = call.target, call.gpu, call.inputs, call.timeout
         first = next(iter(inputs.values()))
         library = _gpu_arrays.library_of(first)
@@ -92,7 +100,7 @@ class GpuCalls:
             (name, dtype, shape, (address, _size(dtype, shape)))
             for name, (_, dtype, shape, address) in zip(inputs, described, strict=True)
         ]
-        device, results = _native.resolve(self._client, stream, target, given, timeout)
+        device, results, lengths = _native.resolve(self._client, stream, target, given, timeout)
 
         outputs, places = {}, []
         for name, dtype, shape, _ in results:
@@ -108,7 +116,8 @@ class GpuCalls:
         submission = _native.invoke_on(
             self._client, stream, target, given, places, attached, timeout
         )
-        return outputs, submission, described
+        named = {results[rows][0]: results[count][0] for rows, count in lengths}
+        return Started(submission, outputs, named, described)
 
     def synchronize(self) -> None:
         """Waits for the calls made so far, and raises the earliest failure not yet raised."""

@@ -119,10 +119,6 @@ class Model:
         self._attach: Attach = {}
         self._sequence: _native.CallSequence | None = None
         self._gpu_calls = gpu_calls
-        self._lengths = {
-            signature.name: {out.name: out.length for out in signature.outputs if out.length}
-            for signature in info.entry_points
-        }
 
     @property
     def signature(self) -> Signature:
@@ -148,7 +144,8 @@ class Model:
         """The same module with another entry point, device, or limit in seconds on each call.
 
         `attach` has the files and callbacks that the program names. A function, an open file or an
-        fd is given a handle for each call. `priority` is as a queue's.
+        fd is given a handle for each call, or on a queue for each run of unfinished calls.
+        `priority` is as a queue's.
         """
         model = copy.copy(self)
         if entry is not None:
@@ -185,11 +182,10 @@ class Model:
         if gpu is None or not any(map(_gpu_arrays.library_of, inputs.values())):
             return _unwrap(await asyncio.to_thread(self.invoke, inputs))
         # Not on another thread, which would have another current stream.
-        call = self._gpu_call(gpu, inputs)
-        outputs, submission, _alive = self._gpu_calls.start(call)
-        await _waiting.until(_native.notify_submission(submission))
-        _native.wait_submission(submission, None)
-        return _unwrap(call.cut(outputs))
+        started = self._gpu_calls.start(self._gpu_call(gpu, inputs))
+        await _waiting.until(_native.notify_submission(started.submission))
+        _native.wait_submission(started.submission, None)
+        return _unwrap(started.cut())
 
     def invoke(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the outputs by name, in the signature's order, cut to their lengths. Not states.
@@ -215,8 +211,7 @@ class Model:
         return self._reference, self._entry, self._device, self._sequence, self._priority
 
     def _gpu_call(self, gpu: int, inputs: Mapping[str, Any]) -> GpuCall:
-        lengths = self._lengths.get(self._entry, {})
-        return GpuCall(self._target, gpu, inputs, self._attach, lengths, self._timeout)
+        return GpuCall(self._target, gpu, inputs, self._attach, self._timeout)
 
     def _take_attach(self, kwargs: dict[str, Any]) -> Self:
         if any(parameter.name == "attach" for parameter in self.signature.inputs):
@@ -253,7 +248,7 @@ class ModelSequence(Model):
     """A model whose calls keep their state, from `Model.sequence`. What `using` gives shares it.
 
     The calls run one at a time, on the device of the first. The state is freed by `close`, at the
-    end of a `with` block, or when nothing refers to it.
+    end of a `with` block, or when nothing refers to it. Once the module is replaced, calls fail.
     """
 
     _sequence: _native.CallSequence

@@ -6,10 +6,11 @@ import asyncio
 from collections.abc import Iterable, Mapping, Sequence
 from typing import TypeAlias
 
-from shunter import _attachments, _gpu_arrays, _native, _waiting
+from shunter import _gpu_arrays, _native, _waiting
 from shunter._attachments import Attach, File
 from shunter._buffer import Buffer, Tensor
 from shunter._model import Model
+from shunter._queued_attachments import QueuedAttachments
 
 _READ, _WRITE = 0, 1
 
@@ -141,6 +142,7 @@ class Queue:
     def __init__(self, client: _native.Client, handle: _native.Queue, device: str) -> None:
         self._client = client
         self._handle = handle
+        self._attachments = QueuedAttachments(client, device)
         self.device = device
 
     def call(
@@ -159,14 +161,14 @@ class Queue:
         States are among the outputs. `attach` adds to the model's own files and callbacks.
         """
         bindings = _bindings(model, inputs, "inputs"), _bindings(model, outputs, "outputs")
-        attachments: Sequence[_native.Attachment] = ()
-        if attach or model._attach:
-            everything = {**model._attach, **(attach or {})}
-            attachments = _attachments.handles(self._client, self.device, everything)
-        call = (model._reference, model._entry, *bindings, attachments)
-        return Submission(
-            _native.submit_call(self._handle, call, _points(wait), _points(signal), timeout)
-        )
+
+        def submit(attachments: Sequence[_native.Attachment]) -> _native.Submission:
+            call = (model._reference, model._entry, *bindings, attachments)
+            return _native.submit_call(self._handle, call, _points(wait), _points(signal), timeout)
+
+        if not attach and not model._attach:
+            return Submission(submit(()))
+        return Submission(self._attachments.submit({**model._attach, **(attach or {})}, submit))
 
     def copy(
         self,
@@ -215,11 +217,17 @@ class Queue:
     ) -> Buffer:
         """Gives memory, as zeros, to a new pooled buffer of that size or to one that was freed.
 
-        It returns the buffer. If the allocation fails, so does later work on the buffer.
+        It returns the buffer. If the allocation fails, the buffer's next read or write says why,
+        and work on a buffer that it has left with no memory fails too.
         """
         buffer = size_or_buffer
         if not isinstance(buffer, Buffer):
-            buffer = Buffer(_native.create_pooled_buffer(self._client, self.device, buffer))
+            handle = _native.create_pooled_buffer(self._client, self.device, buffer)
+            buffer = Buffer(handle, may_be_pooled=True)
+        elif not buffer._may_be_pooled:
+            raise ValueError(f"{buffer!r} is not pooled: it did not come from `allocate`")
+        elif buffer.device != self.device:
+            raise ValueError(f"{buffer!r} cannot be allocated by a queue on {self.device}")
         _native.submit_allocate(
             self._handle, (buffer._handle,), _points(wait), _points(signal), timeout
         )

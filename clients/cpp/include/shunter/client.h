@@ -278,7 +278,8 @@ struct LoadOptions {
 };
 
 // The state that a module's calls leave for each other. It starts as zeros, on the device of the
-// first call that has any, and is freed with the last copy. The calls run one at a time.
+// first call that has any, and is freed with the last copy. The calls run one at a time, and
+// fail with NOT_FOUND for any other module than that call's, as when its name has passed on.
 class Sequence {
  public:
   Sequence();
@@ -359,7 +360,9 @@ class Client {
   // starts after the stream's earlier work, and its later work waits for the call to end. Only the
   // Submission tells whether it succeeded. `outputs` are as Resolve lists them. Tensors in mapped
   // buffers are used in place, and the rest are copied on the device. No length is known when it
-  // returns, so the caller gets every row, and must check the count before relying on it.
+  // returns, so the caller gets every row; Resolve says which outputs hold the counts. If another
+  // client has replaced the module with one that needs other bindings or has other lengths, the
+  // call fails without running, and the next Resolve gives the new module.
   absl::StatusOr<Submission> InvokeOn(const CudaStream& stream, const Invocation& invocation,
                                       std::span<const std::span<std::byte>> outputs,
                                       const Patience& patience = {}) const;

@@ -76,8 +76,15 @@ enum class DebugMode : int32_t {
 // Where a call would run, and its outputs without their data. States are left out, and an output
 // that has a length has all its rows.
 struct Resolution {
+  // Two places in `outputs`: the second, an integer, says how many rows of the first hold results.
+  struct Length {
+    size_t rows = 0;
+    size_t count = 0;
+  };
+
   std::string device;
   std::vector<Tensor> outputs;
+  std::vector<Length> lengths;
 };
 
 // A stream in the primary context of one of this process's GPUs.

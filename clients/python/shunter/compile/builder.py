@@ -20,7 +20,7 @@ from .values import Block, Check, Size, Storage, Value, as_range, as_view, to_sh
 
 _TARGETS = ("cpu", "cuda", "vulkan")
 _MAX_MESSAGE_LENGTH = 1024
-_MAX_TIMEOUT_SECONDS = 2**32 // 1000
+_MAX_TIMEOUT_SECONDS = 3600
 
 
 class Builder:
@@ -197,9 +197,16 @@ class Builder:
                 f"the timeout is {timeout!r}; expected over 0 and at most {_MAX_TIMEOUT_SECONDS} s"
             )
         self._use_lists("callback", read, write)
+        values.check_apart(write)
+        read = [
+            self._duplicate(value)
+            if any(value._storage.may_overlap(other._storage) for other in write)
+            else self._for_host(value)
+            for value in read
+        ]
         call = {
             "callback": name,
-            "read": [as_view(self._for_host(value)) for value in read],
+            "read": [*map(as_view, read)],
             "write": [*map(as_view, write)],
             "timeout_milliseconds": timeout and math.ceil(1000 * timeout),
         }

@@ -169,6 +169,23 @@ def _difference(stop: Size, start: Size) -> Size:
     return stop if start == 0 else f"{_operand(stop)} - {_operand(start)}"
 
 
+def check_apart(written: Sequence[Value]) -> None:
+    """Refuses values that are known to overlap. Only a call can tell for sizes that vary."""
+
+    def span(value: Value) -> range:
+        size, terms = count_bytes(value.type, value.shape), value._offset
+        if not isinstance(size, int) or not all(isinstance(term, int) for term in terms):
+            return range(0)
+        start = sum(map(int, terms))
+        return range(start, start + size)
+
+    for (i, first), (j, second) in itertools.combinations(enumerate(written), 2):
+        one, other = span(first), span(second)
+        shared = range(max(one.start, other.start), min(one.stop, other.stop))
+        if shared and first._storage is second._storage:
+            raise CompileError(f"`write` values {i} and {j}, {first} and {second}, overlap")
+
+
 def as_range(value: Value) -> Message:
     """It names the buffer by its Storage, for `resolve`."""
     offset = " + ".join(str(term) for term in value._offset if term != 0)
