@@ -67,7 +67,8 @@ class Background {
     const auto failure = std::make_shared<absl::Status>();
     const auto attempt = [=, this] {
       const auto outcome = std::make_shared<Eventual<void>>();
-      Run(kind, slow, [=](auto result) {
+      // Not a const copy, which would be left behind for the other thread to destroy.
+      Run(kind, slow, [failure, outcome, then = then](auto result) {
         *failure = absl::IsResourceExhausted(result.status()) ? result.status() : absl::OkStatus();
         if (failure->ok()) then(std::move(result));
         Settle(*outcome, *failure);
