@@ -7,6 +7,7 @@
 #include <unistd.h>
 
 #include <array>
+#include <cerrno>
 #include <cstring>
 
 #include "base/status.h"
@@ -103,7 +104,10 @@ absl::StatusOr<Packet> ReceivePacket(int socket, Duration timeout) {
   }
   std::array<char, 65536> bytes;
   Message message(bytes.data(), bytes.size());
-  const ssize_t size = recvmsg(socket, &message.header, MSG_CMSG_CLOEXEC | MSG_DONTWAIT);
+  constexpr int kFlags = MSG_CMSG_CLOEXEC | MSG_DONTWAIT;
+  ssize_t size = recvmsg(socket, &message.header, kFlags);
+  // A peer that closes with packets unread causes this once, ahead of what it had sent.
+  if (size < 0 && errno == ECONNRESET) size = recvmsg(socket, &message.header, kFlags);
   Packet packet;
   const cmsghdr* control = size >= 0 ? CMSG_FIRSTHDR(&message.header) : nullptr;
   if (control != nullptr && control->cmsg_type == SCM_RIGHTS) {

@@ -59,6 +59,16 @@ def daemon(tmp_path_factory, authority, sample_module):
         yield daemon
 
 
+def test_it_serves_with_no_authority_for_clients(tmp_path, authority):
+    pair = authority.issue_for_loopback()
+    flags = ["--tls-certificate", str(pair.certificate), "--tls-key", str(pair.key)]
+    with (
+        Daemon(tmp_path, flags, devices="cpu") as daemon,
+        shunter.connect(daemon.address, ca=authority.certificate) as client,
+    ):
+        assert client.devices()
+
+
 def over_http(daemon, authority, pair=None, path="/v2"):
     """The status, or None if the handshake fails."""
     context = ssl.create_default_context(cafile=authority.certificate)

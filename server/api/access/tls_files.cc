@@ -141,8 +141,9 @@ class ReloadingCredentials final : public grpc::ServerCredentials {
     if (previous == self.given_) return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_UNCHANGED;
     const TlsFiles::Texts& texts = self.given_->texts;
     const grpc_ssl_pem_key_cert_pair pair = {texts.key.c_str(), texts.certificate.c_str()};
-    *config = grpc_ssl_server_certificate_config_create(
-        texts.client_ca.empty() ? nullptr : texts.client_ca.c_str(), &pair, 1);
+    // gRPC aborts if it has no authority, though it then asks clients for no certificate.
+    const std::string& authorities = texts.client_ca.empty() ? texts.certificate : texts.client_ca;
+    *config = grpc_ssl_server_certificate_config_create(authorities.c_str(), &pair, 1);
     return GRPC_SSL_CERTIFICATE_CONFIG_RELOAD_NEW;
   }
 

@@ -92,6 +92,16 @@ TEST_F(ChannelTest, MemoryIsSealedAndVersioned) {
                     StatusCode::kFailedPrecondition, "one build"));
 }
 
+TEST(Socket, GivesTheLastWordsOfAPeerThatLeftPacketsUnread) {
+  ASSERT_OK_AND_ASSIGN(auto ends, CreateSocketPair());
+  ASSERT_OK(SendPacket(ends.first.get(), "unread", {}));
+  ASSERT_OK(SendPacket(ends.second.get(), "last", {}));
+  ends.second = UniqueFd();
+  ASSERT_OK_AND_ASSIGN(const Packet packet, ReceivePacket(ends.first.get(), {}));
+  EXPECT_EQ(packet.bytes, "last");
+  EXPECT_TRUE(Fails(ReceivePacket(ends.first.get(), {}), StatusCode::kUnavailable));
+}
+
 TEST(Socket, CarriesFdsAndTellsOfAHangUp) {
   ASSERT_OK_AND_ASSIGN(const auto ends, CreateSocketPair());
   ASSERT_OK(SendFds(ends.first.get(), std::array{CreateSharedMemory("test", 123).value().get()}));
