@@ -96,8 +96,8 @@ void Domains::Stop(const std::function<bool()>& hurry) {
   stops.reserve(domains_.size());
   for (Domain& domain : domains_) {
     stops.push_back(std::async(std::launch::async, [&domain] {
-      domain.models->Stop();
       domain.daemon->Stop();
+      domain.models->Stop();
     }));
   }
   for (const std::future<void>& stop : stops) {

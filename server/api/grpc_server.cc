@@ -8,6 +8,7 @@
 #include <grpcpp/server_posix.h>
 
 #include "absl/synchronization/mutex.h"
+#include "base/clock.h"
 #include "base/log/log.h"
 #include "base/status.h"
 #include "server/api/kserve/grpc_service.h"
@@ -78,12 +79,15 @@ absl::Status GrpcServer::Start(Address& address, const std::filesystem::path& so
   server_ = builder.BuildAndStart();
   if (!server_) return absl::UnavailableError("cannot serve gRPC on " + where);
   if (!socket.empty()) {
-    RETURN_IF_ERROR(
-        listener_.emplace().Start(socket, gate.socket_mode(), [this](UniqueFd accepted) {
-          absl::StatusOr<UniqueFd> adopted = domains_.gate().AdoptPeer(std::move(accepted));
-          if (!adopted.ok()) return log::Debug(std::string(adopted.status().message()));
-          grpc::AddInsecureChannelFromFd(server_.get(), adopted->release());
-        }));
+    auto adopt = [this, quiet_until = Time()](UniqueFd accepted) mutable {
+      absl::StatusOr<UniqueFd> adopted = domains_.gate().AdoptPeer(std::move(accepted));
+      if (adopted.ok()) return grpc::AddInsecureChannelFromFd(server_.get(), adopted->release());
+      // Anybody can cause this, and must not fill the log.
+      if (Clock::now() < quiet_until) return;
+      quiet_until = Clock::now() + std::chrono::seconds(10);
+      log::Warning(std::string(adopted.status().message()));
+    };
+    RETURN_IF_ERROR(listener_.emplace().Start(socket, gate.socket_mode(), adopt));
   }
   domains_.ListenForReadiness([health = server_->GetHealthCheckService()](bool ready) {
     health->SetServingStatus("", ready);

@@ -39,7 +39,8 @@ void Buffer::Suspect(const absl::Status& cause) {
   suspicion_ = cause;
   overwritten_ = {};
   suspect_ = size_ > 0;
-  // Its worker may live on, if this was another's doing, and would run clients' reads unasked.
+  // Its worker may live on, if this was another's doing, and would run clients' reads unasked,
+  // as well as those that it holds already.
   internal::Request request;
   request.mutable_revoke()->set_handle(handle_);
   link_.worker->Send(request);

@@ -160,6 +160,7 @@ void Device::Serve(std::unique_lock<std::mutex>& lock) {
       expected ? "the daemon is shutting down" : absl::StrCat(name(), "'s worker ", ending.text);
   Withdraw(ending.text);
   process_.reset();
+  exited_ = Clock::now();
   state_changed_.notify_all();
   lock.unlock();
 
@@ -194,6 +195,7 @@ bool Device::Replace(std::unique_lock<std::mutex>& lock) {
     const absl::StatusOr<internal::Hello> hello = process_->AwaitHello();
     status = hello.ok() ? ipc::FromMessage(hello->failure()) : hello.status();
     lock.lock();
+    opened_ = Clock::now();
   }
   if (!status.ok()) {
     log::Error(absl::StrCat("cannot replace ", name(), "'s worker: ", status.message()));
@@ -211,11 +213,15 @@ void Device::Publish(const Link& link) {
   PlanSpare();
   board_.load = 0;
   ++restarts_;
-  const auto taken = std::chrono::duration_cast<milliseconds>(Clock::now() - died_);
+  const Time now = Clock::now();
+  const std::string times = absl::StrCat((now - died_) / milliseconds(1), " ms (exit ",
+                                         (exited_ - died_) / milliseconds(1), ", start ",
+                                         (opened_ - exited_) / milliseconds(1), ", buffers ",
+                                         (now - opened_) / milliseconds(1), ")");
   const std::deque<Waiter> waiters = std::exchange(waiters_, {});
   const auto modules = std::make_shared<Modules>(std::exchange(resident_, {}));
   lock.unlock();
-  log::Info(absl::StrCat(name(), " has a new worker, after ", taken.count(), " ms"));
+  log::Info(absl::StrCat(name(), " has a new worker, after ", times));
   changed_();
   for (const Waiter& waiter : waiters) waiter.ready(link);
   Reload(link.worker, modules);

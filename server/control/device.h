@@ -140,8 +140,11 @@ class Device {
   mutable std::deque<Waiter> waiters_;
   // Set when the watchdog kills the worker.
   std::optional<Flight> overdue_;
-  // When the device was last found to have lost its worker.
+  // When the device was last found to have lost its worker, that process was gone, and the next had
+  // opened the device.
   Time died_;
+  Time exited_;
+  Time opened_;
   Blame blame_;
   // Some module has been quarantined at some time.
   std::atomic<bool> has_quarantined_ = false;

@@ -137,10 +137,11 @@ void Relays::Run(Copy given, const Done& ended) {
   usable.Update(check_workers());
   usable.Update(copy->from->CheckTrusted());
   if (!usable.ok() || copy->size == 0) return ended(usable);
-  const Done done = [copy, check_workers, ended](const absl::Status& status) {
+  const Done done = [this, copy, check_workers, ended](const absl::Status& status) {
     if (status.ok()) {
       copy->to->NoteOverwritten(copy->to_offset, copy->size);
     } else if (const absl::Status death = check_workers(); !death.ok()) {
+      const std::lock_guard lock(suspecting_);
       copy->to->Suspect(death);
     }
     ended(status);

@@ -4,6 +4,7 @@
 #include <deque>
 #include <memory>
 #include <mutex>
+#include <shared_mutex>
 #include <vector>
 
 #include "server/control/buffer.h"
@@ -33,6 +34,10 @@ class Relays {
   // has come, and tells the worker how it went.
   Worker::Inspect Serve(std::shared_ptr<const Copy> copy, std::shared_ptr<Worker> worker);
 
+  // No copy makes a buffer suspect while this is held. So what is checked and sent under it reaches
+  // its worker ahead of any such news.
+  std::shared_lock<std::shared_mutex> DeferSuspicion() { return std::shared_lock(suspecting_); }
+
  private:
   class Staged;
 
@@ -43,6 +48,7 @@ class Relays {
   void TakeBlock(const Link& link, const Buffer::Created& taken);
   void ReturnBlock(std::shared_ptr<Buffer> block);
 
+  std::shared_mutex suspecting_;
   std::mutex mutex_;
   std::deque<std::shared_ptr<Staged>> waiting_;
   size_t running_ = 0;

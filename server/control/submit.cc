@@ -47,7 +47,8 @@ void Session::Answer(const Ring& ring, v1::Submission& question, const absl::Sta
     ipc::ToMessage(forwarded, *answer.mutable_failure());
     lock.lock();
   }
-  // Under the lock, so that a Revoke cannot overtake the answer.
+  // Under the locks, so that a Revoke cannot overtake the answer.
+  const auto deferral = services_.relays.DeferSuspicion();
   Teach(ring, question, answer);
   ring.worker->Send(request);
 }
@@ -132,6 +133,7 @@ absl::Status Session::Forward(uint64_t number, v1::Submission submission, Pendin
   }
   RETURN_IF_ERROR(CheckCount(sent.signals_size(), "signals"));
 
+  const auto deferral = services_.relays.DeferSuspicion();
   if (refusal.ok()) refusal = CheckWaits(sent, pending);
   if (refusal.ok()) refusal = CheckWork(submit, pending);
   if (!refusal.ok()) {

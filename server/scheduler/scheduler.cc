@@ -127,6 +127,14 @@ void Scheduler::Cancel(SubmissionId id, absl::Status cause) {
   }
 }
 
+void Scheduler::Doom(SubmissionId id, absl::Status cause) {
+  Entry* entry = FindWaiting(id);
+  if (entry == nullptr) return;
+  Unrank(*entry);
+  entry->result.Update(std::move(cause));
+  to_examine_.push_back(id);
+}
+
 void Scheduler::Complete(const hal::Completion& completion, Time now,
                          std::span<const absl::Status> each) {
   Entry& leader = entries_.at(TakeEnded(completion, now));
@@ -230,8 +238,8 @@ void Scheduler::Recheck(std::span<const Timeline::Waiter> ids) {
 
 void Scheduler::Examine(Entry& head) {
   const Submission& submission = head.submission;
-  if (head.prepared && !head.prepared->ok()) {
-    End(head, *head.prepared, Report::kInQueueOrder);
+  if (!head.result.ok() || (head.prepared && !head.prepared->ok())) {
+    End(head, head.result.ok() ? *head.prepared : head.result, Report::kInQueueOrder);
     return;
   }
   const Queue& queue = queues_.at(submission.queue);

@@ -105,6 +105,10 @@ class Scheduler {
   // Ignored for any other.
   void Cancel(SubmissionId id, absl::Status cause);
 
+  // Fails a waiting submission when its turn comes, however it has been or will be prepared. So
+  // the work ahead of it still raises their timelines. Ignored for any other.
+  void Doom(SubmissionId id, absl::Status cause);
+
   // Issued work has ended. If `each` is given, it has the status of each member of the batch.
   void Complete(const hal::Completion& completion, Time now,
                 std::span<const absl::Status> each = {});
@@ -158,7 +162,7 @@ class Scheduler {
     std::shared_ptr<const Membership> membership;
     // If it heads a batch, the other members.
     std::vector<SubmissionId> followers;
-    // For an issued step, the cause of any cancellation.
+    // While it waits, the cause of any Doom. For an issued step, that of any cancellation.
     absl::Status result;
   };
 

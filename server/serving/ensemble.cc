@@ -232,6 +232,21 @@ absl::StatusOr<std::shared_ptr<Ensemble>> Ensemble::Create(std::shared_ptr<Profi
   return std::make_shared<Ensemble>(std::move(profile), std::move(find), runner);
 }
 
+bool Ensemble::Quarantined() const {
+  std::vector<std::shared_ptr<const Model>> left = {shared_from_this()};
+  std::set<std::pair<std::string, int64_t>> seen;
+  while (!left.empty()) {
+    const std::shared_ptr<const Model> model = std::move(left.back());
+    left.pop_back();
+    if (!model->config().has_ensemble_scheduling() && model->Quarantined()) return true;
+    for (const Step& step : model->config().ensemble_scheduling().step()) {
+      if (!seen.emplace(step.model_name(), step.model_version()).second) continue;
+      if (auto found = FindStep(find_, step); found.ok()) left.push_back(*std::move(found));
+    }
+  }
+  return false;
+}
+
 Cancel Ensemble::Run(Request request, Ran ran) {
   // A step that is not needed, or that follows a failure, would miss a call and never know.
   if (request.sequence) {

@@ -25,6 +25,9 @@ class Ensemble final : public Model {
   Ensemble(std::shared_ptr<Profile> profile, FindModel find, TaskRunner& runner)
       : Model(std::move(profile)), find_(std::move(find)), runner_(runner) {}
 
+  // Whether any step is.
+  bool Quarantined() const override;
+
  private:
   Cancel Run(Request request, Ran ran) override;
 

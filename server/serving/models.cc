@@ -36,6 +36,18 @@ void AddRow(inference::RepositoryIndexResponse& index, const std::string& name,
   row.set_reason(Printable(std::string(reason.message())));
 }
 
+absl::Status CheckQuarantine(const Model& model) {
+  if (!model.Quarantined()) return absl::OkStatus();
+  return absl::FailedPreconditionError(
+      "model " + Quote(model.name()) +
+      " has a module that is quarantined on all its devices; loading it again lifts that");
+}
+
+void AddServing(inference::RepositoryIndexResponse& index, const Model& model) {
+  const absl::Status usable = CheckQuarantine(model);
+  AddRow(index, model.name(), model.version(), usable.ok() ? "READY" : "UNAVAILABLE", usable);
+}
+
 }  // namespace
 
 Models::Models(control::Daemon& daemon)
@@ -58,6 +70,11 @@ absl::StatusOr<std::shared_ptr<Model>> Models::Find(std::string_view name,
   ASSIGN_OR_RETURN(std::shared_ptr<Model> model, Adapt(name));
   if (version.empty() || version == "1") return model;
   return NoSuchVersion(name, version);
+}
+
+absl::Status Models::CheckReady(std::string_view name, std::string_view version) {
+  ASSIGN_OR_RETURN(const std::shared_ptr<Model> model, Find(name, version));
+  return CheckQuarantine(*model);
 }
 
 absl::StatusOr<std::shared_ptr<Model>> Models::Adapt(std::string_view name) {
@@ -115,14 +132,14 @@ inference::RepositoryIndexResponse Models::Index() {
   inference::RepositoryIndexResponse index;
   const auto all = repository_->List(true);
   for (const auto& [name, state] : all) {
-    for (const auto& [number, model] : state->serving) AddRow(index, name, number, "READY");
+    for (const auto& [number, model] : state->serving) AddServing(index, *model);
     for (const auto& [number, failure] : state->failures) {
       AddRow(index, name, number, "UNAVAILABLE", failure);
     }
     if (state->serving.empty() && state->failures.empty()) AddRow(index, name, {}, "");
   }
   for (const std::shared_ptr<Model>& model : List("")) {
-    if (!all.contains(model->name())) AddRow(index, model->name(), model->version(), "READY");
+    if (!all.contains(model->name())) AddServing(index, *model);
   }
   return index;
 }

@@ -44,8 +44,12 @@ class Models {
   // daemon is not ready until each has been tried.
   absl::Status Start(RepositoryOptions options);
   bool started() const;
-  // Loads nothing more. Stop the daemon next, which ends a load that is under way.
+  // Loads nothing more. Stop the daemon first: that drains the loads that clients have asked for,
+  // and ends one that is then under way.
   void Stop();
+
+  // As Find, but also fails if a quarantine refuses the model's calls.
+  absl::Status CheckReady(std::string_view name, std::string_view version);
 
   // An empty version is the highest. A module is version 1 of NAME, and of NAME:ENTRY_POINT.
   // NOT_FOUND, or UNAVAILABLE with the reason if the repository has it and it is not serving.

@@ -135,6 +135,7 @@ void Repository::LoadInitial() {
 }
 
 void Repository::Poll() {
+  if (!daemon_.services().admission.CheckOpen().ok()) return;
   auto found = FindModels(options_.directories);
   if (std::exchange(listing_, found.status()) != found.status() && !found.ok()) {
     log::Warning(absl::StrCat("the models stay as they are: ", found.status().message()));
@@ -223,6 +224,8 @@ bool Repository::IsStep(const std::string& name) const {
 
 absl::Status Repository::Update(const std::string& name, Entry& entry, bool requested) {
   if (stopping_) return Stopping();
+  // A drain finishes what clients have asked for, and nothing else.
+  if (!requested) RETURN_IF_ERROR(daemon_.services().admission.CheckOpen());
   if (entry.sources.empty()) entry.retries = kRetries;
   entry.sources = on_disk_.at(name);
   entry.unloaded = entry.awaits_steps = false;
@@ -260,6 +263,13 @@ absl::Status Repository::UpdateVersions(const std::string& name, Entry& entry, b
   RETURN_IF_ERROR(CheckConfig(config));
   ASSIGN_OR_RETURN(const auto wanted, FindVersions(source, config.version_policy(), entry.watch));
   LoadSteps(config, requested);
+  // A version that has not changed keeps its module, and would keep that module's strikes.
+  for (const auto& [number, loaded] : entry.versions) {
+    if (!requested || !loaded.version.module) continue;
+    for (const auto& device : daemon_.supervisor().devices()) {
+      device->Pardon(*loaded.version.module);
+    }
+  }
   for (const auto& [number, path] : wanted) {
     absl::Status status = UpdateVersion({config, number, source, path, stopping_}, entry);
     if (!status.ok()) entry.failures[number] = std::move(status);

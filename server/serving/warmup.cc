@@ -75,6 +75,8 @@ absl::Status RunSample(Model& model, const inference::ModelWarmup& sample,
   }
   // The queue policy's timeout is not for a first call, which may spend seconds on tuning.
   request.timeout_microseconds = Request::kNoTimeout;
+  // It is part of a load, which a drain lets finish.
+  request.admitted = true;
   for (size_t round = 0; round < devices.size() * std::max(sample.count(), 1U); ++round) {
     request.device = devices[round % devices.size()];
     const auto outcome = std::make_shared<std::promise<absl::Status>>();

@@ -148,6 +148,7 @@ void Endpoint::Handle(internal::Request request, Time now) {
       } else if (request.revoke().client() == 0) {
         // The buffer has become suspect, and each client may know it by another handle.
         for (auto& [key, attached] : clients_) attached.client.ForgetBuffers();
+        executor_.FailReaders(request.revoke().handle());
       }
       break;
     case internal::Request::kForgetReferences:

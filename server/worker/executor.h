@@ -89,6 +89,9 @@ class Executor : private scheduler::Scheduler::Owner {
   void Cancel(uint64_t id,
               absl::Status cause = absl::CancelledError("the submission was cancelled"));
 
+  // In relay.cc. A copy from another device has left the buffer half written.
+  void FailReaders(uint64_t buffer);
+
   // Collects finished work and issues ready work. Returns whether there was any of either.
   bool Step(Time now);
 

@@ -39,7 +39,9 @@ void Executor::Prepare(uint64_t id, Work& work) {
 void Executor::Ready(uint64_t id, Work& work) {
   work.ready = true;
   if (work.in_steps) return scheduler_.PreparedInSteps(id, work.membership);
-  scheduler_.Prepared(id, absl::OkStatus(), work.membership, work.estimates.get());
+  scheduler::Estimates* estimates =
+      work.estimates ? &(*work.estimates)[scheduler_.SubmissionOf(id).priority] : nullptr;
+  scheduler_.Prepared(id, absl::OkStatus(), work.membership, estimates);
 }
 
 absl::Status Executor::HoldBuffer(uint64_t handle, Work& work) {

@@ -8,8 +8,8 @@
 #include <vector>
 
 #include "server/scheduler/batcher.h"
-#include "server/scheduler/estimate.h"
 #include "server/worker/buffer.h"
+#include "server/worker/durations.h"
 #include "server/worker/program_cache.h"
 #include "server/worker/residency.h"
 #include "server/worker/validator.h"
@@ -54,7 +54,7 @@ struct Work {
   const module::Script* script = nullptr;
   std::shared_ptr<Program> program;
   // Null for a call in steps, whose time depends on its data.
-  std::shared_ptr<scheduler::Estimates> estimates;
+  std::shared_ptr<Durations::ByPriority> estimates;
   // While the program is being made.
   ProgramCache::Interest interest;
 };

@@ -4,6 +4,9 @@ Each has a process of its own. Urgent calls come at seeded random times, whateve
 earlier ones, and a latency runs from the time at which its call was due. Arguments choose among
 `cuda` and `cpu`.
 
+Between such calls an idle worker goes to sleep, which a busy one does not. So `awake` is the p99 of
+calls made alone and back to back, and `strict` is the ratio against the lower of the two p99s.
+
 `kept` is the background's rate beside the urgent calls, over its full rate in the time that they
 leave. `unopposed` is its rate before there has been any urgent call, over its full rate.
 """
@@ -27,7 +30,7 @@ sys.path.insert(0, str(Path(__file__).parents[2]))
 import shunter
 
 from tests.bench import priority_models
-from tests.bench.rig import TURNS, percentiles
+from tests.bench.rig import TURNS, percentiles, showing_trouble
 from tests.support.daemon import Daemon
 
 # The part of the device's time that the urgent calls need.
@@ -106,6 +109,15 @@ class Caller:
             latencies.append((time.perf_counter() - due) * 1e6)
         return latencies
 
+    def repeat(self, count):
+        """As `arrive`, for calls that each follow the last at once."""
+        latencies = []
+        for _ in range(count):
+            start = time.perf_counter()
+            self.call().wait(PATIENCE)
+            latencies.append((time.perf_counter() - start) * 1e6)
+        return latencies
+
 
 def after(seconds):
     end = time.perf_counter() + seconds
@@ -164,25 +176,25 @@ class Comparison:
         env = {}
         if setting.yield_microseconds is not None:
             env["SHUNTER_CUDA_YIELD_MICROSECONDS"] = str(setting.yield_microseconds)
+        # One folder, so that the daemons share their choices of algorithms.
+        (self._folder / "shunterd.log").unlink(missing_ok=True)
         with contextlib.ExitStack() as stack:
-            # One folder, so that the daemons share their choices of algorithms.
-            daemon = stack.enter_context(Daemon(self._folder, setting.args, env, self._target))
+            daemon = Daemon(self._folder, setting.args, env, self._target)
+            stack.enter_context(showing_trouble(daemon))
             client = stack.enter_context(shunter.connect(daemon.address))
             device = client.devices()[0].name
             background = stack.enter_context(Background(daemon.address, device, self._cases[1]))
-            alone, beside, rate = self._take_turns(
+            alone, awake, beside, rate = self._take_turns(
                 Caller(client, device, self._cases[0], priority=1), background
             )
-        ratio = beside["p99"] / alone["p99"]
-        kept = rate / (self._full_rate * (1 - URGENT_LOAD))
-        unopposed = background.alone / self._full_rate
-        times = "".join(f"{side[key]:10,.0f}" for side in (alone, beside) for key in side)
-        print(f"{setting.label:32}{times}{ratio:8.2f}{kept:8.0%}{unopposed:11.0%}", flush=True)
-        for line in daemon.log.splitlines():
-            if "running with" in line:
-                print(f"  {line}")
-        (self._folder / "shunterd.log").unlink()
-        return {"p99_vs_alone": ratio, "background_kept": kept}
+            ratio = beside["p99"] / alone["p99"]
+            strict = beside["p99"] / min(alone["p99"], awake["p99"])
+            kept = rate / (self._full_rate * (1 - URGENT_LOAD))
+            unopposed = background.alone / self._full_rate
+            times = (*alone.values(), awake["p99"], *beside.values())
+            print(f"{setting.label:32}{''.join(f'{each:10,.0f}' for each in times)}", end="")
+            print(f"{ratio:8.2f}{strict:8.2f}{kept:8.0%}{unopposed:11.0%}", flush=True)
+        return {"p99_vs_alone": ratio, "p99_vs_best_alone": strict, "background_kept": kept}
 
     def _take_turns(self, urgent, background):
         urgent.saturate(after(0.2))
@@ -194,24 +206,26 @@ class Comparison:
             print(
                 f"Background: {self._cases[1].description}, {1e3 / self._full_rate:.3f} ms a call."
             )
-            print(f"{'us':32}{'alone p50':>10}{'p99':>10}{'both p50':>10}{'p99':>10}", end="")
-            print(f"{'ratio':>8}{'kept':>8}{'unopposed':>11}")
-            print(f"{'target':72}{'1.25':>8}{'70%':>8}", flush=True)
+            print(f"{'us':32}{'alone p50':>10}{'p99':>10}{'awake':>10}{'both p50':>10}", end="")
+            print(f"{'p99':>10}{'ratio':>8}{'strict':>8}{'kept':>8}{'unopposed':>11}")
+            print(f"{'target':82}{'1.25':>8}{'1.25':>8}{'70%':>8}", flush=True)
         # Scratch and graphs are made for this mix.
         background.beside(lambda: urgent.arrive(self._gap, 0.4, seed=TURNS))
-        alone, beside, rates = [], [], []
+        alone, awake, beside, rates = [], [], [], []
         for turn in range(TURNS):
 
             def arrive(turn=turn):
                 return urgent.arrive(self._gap, TURN_SECONDS[self._target], turn)
 
-            alone.append(percentiles(arrive()))
+            latencies = arrive()
+            alone.append(percentiles(latencies))
+            awake.append(percentiles(urgent.repeat(len(latencies))))
             urgent.check()
             latencies, rate = background.beside(arrive)
             urgent.check()
             beside.append(percentiles(latencies))
             rates.append(rate)
-        return medians(alone), medians(beside), statistics.median(rates)
+        return medians(alone), medians(awake), medians(beside), statistics.median(rates)
 
 
 def compare(folder, target):
@@ -223,7 +237,7 @@ def compare(folder, target):
     for setting in (ON, OFF, *(CUDA_ALTERNATIVES if target == "cuda" else ())):
         try:
             row = comparison.measure(setting)
-        except (shunter.Error, RuntimeError, EOFError) as error:
+        except (shunter.Error, RuntimeError, EOFError, OSError) as error:
             if setting in (ON, OFF):
                 raise
             print(f"{setting.label}: failed: {error!r}")

@@ -16,6 +16,7 @@ from tests.support.modules import pack
 ELEMENTS = 32
 # The sides take turns this often, so that a change in the machine's state falls on both.
 TURNS = 3
+MOST_LOG_LINES = 20
 
 _CUDA_KERNEL = 'extern "C" __global__ void step(float* data) { data[threadIdx.x] += 1; }'
 _CPU_KERNEL = f"""
@@ -32,6 +33,18 @@ _STEP = (
 
 def output_of(*command):
     return subprocess.check_output([str(word) for word in command], text=True)
+
+
+@contextlib.contextmanager
+def showing_trouble(daemon):
+    """Stops the daemon, and prints its warnings and errors, whatever has become of the run."""
+    try:
+        with daemon:
+            yield daemon
+    finally:
+        lines = [line for line in daemon.log.splitlines() if line.split()[1:2] != ["info"]]
+        for line in lines[:MOST_LOG_LINES]:
+            print(f"  {line}", flush=True)
 
 
 def take_turns(*sides):

@@ -21,7 +21,7 @@ import shunter
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
-from tests.bench.rig import compare, output_of, print_row
+from tests.bench.rig import compare, output_of, print_row, showing_trouble
 from tests.bench.sharing_fleet import CONTEXT, Client, Fleet
 from tests.support.daemon import Daemon
 
@@ -44,7 +44,7 @@ def measure(fleet, samples, memory):
         for result, (_, expected) in zip(fleet.call("take_result"), samples, strict=True):
             error = np.linalg.norm(result - expected) / np.linalg.norm(expected)
             if not error < TOLERANCE:
-                sys.exit(f"the relative error is {error}; the limit is {TOLERANCE}")
+                raise RuntimeError(f"the relative error is {error}; the limit is {TOLERANCE}")
     return figures | {"memory": memory() / MIB}
 
 
@@ -56,7 +56,10 @@ def measure_shunter(directory, target, file, samples, batching, memory):
     if batching:
         (folder / "config.pbtxt").write_text(f"max_batch_size: {CLIENTS} dynamic_batching {{}}")
     flags = ["--devices", target, "--model-repository", str(folder.parent)]
-    with Daemon(directory, flags) as daemon, shunter.connect(daemon.address) as client:
+    with (
+        showing_trouble(Daemon(directory, flags)) as daemon,
+        shunter.connect(daemon.address) as client,
+    ):
         model = client.model("model")
         # Batches are small until their sizes have been prepared, which this hastens.
         for rows in (1, 2, 4, CLIENTS) if batching else (1,):
@@ -73,7 +76,12 @@ def report(directory, target, file, samples, baseline, memory):
     print_row("", "Shunter", "baseline", "ratio", "target")
     figures = {}
     for prefix, label in (("unbatched_", "Without batching"), ("", "With batching")):
-        ours = measure_shunter(directory / label, target, file, samples, not prefix, memory)
+        try:
+            ours = measure_shunter(directory / label, target, file, samples, not prefix, memory)
+        except (shunter.Error, RuntimeError, EOFError, OSError) as error:
+            print(f"{label}: failed: {error!r}", flush=True)
+            figures.setdefault("failed", []).append(label)
+            continue
         for key, what, goal, unit in (
             ("throughput", "one call at a time", "3.00", "/s"),
             ("pipelined_throughput", "four in flight", "3.00", "/s"),
@@ -147,6 +155,7 @@ def main():
             print(f"Left out ResNet-50 against torch.compile, which needs {lacking}.")
             figures = on_cpu(Path(folder)) | {"left_out": ["resnet50"]}
     print(json.dumps(figures))
+    sys.exit(any(key.endswith("failed") for key in figures))
 
 
 if __name__ == "__main__":

@@ -1,7 +1,9 @@
 """Who may call what: tokens, peer credentials, roles, and what tenants keep to themselves."""
 
+import contextlib
 import os
 import re
+import socket
 import stat
 import subprocess
 import uuid
@@ -12,9 +14,8 @@ import numpy as np
 import pytest
 import shunter
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
-
 from tests.serving.stateful import pack_digits
-from tests.support.daemon import Daemon
+from tests.support.daemon import Daemon, eventually
 from tests.support.errors import fails
 from tests.support.kserve import grpc_client, infer, rejected
 from tests.support.wire import Wire, refused
@@ -276,3 +277,27 @@ def test_a_connection_is_not_taken_for_an_earlier_users(tmp_path):
                         client.unload("absent")
                 finally:
                     os.seteuid(0)
+
+
+@pytest.mark.skipif(os.geteuid() != 0, reason="only root can connect as other users")
+@pytest.mark.parametrize("user", [60001, 60003], ids=["known", "stranger"])
+def test_a_burst_of_connections_leaves_no_other_user_shut_out(tmp_path, user):
+    config = credential("alice", ["invoke"], "uid = 60001") + credential(
+        "bob", ["invoke"], "uid = 0"
+    )
+    options = {"tenants": {"alice": {}, "bob": {}}, "launcher": ["prlimit", "--nofile=200:200"]}
+    with Daemon(tmp_path, ["--devices", "cpu"], config=config, **options) as daemon:
+        daemon.socket_path.parent.chmod(0o711)
+        with contextlib.ExitStack() as stack:
+            os.seteuid(user)
+            try:
+                for _ in range(220):
+                    stack.enter_context(socket.socket(socket.AF_UNIX)).connect(
+                        str(daemon.socket_path)
+                    )
+            finally:
+                os.seteuid(0)
+            eventually(lambda: f"hanging up on uid {user}" in daemon.log)
+        eventually(lambda: len(os.listdir(f"/proc/{daemon.pid}/fd")) < 60)
+        with shunter.connect(daemon.unix_address) as client:
+            assert client.devices()

@@ -277,3 +277,12 @@ def test_a_deadline_runs_out_while_work_waits(start):
     with fails("DEADLINE_EXCEEDED", "deadline"):
         waiting.times()
     assert waiting.submission.done and not waiting.started()
+
+
+def test_the_times_of_lower_work_refuse_no_urgent_call(start):
+    alice, _ = start()
+    for _ in range(2):
+        Nap(alice, 0.15, naps=2).submit(alice.queue(-1)).times()
+    with fails("DEADLINE_EXCEEDED", "cannot be expected to end"):
+        Nap(alice, 0, naps=2).submit(alice.queue(-1, deadline=0.29)).times()
+    assert Nap(alice, 0, naps=2).submit(alice.queue(1, deadline=0.29)).end > 0

@@ -50,6 +50,8 @@ def pytest_terminal_summary(terminalreporter: pytest.TerminalReporter) -> None:
         return
     terminalreporter.section("milliseconds from a fault to the next right answer")
     terminalreporter.line(f"{'device':<22}{'fault':<18}{'answer':>8}{'with gemm':>11}")
-    for device, fault, first, library in rows:
+    for device, fault, first, library, parts in rows:
         late = f"  over {TARGET_MILLISECONDS}" * (max(first, library) > TARGET_MILLISECONDS)
-        terminalreporter.line(f"{device:<22}{fault:<18}{first:>8.0f}{library:>11.0f}{late}")
+        terminalreporter.line(
+            f"{device:<22}{fault:<18}{first:>8.0f}{library:>11.0f}  ({parts}){late}"
+        )

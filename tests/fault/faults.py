@@ -128,6 +128,22 @@ def pack_guilty(directory: Path, target: str = "cpu", name: str = "guilty") -> P
     return pack(directory, "\n".join(parts), _FILES)
 
 
+def pack_crasher(directory: Path) -> Path:
+    """As `crash` above, by itself, and with a `y` of one element."""
+    parameters = dimensions("n", 65535), takes("time", "U32"), gives("y", "U32", [1])
+    crash = program(dispatch("segfault", [1], write("y")), targets=["cpu"])
+    parts = 'name: "crasher"', _kernel("segfault", "kernels.c"), entry("crash", *parameters, crash)
+    return pack(directory, "\n".join(parts), _FILES)
+
+
+def pack_lingerer(directory: Path, hosted: bool) -> Path:
+    """As `linger` or `hosted` above, by itself, and under one name."""
+    host_call = 'commands { host_call { plugin: "nothing" write { buffer: "y" type: U32 } } }'
+    kernels = _kernel("linger", "kernels.c"), _kernel("nothing", "kernels.c")
+    linger = _linger("linger", "cpu", ["n"], "", host_call * hosted)
+    return pack(directory, "\n".join(['name: "lingerer"', *kernels, linger]), _FILES)
+
+
 def pack_innocent(directory: Path) -> Path:
     """`forward` gives back `x` and its weight. `product` multiplies them, in a library's code."""
     shapes = {"a": ("x", [1, 64]), "b": ("weight", [64, 64]), "out": ("y", [1, 64])}

@@ -8,6 +8,7 @@ import contextlib
 import functools
 import itertools
 import os
+import re
 import shutil
 import threading
 import time
@@ -27,7 +28,7 @@ from tests.fault.faults import (
     pack_guilty,
 )
 from tests.support import vulkan
-from tests.support.daemon import Daemon
+from tests.support.daemon import Daemon, eventually
 from tests.support.errors import fails
 
 WATCHDOG_SECONDS = 2
@@ -218,7 +219,10 @@ def test_a_fault_costs_one_worker_and_no_bystander_notices(
         first = 1000 * (time.monotonic() - started)
         scene.multiply()
         library = 1000 * (time.monotonic() - started)
-        request.node.user_properties.append(("recovery", (scene.kind, fault, first, library)))
+        eventually(lambda: victim.daemon.log.count(f"{victim.name} has a new worker") > restarts)
+        parts = re.findall(r"has a new worker, after \d+ ms \((.*)\)", victim.daemon.log)[-1]
+        row = scene.kind, fault, first, library, parts
+        request.node.user_properties.append(("recovery", row))
         print(f"{scene.kind}, {fault}: answers after {first:.0f} ms, gemm after {library:.0f} ms")
 
     for attempt in (submission.wait, functools.partial(owed.wait, 1)):

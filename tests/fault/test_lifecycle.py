@@ -124,6 +124,31 @@ def test_a_stop_among_busy_clients_gives_each_its_answer_or_unavailable(daemon):
         assert not [error for error in endings if error.code.name != "UNAVAILABLE"]
 
 
+def test_a_stop_finishes_an_accepted_load_with_its_steps_and_warm_ups(tmp_path, gate):
+    repository, ticket = Repository(tmp_path / "models"), gate.ticket()
+    warmup = """model_warmup { name: "w" count: 2
+      inputs { key: "x" value { data_type: TYPE_INT32 dims: [1, 1] input_data_file: "x" } } }"""
+    for name in ("gate", "later"):
+        repository.add(name, gate.module, warmup, {"warmup/x": rows(ticket).tobytes()})
+    repository.add("twice", None, TWICE.replace("gate", "later", 1))
+    flags = [*FLAGS, *repository.flags, "--model-control-mode", "explicit"]
+    with (
+        Daemon(tmp_path / "daemon", flags) as daemon,
+        grpc_client(daemon) as triton,
+        ThreadPoolExecutor(1) as threads,
+    ):
+        with gate.closed(ticket):
+            accepted = threads.submit(triton.load_model, "twice")
+            gate.await_entry(ticket)
+            terminate(daemon)
+            for late in (triton.load_model, triton.unload_model):
+                with rejected("shutting down"):
+                    late("later")
+        accepted.result()
+        daemon.wait()
+        assert gate.batches().count([ticket]) == 4
+
+
 def test_a_second_signal_ends_the_drain(daemon, gate):
     with ThreadPoolExecutor(1) as threads, gate.closed() as ticket:
         stuck = threads.submit(by_library, daemon, rows(ticket))

@@ -6,11 +6,27 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import shunter
 
-from tests.fault.faults import Victim, check_innocent, milliseconds, pack_guilty
-from tests.support.daemon import Daemon
+from tests.fault.faults import (
+    Victim,
+    check_innocent,
+    milliseconds,
+    pack_crasher,
+    pack_guilty,
+    pack_lingerer,
+)
+from tests.support.daemon import Daemon, eventually
 from tests.support.errors import fails
+from tests.support.kserve import grpc_client, http_client, why_unavailable
+from tests.support.repository import Repository
 
 NOW = milliseconds(0)
+ENSEMBLE = """
+platform: "ensemble"
+input { name: "time" data_type: TYPE_UINT32 dims: [-1] }
+output { name: "y" data_type: TYPE_UINT32 dims: [1] }
+ensemble_scheduling { step { model_name: "%s" model_version: -1
+  input_map { key: "time" value: "time" } output_map { key: "y" value: "y" } } }
+"""
 
 
 def quarantined(client):
@@ -118,3 +134,51 @@ def test_calls_go_to_a_device_that_has_not_quarantined_the_module(tmp_path, guil
                 model.using(entry="crash", device="cpu:0")(NOW)
         assert model.using(entry="linger")(NOW) == 2
         assert quarantined(client) == {"guilty": ("cpu:0",)}
+
+
+@pytest.mark.parametrize("reloaded", ["crasher", "outer"])
+def test_a_served_model_and_its_ensembles_are_unready_until_a_load(tmp_path, reloaded):
+    repository = Repository(tmp_path / "models")
+    repository.add("crasher", pack_crasher(tmp_path / "crasher"))
+    repository.add("inner", None, ENSEMBLE % "crasher")
+    repository.add("outer", None, ENSEMBLE % "inner")
+    names = "crasher", "inner", "outer"
+    with (
+        Daemon(tmp_path, ["--devices", "cpu", *repository.flags]) as daemon,
+        shunter.connect(daemon.address) as client,
+        grpc_client(daemon) as triton,
+        http_client(daemon) as rest,
+    ):
+
+        def readiness():
+            return {each.is_model_ready(name) for each in (triton, rest) for name in names}
+
+        eventually(lambda: readiness() == {True})
+        for crashes in (1, 2):
+            with fails("UNAVAILABLE", "signal 11"):
+                client.model("crasher")(NOW)
+            Victim(daemon, client).await_restarts(crashes)
+        assert readiness() == {False}
+        assert all("quarantined" in why_unavailable(triton, name) for name in names)
+        rest.load_model(reloaded)
+        assert readiness() == {True}
+        assert not any(why_unavailable(triton, name) for name in names)
+        with fails("UNAVAILABLE", "signal 11"):
+            client.model("crasher")(NOW)
+
+
+def test_a_call_is_not_made_again_once_its_name_has_a_module_with_a_host_call(victim, tmp_path):
+    victim.client.load(pack_lingerer(tmp_path / "plain", hosted=False), name="m")
+    model = victim.client.model("m")
+    assert [model(NOW), model(NOW)] == [2, 2]
+    with shunter.connect(victim.daemon.address) as other, ThreadPoolExecutor(1) as threads:
+        other.load(pack_lingerer(tmp_path / "hosted", hosted=True), name="m")
+        assert other.model("m")(NOW) == 2
+        call = threads.submit(model, milliseconds(5000))
+        # Until then it may not have reached the worker, and could fairly go to the next.
+        with pytest.raises(TimeoutError):
+            call.result(0.5)
+        victim.await_work()
+        victim.kill()
+        with fails("UNAVAILABLE"):
+            call.result()

@@ -124,6 +124,42 @@ def test_a_copy_whose_source_loses_its_worker_taints_its_destination(tmp_path):
         np.testing.assert_array_equal(source.numpy(), X)
 
 
+@pytest.mark.parametrize("transport", ["ring", "grpc"])
+def test_work_that_is_queued_behind_such_a_copy_does_not_read_its_destination(
+    tmp_path, innocent_file, transport, monkeypatch
+):
+    monkeypatch.setenv("SHUNTER_TRANSPORT", transport)
+    with (
+        vulkan.start(tmp_path, stand_in="plain") as daemon,
+        shunter.connect(daemon.address) as client,
+    ):
+        card, queue = Victim(daemon, client, "vulkan:0"), client.queue("cpu:0")
+        model, done = client.load(innocent_file, device="cpu:0"), client.timeline()
+        source, destination = client.upload(card.name, X), client.upload("cpu:0", -X)
+        y, w = outputs_for_innocent(client)
+        # The worker learns the handles, and then asks the front nothing.
+        queue.call(model, [destination], [y, w]).wait(PATIENCE)
+        queue.fill(y.buffer, 0).wait(PATIENCE)
+        card.await_idle()
+        os.kill(card.describe().worker_pid, signal.SIGSTOP)
+        queue.copy(source.buffer, destination.buffer)
+        queue.barrier(signal=[(done, 1)])
+        readers = [
+            queue.copy(destination.buffer, y.buffer, signal=[(done, 2)]),
+            queue.call(model, [destination], [y, w]),
+        ]
+        writer = queue.call(model, [y], [destination, w])
+        client.queue("cpu:0").barrier().wait(PATIENCE)
+        card.await_work()
+        card.replace_worker()
+        for reader in readers:
+            with fails("DATA_LOSS", "suspect"):
+                reader.wait(PATIENCE)
+        writer.wait(PATIENCE)
+        done.wait(1, PATIENCE)
+        assert not y.numpy().any()
+
+
 @needs_stand_in
 def test_cuda_memory_passes_to_the_spare_by_its_fd(tmp_path):
     with (

@@ -57,6 +57,11 @@ Evidence EvidenceOf(const grpc::ServerContextBase& call) {
 Gate::Gate(Caller anybody, std::vector<Entry> entries)
     : anybody_(std::move(anybody)), entries_(std::move(entries)) {
   anybody_.roles = {.invoke = open(), .load = open(), .admin = open()};
+  for (const auto& [credential, caller] : entries_) {
+    const bool by_id =
+        credential.kind == Credential::Kind::kUser || credential.kind == Credential::Kind::kGroup;
+    if (by_id && FindPeerLike(caller) == nullptr) peers_.push_back(&caller);
+  }
 }
 
 absl::StatusOr<const Caller*> Gate::Admit(const Evidence& evidence, Need need,
@@ -82,9 +87,7 @@ absl::StatusOr<const Caller*> Gate::Identify(const Evidence& evidence) const {
   if (!evidence.peer) {
     return absl::UnauthenticatedError("this daemon needs a bearer token or a client certificate");
   }
-  const std::lock_guard lock(mutex_);
-  const auto found = peers_.find(*evidence.peer);
-  if (found != peers_.end() && found->second != nullptr) return found->second;
+  if (const Caller* owner = OwnerOf(*evidence.peer)) return owner;
   return absl::UnauthenticatedError(
       "the call has no bearer token, and no credential has this process's uid or gid");
 }
@@ -126,8 +129,21 @@ const Caller* Gate::FindById(Credential::Kind kind, uint32_t id) const {
   return nullptr;
 }
 
-absl::StatusOr<UniqueFd> Gate::AdoptPeer(UniqueFd socket) {
-  if (open()) return socket;
+const Caller* Gate::FindPeerLike(const Caller& caller) const {
+  const auto found = std::ranges::find_if(peers_, [&](const Caller* peer) {
+    return peer->name == caller.name && peer->roles.invoke == caller.roles.invoke &&
+           peer->roles.load == caller.roles.load && peer->roles.admin == caller.roles.admin;
+  });
+  return found == peers_.end() ? nullptr : *found;
+}
+
+const Caller* Gate::OwnerOf(int fd) const {
+  if (peers_.empty() || fd % 2 != 1) return nullptr;
+  return peers_[static_cast<size_t>(fd / 2) % peers_.size()];
+}
+
+absl::StatusOr<UniqueFd> Gate::AdoptPeer(UniqueFd socket) const {
+  if (peers_.empty()) return socket;
   ucred peer = {};
   socklen_t size = sizeof(peer);
   if (getsockopt(socket.get(), SOL_SOCKET, SO_PEERCRED, &peer, &size) != 0) {
@@ -135,11 +151,18 @@ absl::StatusOr<UniqueFd> Gate::AdoptPeer(UniqueFd socket) {
   }
   const Caller* caller = FindById(Credential::Kind::kUser, peer.uid);
   if (caller == nullptr) caller = FindById(Credential::Kind::kGroup, peer.gid);
+  if (caller != nullptr) caller = FindPeerLike(*caller);
 
-  const std::lock_guard lock(mutex_);
-  while (peers_.try_emplace(socket.get(), caller).first->second != caller) {
-    const int higher = fcntl(socket.get(), F_DUPFD_CLOEXEC, socket.get() + 1);
-    if (higher < 0) return SystemError("cannot keep a connection", errno);
+  // Another thread may take the number that is wanted, and then the copy gets a higher one.
+  while (OwnerOf(socket.get()) != caller) {
+    int wanted = socket.get() + 1;
+    while (OwnerOf(wanted) != caller || fcntl(wanted, F_GETFD) >= 0) ++wanted;
+    const int higher = fcntl(socket.get(), F_DUPFD_CLOEXEC, wanted);
+    if (higher < 0) {
+      return absl::ResourceExhaustedError(
+          "hanging up on uid " + std::to_string(peer.uid) +
+          ", whose share of the daemon's file descriptors is in use (see ulimit -Hn)");
+    }
     socket = UniqueFd(higher);
   }
   return socket;

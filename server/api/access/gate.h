@@ -2,8 +2,6 @@
 
 #include <sys/types.h>
 
-#include <map>
-#include <mutex>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -73,23 +71,27 @@ class Gate {
   absl::StatusOr<const Caller*> Admit(const grpc::ServerContextBase& call, Need need,
                                       std::string_view what) const;
 
-  // Notes who is at the other end of a Unix socket, and gives the fd to hand to gRPC.
+  // Finds who is at the other end of a Unix socket, and gives the fd to hand to gRPC.
   //
   // gRPC tells a call only that fd's number, and the call may be looked at after its connection has
-  // closed. So a number that one credential has had is never given to another.
-  absl::StatusOr<UniqueFd> AdoptPeer(UniqueFd socket);
+  // closed. So the number itself says who it is, always: the even ones are for users with no
+  // credential, and the odd ones are dealt out in turn to `peers_`.
+  absl::StatusOr<UniqueFd> AdoptPeer(UniqueFd socket) const;
 
  private:
   absl::StatusOr<const Caller*> Identify(const Evidence& evidence) const;
   absl::StatusOr<const Caller*> FindBearer(std::string_view authorization) const;
   absl::StatusOr<const Caller*> FindNamed(const std::vector<std::string>& names) const;
   const Caller* FindById(Credential::Kind kind, uint32_t id) const;
+  // The one of `peers_` that has the same rights, or else null.
+  const Caller* FindPeerLike(const Caller& caller) const;
+  // Null for a user that no credential matches.
+  const Caller* OwnerOf(int fd) const;
 
   Caller anybody_;
   const std::vector<Entry> entries_;
-  mutable std::mutex mutex_;
-  // By fd. Null for a user that no credential matches.
-  std::map<int, const Caller*> peers_;
+  // One for each tenant and set of roles that a uid or gid can have.
+  std::vector<const Caller*> peers_;
 };
 
 }  // namespace shunter::api

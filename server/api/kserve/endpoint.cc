@@ -138,8 +138,7 @@ absl::Status Endpoint::Answer(const inference::ServerMetadataRequest& /*request*
 
 absl::Status Endpoint::Answer(const inference::ModelReadyRequest& request,
                               inference::ModelReadyResponse& response) {
-  const auto model = models_.Find(request.name(), request.version());
-  response.set_ready(model.ok() && !(*model)->Quarantined());
+  response.set_ready(models_.CheckReady(request.name(), request.version()).ok());
   return absl::OkStatus();
 }
 
@@ -204,7 +203,11 @@ void Endpoint::Load(const inference::RepositoryModelLoadRequest& request, Done d
 void Endpoint::Unload(const inference::RepositoryModelUnloadRequest& request, Done done) {
   const absl::StatusOr<bool> dependents = ReadUnload(request);
   if (!dependents.ok()) return done(dependents.status());
-  models_.Unload(request.model_name(), *dependents, std::move(done));
+  auto ticket = daemon_.services().admission.Enter();
+  if (!ticket.ok()) return done(ticket.status());
+  models_.Unload(request.model_name(), *dependents,
+                 [held = std::shared_ptr<void>(*std::move(ticket)),
+                  done = std::move(done)](const absl::Status& status) { done(status); });
 }
 
 absl::Status Endpoint::Answer(const inference::SystemSharedMemoryStatusRequest& request,

@@ -150,8 +150,8 @@ RestResult ServerReady(const RestCall& call) {
 }
 
 RestResult ModelReady(const RestCall& call) {
-  const absl::Status found = call.endpoint.models().Find(call.name, call.version).status();
-  return found.ok() ? HttpResponse() : HttpResponse::Error(400, std::string(found.message()));
+  const absl::Status ready = call.endpoint.models().CheckReady(call.name, call.version);
+  return ready.ok() ? HttpResponse() : HttpResponse::Error(400, std::string(ready.message()));
 }
 
 RestResult ServerMetadata(const RestCall& call) {
