@@ -58,7 +58,7 @@ class Device final : public hal::Device {
   void Poll(std::vector<hal::Completion>& completions) override;
   absl::Status health() const override { return context_->health(); }
 
-  const ReplayCounts& replay_counts() const { return recorder_.counts; }
+  ReplayCounts replay_counts() const override { return recorder_.counts; }
   // How many library calls have had their algorithms timed.
   uint64_t timed_problems() const { return tuner_->timed_problems(); }
 

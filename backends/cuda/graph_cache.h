@@ -9,16 +9,13 @@
 
 #include "backends/cuda/context.h"
 #include "backends/cuda/recording.h"
+#include "backends/hal/device.h"
 #include "base/task_runner.h"
 
 namespace shunter::cuda {
 
-// How runs have reached the card. Written by the thread that launches them.
-struct ReplayCounts {
-  uint64_t cached = 0;
-  uint64_t patched = 0;
-  uint64_t stepwise = 0;
-};
+// Written by the thread that launches runs.
+using ReplayCounts = hal::Device::ReplayCounts;
 
 // What a device's graph caches share.
 struct Recorder {

@@ -267,6 +267,16 @@ class Device {
   // What counts against DeviceOptions::memory_budget now. Cheap.
   virtual uint64_t bytes_in_use() const { return 0; }
 
+  // How runs have reached the card: by a graph as it stood, by one that was patched, or command by
+  // command.
+  struct ReplayCounts {
+    uint64_t cached = 0;
+    uint64_t patched = 0;
+    uint64_t stepwise = 0;
+  };
+  // All zero on a device that has no graphs. Cheap, and for the scheduler thread.
+  virtual ReplayCounts replay_counts() const { return {}; }
+
   // Whether work issued from now on gets Completion::times. For the scheduler thread.
   virtual void TimeWork(bool /*on*/) {}
 

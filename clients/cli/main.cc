@@ -10,6 +10,7 @@
 #include "base/file.h"
 #include "base/status.h"
 #include "clients/cli/commands.h"
+#include "clients/cli/top.h"
 
 namespace shunter::cli {
 namespace {
@@ -116,6 +117,12 @@ int Main(int argc, char** argv) {
   trace->add_option("--seconds", seconds, "How long to record for (default: 5)");
   trace->add_option("-o,--output", file, "Gets the trace, as JSON")->required();
 
+  TopOptions top_options;
+  CLI::App* top = app.add_subcommand("top", "Watch devices, models, clients and queues; q quits");
+  top->add_option("--interval", top_options.interval_seconds, "In seconds (default: 1)");
+  top->add_flag("--once", top_options.once, "Print one screen, as when the output is no terminal");
+  top->add_flag("--json", top_options.json, "Print the counts behind it, once");
+
   app.add_subcommand("list", "List the loaded modules")->add_flag("--json", json, "Print JSON");
   app.add_subcommand("compile", "Make a module from a PyTorch, ONNX, StableHLO or JAX model");
   app.add_subcommand("pack", "Make a module from a text manifest");
@@ -133,6 +140,7 @@ int Main(int argc, char** argv) {
   if (*run) return Report(Run(*client, run_options));
   if (*load) return Report(Load(*client, file, load_options));
   if (*trace) return Report(Trace(*client, seconds, file));
+  if (*top) return Report(Top(*client, top_options));
   if (*unload) return Report(client->UnloadModule(name));
   return Report(ShowModules(*client, json));
 }

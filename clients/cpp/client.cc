@@ -184,6 +184,13 @@ absl::StatusOr<std::vector<ModuleInfo>> Client::ListModules(const Patience& pati
   return modules;
 }
 
+absl::StatusOr<std::string> Client::GetOverview(const Patience& patience) const {
+  ASSIGN_OR_RETURN(
+      const v1::Overview overview,
+      connection_->channel().Unary(&Stub::AsyncGetOverview, v1::GetOverviewRequest(), patience));
+  return overview.json();
+}
+
 absl::Status Client::UnloadModule(const std::string& module, const Patience& patience) const {
   RETURN_IF_ERROR(CheckText({module}));
   RETURN_IF_ERROR(connection_->Flush(internal::Deferrals::kModules, patience));

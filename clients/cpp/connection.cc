@@ -3,6 +3,8 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <cerrno>
+
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "clients/cpp/direct_calls.h"
@@ -59,7 +61,8 @@ absl::StatusOr<std::string> Connection::OpenSession() {
   auto call = std::make_unique<Rpc>(
       channel_, Patience{.interrupted = [limit] { return Clock::now() > limit; }});
   v1::OpenSessionRequest request;
-  request.set_client_name(absl::StrCat("pid ", getpid()));
+  request.set_client_name(
+      absl::StrCat(Printable(program_invocation_short_name), ", pid ", getpid()));
   auto events =
       channel_.stub().AsyncOpenSession(call->context(), request, call->queue(), call->tag());
   v1::SessionEvent event;

@@ -23,8 +23,6 @@ struct alignas(64) LoadSlot {
 
   // Written by the worker: unfinished calls that have no queue, and queues' work on the device.
   std::atomic<uint32_t> load;
-  // Written by the worker, for metrics.
-  std::atomic<uint64_t> bytes_in_use, evictions, reloads;
 };
 
 // A device that holds a call's module.

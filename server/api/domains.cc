@@ -3,9 +3,12 @@
 #include <algorithm>
 #include <future>
 #include <map>
+#include <set>
 
 #include "base/status.h"
 #include "server/api/merged_metrics.h"
+#include "server/control/scrape.h"
+#include "server/serving/triton_metrics.h"
 
 namespace shunter::api {
 
@@ -43,7 +46,9 @@ absl::Status Domains::Start(const Plan& plan) {
 }
 
 absl::Status Domains::StartOne(const Plan::Domain& plan, kserve::EndpointOptions options) {
-  ASSIGN_OR_RETURN(auto daemon, control::Daemon::Start(plan.daemon));
+  control::DaemonOptions settings = plan.daemon;
+  settings.gpus = gpus_;
+  ASSIGN_OR_RETURN(auto daemon, control::Daemon::Start(settings));
   Domain& domain = domains_.emplace_back();
   domain.name = plan.daemon.domain;
   domain.daemon = std::move(daemon);
@@ -85,9 +90,19 @@ void Domains::ReportLocked() {
   if (listener_) listener_(std::ranges::all_of(domains_, &Domain::ready));
 }
 
-std::string Domains::RenderMetrics() const {
+std::string Domains::RenderMetrics() {
   MergedMetrics merged;
-  for (const Domain& domain : domains_) merged.Add(domain.name, domain.daemon->RenderMetrics());
+  std::set<std::string> uuids;
+  for (Domain& domain : domains_) {
+    control::MetricsPage models;
+    serving::ScrapeAsTriton(*domain.models, domain.daemon->services(), models);
+    merged.Add(domain.name, domain.daemon->RenderMetrics() + models.Render());
+    uuids.merge(domain.daemon->supervisor().ListGpus());
+  }
+  control::MetricsPage machine;
+  machine.Gauge("shunter_build_info", "1, with the release.", {{"version", SHUNTER_VERSION}}, 1);
+  for (const auto& [uuid, reading] : gpus_->Read(uuids)) control::ScrapeGpu(uuid, reading, machine);
+  merged.Add("", machine.Render());
   return merged.Render();
 }
 

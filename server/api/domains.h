@@ -38,7 +38,7 @@ class Domains {
   bool ready() const;
   // Tells `listener` of readiness now, and after each change until it is replaced.
   void ListenForReadiness(std::function<void(bool)> listener);
-  std::string RenderMetrics() const;
+  std::string RenderMetrics();
 
   // Drains them all at once. `hurry` is asked again and again meanwhile, and should block briefly.
   void Stop(const std::function<bool()>& hurry);
@@ -57,6 +57,7 @@ class Domains {
   absl::Status StartOne(const Plan::Domain& plan, kserve::EndpointOptions options);
   void ReportLocked();
 
+  const std::shared_ptr<control::GpuWatch> gpus_ = std::make_shared<control::GpuWatch>();
   std::deque<Domain> domains_;
   std::optional<Gate> gate_;
   std::mutex mutex_;

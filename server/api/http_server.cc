@@ -13,6 +13,7 @@
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "server/api/kserve/rest_routes.h"
+#include "server/api/status/files.h"
 
 namespace shunter::api {
 namespace {
@@ -20,15 +21,46 @@ namespace {
 using kserve::HttpRequest;
 using kserve::HttpResponse;
 
-HttpResponse Liveness(const Domains& /*domains*/) { return {200, "text/plain", {"ok\n"}}; }
+HttpResponse Liveness(Domains& /*domains*/, const Caller* /*caller*/) {
+  return {200, "text/plain", {"ok\n"}};
+}
 
-HttpResponse Readiness(const Domains& domains) {
+HttpResponse Readiness(Domains& domains, const Caller* /*caller*/) {
   const bool ready = domains.ready();
   return {ready ? 200 : 503, "text/plain", {ready ? "ready\n" : "not ready\n"}};
 }
 
-HttpResponse MetricsPage(const Domains& domains) {
+HttpResponse AllMetrics(Domains& domains, const Caller* /*caller*/) {
   return {200, "text/plain; version=0.0.4; charset=utf-8", {domains.RenderMetrics()}};
+}
+
+// The page may load only its own files, and its script may make no markup out of text.
+HttpResponse ForBrowser(const char* type, std::string body) {
+  return {200,
+          type,
+          {std::move(body)},
+          {{"Content-Security-Policy",
+            "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
+            "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+            "require-trusted-types-for 'script'"},
+           {"X-Content-Type-Options", "nosniff"},
+           {"Cache-Control", "no-store"}}};
+}
+
+HttpResponse StatusMarkup(Domains& /*domains*/, const Caller* /*caller*/) {
+  return ForBrowser("text/html; charset=utf-8", status::Markup());
+}
+
+HttpResponse StatusStyle(Domains& /*domains*/, const Caller* /*caller*/) {
+  return ForBrowser("text/css; charset=utf-8", status::Style());
+}
+
+HttpResponse StatusScript(Domains& /*domains*/, const Caller* /*caller*/) {
+  return ForBrowser("text/javascript; charset=utf-8", status::Script());
+}
+
+HttpResponse StatusFigures(Domains& /*domains*/, const Caller* caller) {
+  return ForBrowser("application/json", caller->daemon->overview().Read());
 }
 
 // A route about the whole server.
@@ -36,13 +68,18 @@ struct Page {
   std::string_view method;
   std::string_view path;
   Need need;
-  HttpResponse (*answer)(const Domains&);
+  HttpResponse (*answer)(Domains&, const Caller*);
 };
 
 constexpr auto kPages = std::to_array<Page>({
     {"GET", "/healthz", Need::kNothing, Liveness},
     {"GET", "/readyz", Need::kNothing, Readiness},
-    {"GET", "/metrics", Need::kAdmin, MetricsPage},
+    {"GET", "/metrics", Need::kAdmin, AllMetrics},
+    // A browser sends no token for a page. These three are the same for every daemon.
+    {"GET", "/status", Need::kNothing, StatusMarkup},
+    {"GET", "/status.css", Need::kNothing, StatusStyle},
+    {"GET", "/status.js", Need::kNothing, StatusScript},
+    {"GET", "/status.json", Need::kAdmin, StatusFigures},
 });
 
 kserve::HttpRoutes RoutesOf(Domains& domains) {
@@ -53,7 +90,9 @@ kserve::HttpRoutes RoutesOf(Domains& domains) {
   };
   const auto answer = [&domains](const HttpRequest& request) {
     const auto* page = std::ranges::find(kPages, request.path, &Page::path);
-    if (page != kPages.end() && page->method == request.method) return page->answer(domains);
+    if (page != kPages.end() && page->method == request.method) {
+      return page->answer(domains, request.caller);
+    }
     return kserve::AnswerRest(*request.caller->endpoint, request);
   };
   return {admit, kserve::RestBodyLimit, answer};

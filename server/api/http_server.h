@@ -15,8 +15,9 @@
 
 namespace shunter::api {
 
-// Serves /metrics, /healthz, /readyz and KServe's routes until it is destroyed. Each connection has
-// a thread, so none waits for another. At the limit, the one that has been idle longest makes way.
+// Serves metrics, health, the status page and KServe's routes until it is destroyed. Each
+// connection has a thread, so none waits for another. At the limit, the one that has been idle
+// longest makes way.
 class HttpServer {
  public:
   // `tls` is null for none.

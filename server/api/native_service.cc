@@ -244,6 +244,18 @@ class NativeService final : public v1::Shunter::CallbackService {
                  [&](CallRecord call) { return api::Trace(call, *request); });
   }
 
+  Unary* GetOverview(Context* context, const v1::GetOverviewRequest* /*request*/,
+                     v1::Overview* response) override {
+    return Guard(gate_, *context, "GetOverview", Need::kAdmin, [&](CallRecord call) -> Unary* {
+      auto* reactor = MakeReactor<UnaryReactor>(call);
+      call.daemon().overview().ReadLater([=](std::string json) {
+        response->set_json(std::move(json));
+        reactor->End(absl::OkStatus());
+      });
+      return reactor;
+    });
+  }
+
  private:
   template <typename Action>
   Unary* InSession(Context* context, const char* method, const std::string& token, Action action) {

@@ -108,6 +108,7 @@ absl::StatusOr<control::DaemonOptions> PlanDaemon(const Settings& settings) {
   options.plain_replay = settings.plain_replay;
   options.debug = modes.at(settings.debug);
   options.no_priorities = settings.no_priorities;
+  options.no_worker_metrics = settings.no_worker_metrics;
   options.reserved_percent = settings.reserved_percent;
   options.max_unfinished = settings.max_unfinished;
   options.no_sandbox = settings.no_sandbox;

@@ -308,6 +308,20 @@ std::vector<std::shared_ptr<StoredModule>> Catalog::Modules() const {
   return modules;
 }
 
+std::vector<Catalog::Listed> Catalog::ListWithNames() const {
+  const std::lock_guard lock(mutex_);
+  std::vector<Listed> list;
+  list.reserve(served_.size() + entries_.size());
+  for (const auto& [name, entry] : served_) list.push_back({entry.module, {name}});
+  for (const auto& [id, entry] : entries_) {
+    list.push_back({entry.module, {}});
+    for (const auto& [name, tenant] : entry.names) {
+      if (!served_.contains(name)) list.back().names.push_back(name);
+    }
+  }
+  return list;
+}
+
 size_t Catalog::size() const {
   const std::lock_guard lock(mutex_);
   return entries_.size();

@@ -69,6 +69,12 @@ class Catalog {
   std::vector<v1::Module> List() const;
   // Served ones too.
   std::vector<std::shared_ptr<StoredModule>> Modules() const;
+  struct Listed {
+    std::shared_ptr<StoredModule> module;
+    // In order, less those that a served module hides.
+    std::vector<std::string> names;
+  };
+  std::vector<Listed> ListWithNames() const;
   size_t size() const;
   // Rises, and every worker is told, after a name or an id has stopped meaning what it did.
   uint64_t generation() const { return generation_; }

@@ -44,8 +44,7 @@ absl::StatusOr<std::vector<UniqueFd>> ClientRing::Attach(const std::shared_ptr<S
 void ClientRing::Take(internal::Report& report) {
   for (const internal::Report::Signal& signal : report.signals()) Take(signal);
   for (const auto& [code, count] : report.finished()) {
-    services_.metrics.CountSubmission(ring_.worker->device(), static_cast<absl::StatusCode>(code),
-                                      count);
+    session_->CountFinished(ring_.worker->device(), static_cast<absl::StatusCode>(code), count);
   }
   CountUnfinished(report.unfinished());
   // A report does not say which of them wait.

@@ -7,11 +7,13 @@
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "server/control/limits.h"
+#include "server/control/scrape.h"
 
 namespace shunter::control {
 namespace {
 
 constexpr size_t kSessionIdLength = 16;
+constexpr size_t kLongestClientName = 64;
 constexpr Duration kDrainPoll = std::chrono::milliseconds(10);
 constexpr Duration kDrainPatience = std::chrono::milliseconds(250);
 
@@ -42,6 +44,7 @@ absl::StatusOr<std::unique_ptr<Daemon>> Daemon::Start(const DaemonOptions& optio
   for (const TenantSettings& tenant : options.tenants) DescribeTenant(tenant, *start.add_tenants());
   auto daemon = std::make_unique<Daemon>(std::move(store), options);
   daemon->catalog_.SetTenants(options.tenants);
+  if (options.no_worker_metrics) daemon->supervisor_.KeepNoTallies();
   RETURN_IF_ERROR(daemon->catalog_.Recover());
   const auto list_modules = [&catalog = daemon->catalog_] { return catalog.Modules(); };
   RETURN_IF_ERROR(
@@ -53,8 +56,9 @@ absl::StatusOr<std::shared_ptr<Session>> Daemon::OpenSession(std::string_view cl
                                                              uint32_t tenant) {
   ASSIGN_OR_RETURN(const std::string token, NewSecret());
   ASSIGN_OR_RETURN(const std::string id, NewSecret());
-  auto session =
-      std::make_shared<Session>(services(), token, id.substr(0, kSessionIdLength), tenant);
+  Session::Label label = {++last_session_, Printable(client_name.substr(0, kLongestClientName))};
+  auto session = std::make_shared<Session>(services(), token, id.substr(0, kSessionIdLength),
+                                           tenant, std::move(label));
   const std::lock_guard lock(mutex_);
   RETURN_IF_ERROR(admission_.CheckOpen());
   const TenantSettings& settings = admission_.tenant(tenant);
@@ -106,35 +110,10 @@ void Daemon::EndSession(Session& session) {
   sessions_by_id_.erase(session.id());
 }
 
-std::string Daemon::RenderMetrics() const {
-  Metrics::Snapshot snapshot = {.modules = catalog_.size(),
-                                .buffers = handles_.live(HandleKind::kBuffer),
-                                .timelines = handles_.live(HandleKind::kTimeline),
-                                .queues = handles_.live(HandleKind::kQueue),
-                                .sequences = sequences_.size()};
-  for (const auto& device : supervisor_.devices()) {
-    Metrics::Snapshot::Device& seen = snapshot.devices.emplace_back();
-    seen.name = device->name();
-    seen.restarts = device->restarts();
-    if (const absl::StatusOr<Link> link = device->link(); link.ok()) {
-      seen.ready = true;
-      seen.buffer_bytes = link->worker->buffer_bytes;
-      seen.staging_bytes = link->staging->bytes();
-      const ipc::LoadSlot& slot = supervisor_.board().slot(device->slot());
-      seen.bytes_in_use = slot.bytes_in_use;
-      seen.evictions = slot.evictions;
-      seen.reloads = slot.reloads;
-      const Worker& worker = *link->worker;
-      const int64_t requests =
-          static_cast<int64_t>(worker.unanswered()) - worker.rings - worker.inquiries;
-      seen.unanswered = std::max<int64_t>(requests, 0) + worker.ring_submissions;
-    }
-  }
-  {
-    const std::lock_guard lock(mutex_);
-    snapshot.sessions = sessions_.size();
-  }
-  return metrics_.Render(snapshot);
+std::string Daemon::RenderMetrics() {
+  MetricsPage page;
+  ScrapeDaemon(services(), ListSessions().size(), page);
+  return metrics_.Render() + page.Render();
 }
 
 bool Daemon::HasWork() const {

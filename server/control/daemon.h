@@ -12,6 +12,7 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/status/statusor.h"
 #include "base/log/log.h"
+#include "server/control/overview.h"
 #include "server/control/sequences.h"
 #include "server/control/session.h"
 #include "server/control/stalls.h"
@@ -43,6 +44,10 @@ struct DaemonOptions {
   std::vector<TenantSettings> tenants = {TenantSettings()};
   // The trust domain, for logs and metrics. Each has a Daemon of its own. Empty for the default.
   std::string domain;
+  // Workers count and time nothing.
+  bool no_worker_metrics = false;
+  // Shared by all domains. May be null.
+  std::shared_ptr<GpuWatch> gpus;
   log::Format log_format = log::Format::kText;
   log::Level log_level = log::Level::kInfo;
 };
@@ -56,7 +61,8 @@ class Daemon {
   Daemon(Store store, const DaemonOptions& options)
       : drain_(options.drain),
         admission_(options.tenants),
-        catalog_(std::move(store), supervisor_) {}
+        catalog_(std::move(store), supervisor_),
+        overview_(services(), options.domain, options.gpus, [this] { return ListSessions(); }) {}
   ~Daemon() { supervisor_.Stop(); }
 
   Services services() {
@@ -65,6 +71,7 @@ class Daemon {
   }
   Supervisor& supervisor() { return supervisor_; }
   Tracer& tracer() { return tracer_; }
+  Overview& overview() { return overview_; }
 
   absl::StatusOr<std::shared_ptr<Session>> OpenSession(std::string_view client_name,
                                                        uint32_t tenant = 0);
@@ -73,7 +80,7 @@ class Daemon {
   absl::StatusOr<std::shared_ptr<Session>> FindGranter(const std::string& token) const;
   void EndSession(Session& session);
 
-  std::string RenderMetrics() const;
+  std::string RenderMetrics();
 
   // Goes unready, refuses new sessions and calls, and lets the work that it has accepted end, for
   // up to DaemonOptions::drain. Then it ends the sessions and stops the workers.
@@ -104,6 +111,8 @@ class Daemon {
   Stalls stalls_{supervisor_, [this] { return ListSessions(); }};
   Tracer tracer_{supervisor_};
   TaskRunner copiers_{2};
+  std::atomic<uint64_t> last_session_ = 0;
+  Overview overview_;
 };
 
 }  // namespace shunter::control

@@ -58,6 +58,13 @@ uint64_t Device::restarts() const {
   return restarts_;
 }
 
+Duration Device::ReadBusyTime() const {
+  if (board_.tally == nullptr) return {};
+  const std::lock_guard lock(mutex_);
+  // The worker dates the end of its work a little before it writes that down.
+  return busy_time_ = std::max(busy_time_, board_.tally->device().busy.Read(Clock::now()));
+}
+
 absl::StatusOr<Link> Device::link() const {
   const std::lock_guard lock(mutex_);
   return link_;
@@ -146,6 +153,7 @@ void Device::Serve(std::unique_lock<std::mutex>& lock) {
   std::thread reader([&] { worker.Read(lost); });
   if (replaces) survivors_.Restore(link, [this, link] { Publish(link); });
   WorkerProcess::Ending ending = process_->AwaitExit();
+  if (board_.tally != nullptr) board_.tally->Settle(Clock::now());
   const Flights& flights = process_->flights();
   Fault fault = {.flights = flights.List(), .whole = flights.whole()};
   const absl::flat_hash_set<uint64_t> written = flights.ListWritten();
@@ -186,7 +194,7 @@ void Device::Serve(std::unique_lock<std::mutex>& lock) {
 
 bool Device::Replace(std::unique_lock<std::mutex>& lock) {
   absl::StatusOr<std::unique_ptr<WorkerProcess>> spawned =
-      spare_ ? std::move(spare_) : WorkerProcess::Spawn(start_, board_.fd);
+      spare_ ? std::move(spare_) : WorkerProcess::Spawn(start_, board_.fd, board_.tally_fd);
   spare_due_ = kNever;
   absl::Status status = spawned.ok() ? (*spawned)->Open(probation_) : spawned.status();
   if (status.ok()) {
@@ -228,7 +236,7 @@ void Device::Publish(const Link& link) {
 }
 
 void Device::PlanSpare() {
-  if (target() == "cpu" || software_) return;
+  if (!is_gpu()) return;
   spare_due_ = Clock::now() + kSpareDelay;
   alarm_.Set(spare_due_);
 }
@@ -241,7 +249,7 @@ void Device::Look() {
   } else if (!stopping_) {
     spare_due_ = kNever;
     // Without one, the next worker merely starts later.
-    spare_ = WorkerProcess::Spawn(start_, board_.fd).value_or(nullptr);
+    spare_ = WorkerProcess::Spawn(start_, board_.fd, board_.tally_fd).value_or(nullptr);
   }
   bool hung = false;
   if (process_ && !overdue_ && recovery_.watchdog != Duration::zero()) {

@@ -13,6 +13,7 @@
 #include <vector>
 
 #include "absl/status/statusor.h"
+#include "proto/ipc/tally.h"
 #include "server/control/alarm.h"
 #include "server/control/blame.h"
 #include "server/control/staging.h"
@@ -38,10 +39,13 @@ struct Link {
 // Thread-safe.
 class Device {
  public:
-  // The LoadBoard's memory, and the device's place in it. Both outlive the device.
+  // The LoadBoard's memory, the device's place in it, and its tally. All outlive the device.
   struct Board {
     int fd;
     std::atomic<uint32_t>& load;
+    // Negative and null if workers keep none.
+    int tally_fd = -1;
+    const ipc::Tally* tally = nullptr;
   };
 
   struct Recovery {
@@ -63,6 +67,7 @@ class Device {
   bool CanRun(const module::Module& module) const { return module.RunsOn(target(), runs_onnx_); }
   // Whether it is a GPU emulated on the CPU.
   bool software() const { return software_; }
+  bool is_gpu() const { return target() != "cpu" && !software_; }
   bool SameKindAs(const Device& other) const {
     return target() == other.target() && software_ == other.software_;
   }
@@ -71,6 +76,10 @@ class Device {
   uint32_t slot() const { return start_.slot(); }
   v1::Device Describe() const;
   uint64_t restarts() const;
+  // Null if workers keep none.
+  const ipc::Tally* tally() const { return board_.tally; }
+  // Over all its workers. It never falls.
+  Duration ReadBusyTime() const;
 
   // UNAVAILABLE while there is no worker.
   absl::StatusOr<Link> link() const;
@@ -136,6 +145,7 @@ class Device {
   // The present worker is known to be going.
   bool doomed_ = false;
   uint64_t restarts_ = 0;
+  mutable Duration busy_time_ = {};
   bool stopping_ = false;
   mutable std::deque<Waiter> waiters_;
   // Set when the watchdog kills the worker.

@@ -1,7 +1,6 @@
 #include "server/control/metrics.h"
 
 #include <prometheus/counter.h>
-#include <prometheus/gauge.h>
 #include <prometheus/histogram.h>
 #include <prometheus/registry.h>
 #include <prometheus/text_serializer.h>
@@ -77,44 +76,8 @@ void Metrics::TimeInvoke(const std::string& device, Duration duration) {
   histogram->Observe(std::chrono::duration<double>(duration).count());
 }
 
-std::string Metrics::Render(const Snapshot& snapshot) const {
-  prometheus::Registry now;
-  const auto gauge = [&now](const char* name, const char* help, const prometheus::Labels& labels,
-                            uint64_t value) {
-    prometheus::BuildGauge().Name(name).Help(help).Register(now).Add(labels).Set(
-        static_cast<double>(value));
-  };
-  const auto counter = [&now](const char* name, const char* help, const prometheus::Labels& labels,
-                              uint64_t value) {
-    prometheus::BuildCounter().Name(name).Help(help).Register(now).Add(labels).Increment(
-        static_cast<double>(value));
-  };
-  gauge("shunter_sessions", "Open sessions.", {}, snapshot.sessions);
-  gauge("shunter_modules", "Modules in the store.", {}, snapshot.modules);
-  gauge("shunter_sequences", "Sequences that have not ended.", {}, snapshot.sequences);
-  for (const auto& [kind, count] : {std::pair("buffer", snapshot.buffers),
-                                    {"timeline", snapshot.timelines},
-                                    {"queue", snapshot.queues}}) {
-    gauge("shunter_handles", "Handles that sessions hold.", {{"kind", kind}}, count);
-  }
-  for (const Snapshot::Device& device : snapshot.devices) {
-    const prometheus::Labels labels = {{"device", device.name}};
-    gauge("shunter_device_ready", "1 if the device has a worker.", labels, device.ready ? 1 : 0);
-    gauge("shunter_buffer_bytes", "Bytes in clients' buffers.", labels, device.buffer_bytes);
-    gauge("shunter_staging_bytes", "Host memory for payloads, in use and kept for reuse.", labels,
-          device.staging_bytes);
-    gauge("shunter_pending_requests", "Submissions, loads and allocations that the worker has.",
-          labels, device.unanswered);
-    gauge("shunter_memory_bytes", "Bytes that count against the device's budget.", labels,
-          device.bytes_in_use);
-    counter("shunter_evictions_total", "Times that the worker has taken a module off the device.",
-            labels, device.evictions);
-    counter("shunter_reloads_total", "Times that it has brought one back.", labels, device.reloads);
-    counter("shunter_worker_restarts_total", "Workers that died and were replaced.", labels,
-            device.restarts);
-  }
-  const prometheus::TextSerializer serializer;
-  return serializer.Serialize(families_->registry.Collect()) + serializer.Serialize(now.Collect());
+std::string Metrics::Render() const {
+  return prometheus::TextSerializer().Serialize(families_->registry.Collect());
 }
 
 }  // namespace shunter::control

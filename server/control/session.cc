@@ -107,6 +107,29 @@ absl::StatusOr<std::shared_ptr<SharedTimeline>> Session::FindTimelineLocked(uint
       absl::StrCat("timeline ", handle, " was granted for waiting only"));
 }
 
+Session::Summary Session::Summarize() const {
+  const std::lock_guard lock(mutex_);
+  Summary summary = {.released_queues = {released_queues_.begin(), released_queues_.end()},
+                     .finished = finished_,
+                     .failed = failed_,
+                     .local = joined_};
+  for (const auto& [handle, object] : objects_) {
+    if (const auto* buffer = std::get_if<std::shared_ptr<Buffer>>(&object)) {
+      summary.buffer_bytes += (*buffer)->size();
+    } else if (const auto* queue = std::get_if<std::shared_ptr<Queue>>(&object)) {
+      summary.queues.push_back({handle, (*queue)->device->name(), (*queue)->priority});
+    }
+  }
+  std::ranges::sort(summary.queues, {}, &Summary::Queue::handle);
+  return summary;
+}
+
+void Session::CountFinished(const std::string& device, absl::StatusCode code, uint64_t count) {
+  services_.metrics.CountSubmission(device, code, count);
+  finished_ += count;
+  if (code != absl::StatusCode::kOk) failed_ += count;
+}
+
 Viewer Session::View() const {
   const std::lock_guard lock(mutex_);
   Viewer viewer = {.queues = {released_queues_.begin(), released_queues_.end()}};

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <deque>
 #include <functional>
@@ -56,13 +57,44 @@ class Session : public std::enable_shared_from_this<Session> {
     uint64_t client = 0;
   };
 
+  // What operators know it by.
+  struct Label {
+    uint64_t number = 0;
+    // The client's choice, made Printable.
+    std::string name;
+  };
+
+  struct Summary {
+    struct Queue {
+      uint64_t handle = 0;
+      std::string device;
+      int32_t priority = 0;
+    };
+    std::vector<Queue> queues;
+    // The latest few, whose work may be unfinished.
+    std::vector<uint64_t> released_queues;
+    uint64_t buffer_bytes = 0;
+    // Its submissions, by any transport.
+    uint64_t finished = 0;
+    uint64_t failed = 0;
+    bool local = false;
+  };
+
   // `token` is its secret. `id` is not, and starts the tokens of its grants.
-  Session(Services services, std::string token, std::string id, uint32_t tenant)
-      : services_(services), token_(std::move(token)), id_(std::move(id)), tenant_(tenant) {}
+  Session(Services services, std::string token, std::string id, uint32_t tenant, Label label)
+      : services_(services),
+        token_(std::move(token)),
+        id_(std::move(id)),
+        tenant_(tenant),
+        label_(std::move(label)) {}
 
   const std::string& token() const { return token_; }
   const std::string& id() const { return id_; }
   uint32_t tenant() const { return tenant_; }
+  const Label& label() const { return label_; }
+  Summary Summarize() const;
+  // `device` is empty if the work was refused before it had one.
+  void CountFinished(const std::string& device, absl::StatusCode code, uint64_t count = 1);
 
   void CreateBuffer(std::string_view device, Buffer::Source source,
                     const std::function<void(absl::StatusOr<uint64_t>)>& created);
@@ -159,6 +191,9 @@ class Session : public std::enable_shared_from_this<Session> {
   const std::string token_;
   const std::string id_;
   const uint32_t tenant_;
+  const Label label_;
+  std::atomic<uint64_t> finished_ = 0;
+  std::atomic<uint64_t> failed_ = 0;
   mutable std::mutex mutex_;
   absl::Status ended_;
   absl::flat_hash_map<uint64_t, Object> objects_;

@@ -52,6 +52,7 @@ void StallPolicy::JudgeWaiters(const WaitGraph& graph, Time now, Decision& decis
         ++decision.more_stalled;
       }
     }
+    if (due == kNever) ++decision.still_stalled;
     waiters_.emplace(std::move(name), due);
     decision.next = std::min(decision.next, due);
   }

@@ -30,6 +30,8 @@ class StallPolicy {
     // To report. Each wait comes up once.
     std::vector<Chain> stalled;
     size_t more_stalled = 0;
+    // All that have lasted that long, whenever they were reported.
+    size_t still_stalled = 0;
     // When to look again, even if nothing more is submitted.
     Time next = kNever;
   };

@@ -12,6 +12,7 @@ namespace shunter::control {
 namespace {
 
 constexpr Duration kPatienceForLists = std::chrono::seconds(1);
+constexpr Duration kStallRecheck = std::chrono::seconds(2);
 // Listing a backlog holds up its worker, so a long one is listed less often.
 constexpr Duration kPauseForEachSubmission = std::chrono::microseconds(20);
 
@@ -93,6 +94,8 @@ void Stalls::Look() {
   for (const Question& question : questions) question.explained(Answer(question, snapshot, graph));
   const StallPolicy::Decision decision =
       policy_.Decide(graph, std::ranges::all_of(snapshot, IsWhole), Clock::now());
+  stalled_ = decision.still_stalled;
+  cycles_ += decision.cycles.size();
   if (!decision.cycles.empty()) Break(decision.cycles);
   for (const Chain& chain : decision.stalled) {
     log::Warning(absl::StrCat(
@@ -104,6 +107,8 @@ void Stalls::Look() {
     log::Warning(absl::StrCat(decision.more_stalled, " more waits have lasted as long"));
   }
   alarm_.Set(decision.next);
+  // Nothing else tells of such a wait's end.
+  if (decision.still_stalled > 0) alarm_.Set(Clock::now() + kStallRecheck + pause_.load());
 }
 
 std::string Stalls::Answer(const Question& question, std::span<const DeviceActivity> snapshot,

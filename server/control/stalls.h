@@ -35,6 +35,11 @@ class Stalls {
   void Explain(std::shared_ptr<Session> asker, std::shared_ptr<SharedTimeline> timeline,
                uint64_t value, Explained explained);
 
+  // The waits that have lasted StallPolicy::kLongWait, as of a few seconds ago.
+  uint64_t stalled() const { return stalled_; }
+  // All that it has failed.
+  uint64_t cycles() const { return cycles_; }
+
  private:
   struct Question {
     std::shared_ptr<Session> asker;
@@ -52,6 +57,8 @@ class Stalls {
   const Supervisor& supervisor_;
   const ListSessions list_sessions_;
   StallPolicy policy_;
+  std::atomic<uint64_t> stalled_ = 0;
+  std::atomic<uint64_t> cycles_ = 0;
   std::atomic<bool> stirred_ = false;
   // From a Stir to the look.
   std::atomic<Duration> pause_ = StallPolicy::kConfirmation;

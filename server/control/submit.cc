@@ -276,7 +276,7 @@ void Session::Finish(uint64_t number, const absl::Status& status, bool by_worker
   for (const auto& [timeline, value] : pending.signals) {
     timeline->Settle(value, status, by_worker ? pending.worker.get() : nullptr);
   }
-  services_.metrics.CountSubmission(pending.worker ? pending.worker->device() : "", status.code());
+  CountFinished(pending.worker ? pending.worker->device() : "", status.code());
   if (pending.done) pending.done(status);
 }
 

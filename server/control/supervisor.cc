@@ -91,7 +91,13 @@ absl::StatusOr<std::unique_ptr<WorkerProcess>> Supervisor::Spawn(internal::Start
   }
   start.set_slot(slots_++);
   start.set_name(absl::StrCat(start.target(), ":", named_[start.target()]++));
-  ASSIGN_OR_RETURN(auto process, WorkerProcess::Spawn(start, board_memory_.get()));
+  if (keeps_tallies_) {
+    ASSIGN_OR_RETURN(UniqueFd memory, ipc::Tally::CreateMemory(start.tenants_size()));
+    ASSIGN_OR_RETURN(ipc::Tally tally, ipc::Tally::Open(memory.get(), start.tenants_size()));
+    tallies_.try_emplace(start.slot(), std::move(memory), std::move(tally));
+  }
+  const Device::Board board = BoardOf(start.slot());
+  ASSIGN_OR_RETURN(auto process, WorkerProcess::Spawn(start, board.fd, board.tally_fd));
   RETURN_IF_ERROR(process->Open());
   return process;
 }
@@ -115,11 +121,29 @@ absl::Status Supervisor::StartEntry(internal::Start start) {
                  hello.device_count() > 0 ? WithContext(failure, own.name()) : failure);
       continue;
     }
-    const Device::Board board = {board_memory_.get(), board_->published(own.slot())};
+    const Device::Board board = BoardOf(own.slot());
     devices_.push_back(std::make_unique<Device>(own, std::move(processes[index]), hello, board,
                                                 recovery_, [this] { ReportReadiness(); }));
   }
   return absl::OkStatus();
+}
+
+Device::Board Supervisor::BoardOf(uint32_t slot) const {
+  Device::Board board = {board_memory_.get(), board_->published(slot)};
+  if (const auto found = tallies_.find(slot); found != tallies_.end()) {
+    board.tally_fd = found->second.first.get();
+    board.tally = &found->second.second;
+  }
+  return board;
+}
+
+std::set<std::string> Supervisor::ListGpus() const {
+  std::set<std::string> uuids;
+  for (const auto& device : devices_) {
+    const std::string& uuid = device->description().uuid();
+    if (device->is_gpu() && !uuid.empty()) uuids.insert(uuid);
+  }
+  return uuids;
 }
 
 absl::StatusOr<UniqueFd> Supervisor::ShareBoard() const {

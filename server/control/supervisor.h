@@ -6,6 +6,7 @@
 #include <map>
 #include <memory>
 #include <mutex>
+#include <set>
 #include <span>
 #include <string>
 #include <string_view>
@@ -26,6 +27,9 @@ class Supervisor {
   absl::Status Start(std::span<const std::string> entries, const internal::Start& common,
                      Device::Recovery recovery = {});
 
+  // Before Start. Workers will then count and time nothing.
+  void KeepNoTallies() { keeps_tallies_ = false; }
+
   // Only its form.
   static absl::Status CheckEntry(const std::string& entry);
 
@@ -34,6 +38,8 @@ class Supervisor {
   // CUDA's GPUs, then Vulkan's, then the CPUs, then emulated GPUs.
   const std::vector<std::unique_ptr<Device>>& devices() const { return devices_; }
   v1::ListDevicesResponse Describe() const;
+  // Their UUIDs.
+  std::set<std::string> ListGpus() const;
 
   // The error for an unknown name lists the devices, or says why that kind is missing.
   absl::StatusOr<Device*> Find(std::string_view name) const;
@@ -62,6 +68,7 @@ class Supervisor {
   absl::Status StartEntry(internal::Start start);
   // Names the device, and gives it a slot.
   absl::StatusOr<std::unique_ptr<WorkerProcess>> Spawn(internal::Start& start);
+  Device::Board BoardOf(uint32_t slot) const;
   void AddMissing(const std::string& target, const absl::Status& reason);
   std::string ListNames() const;
   void ReportReadiness();
@@ -70,6 +77,9 @@ class Supervisor {
   UniqueFd board_memory_;
   std::unique_ptr<ipc::LoadBoard> board_;
   uint32_t slots_ = 0;
+  bool keeps_tallies_ = true;
+  // By slot, with their memory.
+  std::map<uint32_t, std::pair<UniqueFd, ipc::Tally>> tallies_;
   // By target: how many names have been given out.
   std::map<std::string, uint32_t> named_;
   // By slot.

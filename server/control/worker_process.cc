@@ -20,20 +20,31 @@
 namespace shunter::control {
 namespace {
 
-absl::StatusOr<pid_t> Execute(std::string name, int socket, int rings) {
+// A dump holds clients' data, and the device is out of service until it is written. Linux pipes
+// dumps to a handler at any limit but 1.
+void ForbidCoreDumps(pid_t pid) {
+  const rlimit one_byte = {1, 1};
+  prlimit(pid, RLIMIT_CORE, &one_byte, nullptr);
+}
+
+}  // namespace
+
+absl::StatusOr<pid_t> ExecuteWorker(std::string name, int socket, int rings) {
   // Above the numbers that they are given in the child, so that neither overwrites the other.
   const UniqueFd high_socket(fcntl(socket, F_DUPFD_CLOEXEC, ipc::kWorkerRingsFd + 1));
   const UniqueFd high_rings(fcntl(rings, F_DUPFD_CLOEXEC, ipc::kWorkerRingsFd + 1));
-  if (!high_socket.valid() || !high_rings.valid()) return SystemError("cannot copy an fd", errno);
+  if (!high_socket.valid() || (rings >= 0 && !high_rings.valid())) {
+    return SystemError("cannot copy an fd", errno);
+  }
 
   posix_spawn_file_actions_t files;
   posix_spawn_file_actions_init(&files);
   posix_spawn_file_actions_addopen(&files, STDIN_FILENO, "/dev/null", O_RDONLY, 0);
   posix_spawn_file_actions_adddup2(&files, STDERR_FILENO, STDOUT_FILENO);
   posix_spawn_file_actions_adddup2(&files, high_socket.get(), ipc::kWorkerSocketFd);
-  posix_spawn_file_actions_adddup2(&files, high_rings.get(), ipc::kWorkerRingsFd);
+  if (rings >= 0) posix_spawn_file_actions_adddup2(&files, high_rings.get(), ipc::kWorkerRingsFd);
   // gRPC and the HTTP server do not mark all their sockets close-on-exec.
-  posix_spawn_file_actions_addclosefrom_np(&files, ipc::kWorkerRingsFd + 1);
+  posix_spawn_file_actions_addclosefrom_np(&files, ipc::kWorkerRingsFd + (rings >= 0 ? 1 : 0));
 
   // Its own process group, so that Ctrl-C reaches only the front, which stops it in good order.
   posix_spawnattr_t attributes;
@@ -55,30 +66,22 @@ absl::StatusOr<pid_t> Execute(std::string name, int socket, int rings) {
   return pid;
 }
 
-// A dump holds clients' data, and the device is out of service until it is written. Linux pipes
-// dumps to a handler at any limit but 1.
-void ForbidCoreDumps(pid_t pid) {
-  const rlimit one_byte = {1, 1};
-  prlimit(pid, RLIMIT_CORE, &one_byte, nullptr);
-}
-
-}  // namespace
-
 absl::StatusOr<std::unique_ptr<WorkerProcess>> WorkerProcess::Spawn(const internal::Start& start,
-                                                                    int board) {
+                                                                    int board, int tally) {
   const std::string& name = start.name();
   ASSIGN_OR_RETURN(auto sockets, ipc::CreateSocketPair());
   ASSIGN_OR_RETURN(const UniqueFd rings, ipc::Channel::CreateMemory());
   ASSIGN_OR_RETURN(ipc::Channel channel,
                    ipc::Channel::Open(rings.get(), ipc::Channel::Side::kCaller));
-  RETURN_IF_ERROR(
-      ipc::SendPacket(sockets.first.get(), start.SerializeAsString(), std::array{board}));
+  const std::array fds = {board, tally};
+  RETURN_IF_ERROR(ipc::SendPacket(sockets.first.get(), start.SerializeAsString(),
+                                  std::span(fds).first(tally >= 0 ? 2 : 1)));
   constexpr uint64_t kRecordBytes = sizeof(ipc::FlightRecord);
   ASSIGN_OR_RETURN(UniqueFd record, CreateSharedMemory("shunter-flights", kRecordBytes));
   ASSIGN_OR_RETURN(Mapping page,
                    Mapping::Shared(record.get(), kRecordBytes, Mapping::Access::kRead));
   auto worker = std::make_shared<Worker>(name, std::move(channel), std::move(sockets.first));
-  ASSIGN_OR_RETURN(const pid_t pid, Execute(name, sockets.second.get(), rings.get()));
+  ASSIGN_OR_RETURN(const pid_t pid, ExecuteWorker(name, sockets.second.get(), rings.get()));
   if (!start.no_sandbox()) ForbidCoreDumps(pid);
   return std::make_unique<WorkerProcess>(pid, std::move(worker), std::move(record),
                                          Flights(std::move(page)));

@@ -14,7 +14,11 @@
 
 namespace shunter::control {
 
-// A child running shunter-worker, which is found beside this program.
+// Starts shunter-worker, which is found beside this program, with `name` as its argument. `rings`
+// may be negative.
+absl::StatusOr<pid_t> ExecuteWorker(std::string name, int socket, int rings);
+
+// A child that has a device.
 class WorkerProcess {
  public:
   struct Ending {
@@ -24,9 +28,10 @@ class WorkerProcess {
     bool from_outside = false;
   };
 
-  // `board` is the LoadBoard's memory. The child loads its driver, and then waits for Open.
+  // `board` is the LoadBoard's memory, and `tally` the Tally's or negative. The child loads its
+  // driver, and then waits for Open.
   static absl::StatusOr<std::unique_ptr<WorkerProcess>> Spawn(const internal::Start& start,
-                                                              int board);
+                                                              int board, int tally);
 
   WorkerProcess(pid_t pid, std::shared_ptr<Worker> worker, UniqueFd record, Flights flights)
       : pid_(pid),

@@ -34,7 +34,7 @@ struct Membership {
   std::shared_ptr<const Policy> policy;
   // Calls with equal keys can run as one. Empty for a call that must run alone.
   std::string key;
-  // With a key, from 1 to the policy's max_rows.
+  // With a key, from 1 to the policy's max_rows. Without one, it is only for metrics.
   uint32_t rows = 0;
   // Makes it WorkKind::kModel.
   bool takes_model_lane = false;

@@ -275,6 +275,8 @@ void Scheduler::Examine(Entry& head) {
 
 void Scheduler::MakeReady(Entry& entry) {
   const uint32_t tenant = no_priorities_ ? 0 : entry.submission.tenant;
+  if (!entry.rank) ++ready_;
+  entry.submission.ready = std::min(entry.submission.ready, now_);
   entry.rank = Rank(-entry.priority, ++times_ready_);
   entry.party = &ArbiterOf(entry).Join(entry.priority, tenant);
   if (entry.membership && entry.state == Entry::State::kWaiting) {
@@ -448,6 +450,7 @@ void Scheduler::Unrank(Entry& entry) {
     batcher_.Remove(*entry.rank, *entry.membership);
   }
   entry.rank.reset();
+  --ready_;
 }
 
 // Ends an entry that the device never sees.

@@ -134,6 +134,8 @@ class Scheduler {
   // Until the owner's Finish for it returns.
   const Submission& SubmissionOf(SubmissionId id) const { return entries_.at(id).submission; }
   size_t unfinished() const { return entries_.size(); }
+  // Those that wait only for a lane or a batch.
+  size_t ready() const { return ready_; }
 
  private:
   using Producers = absl::InlinedVector<SubmissionId, 2>;
@@ -237,6 +239,7 @@ class Scheduler {
   // Entries whose readiness may have changed.
   std::deque<SubmissionId> to_examine_;
   uint64_t times_ready_ = 0;
+  size_t ready_ = 0;
   // The queues whose first started entry has ended.
   std::set<QueueId> finishing_;
   std::set<std::pair<Time, SubmissionId>> deadlines_;

@@ -47,6 +47,8 @@ struct Submission {
   uint32_t tenant = 0;
   // It fails without starting once it cannot be expected to end by then.
   Time end_by = kNever;
+  // When it was first ready. The scheduler sets it.
+  Time ready = kNever;
 };
 
 }  // namespace shunter::scheduler

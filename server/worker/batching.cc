@@ -56,11 +56,12 @@ std::shared_ptr<const scheduler::Membership> Batching::Join(const module::EntryP
   auto membership = std::make_shared<scheduler::Membership>(policy);
   membership->takes_model_lane = model_lanes && entry_point.onnx();
   const int64_t rows = CountRows(call.layout);
-  if (rows < 1 || rows >= policy->max_rows ||
+  if (rows < 1 || policy->max_rows <= 1 ||
       !(entry_point.onnx() || entry_point.FindRowDimension())) {
     return membership;
   }
-  membership->rows = rows;
+  membership->rows = std::min<int64_t>(rows, UINT32_MAX);
+  if (rows >= policy->max_rows) return membership;
   std::string& key = membership->key = entry_point.manifest().name();
   for (const module::TensorLayout& input : call.layout.inputs) {
     absl::StrAppend(&key, "\n", absl::StrJoin(input.shape.begin() + 1, input.shape.end(), ","));

@@ -52,7 +52,8 @@ Executor::Executor(hal::Device& device, Hooks hooks, Settings settings)
     : device_(device),
       hooks_(std::move(hooks)),
       debug_(settings.debug),
-      slot_(settings.slot),
+      meter_(settings.tally),
+      show_due_(settings.tally != nullptr ? Time() : kNever),
       capacity_(settings.memory_budget == 0
                     ? device.info().memory_bytes
                     : std::min(settings.memory_budget, device.info().memory_bytes)),
@@ -84,14 +85,17 @@ Executor::Executor(hal::Device& device, Hooks hooks, Settings settings)
 
 void Executor::Handle(internal::Request request, Time now, Listener* listener) {
   now_ = now;
+  PlanToShow();
   switch (request.kind_case()) {
     case internal::Request::kLoadModule:
+      meter_.AddModule(request.load_module().key());
       residency_.Load(request.load_module(), hooks_.take_fd(),
                       [this, id = request.id()](const absl::Status& status) {
                         hooks_.reply(id, status, nullptr);
                       });
       break;
     case internal::Request::kUnloadModule:
+      meter_.RemoveModule(request.unload_module());
       residency_.Unload(request.unload_module());
       break;
     case internal::Request::kCreateBuffer:
@@ -157,8 +161,9 @@ bool Executor::Step(Time now) {
     scheduler_.Run(now);
   }
   relief_.Look();
-  if (slot_ != nullptr) ShowMemory();
-  return delivered || issued_ || !completions_.empty();
+  const bool worked = delivered || issued_ || !completions_.empty();
+  Show(worked);
+  return worked;
 }
 
 void Executor::CreateBuffer(uint64_t id, const internal::CreateBuffer& create) {
@@ -208,6 +213,8 @@ void Executor::Submit(scheduler::Submission submission, std::shared_ptr<Work> wo
 }
 
 bool Executor::Accept(uint64_t id, uint32_t tenant) {
+  Entry& entry = entries_.at(id);
+  meter_.Arrive(entry.mark, tenant, entry.work->module);
   Account& account = quotas_.Of(tenant);
   absl::Status admitted = quotas_.Admit(account);
   if (!admitted.ok()) {
@@ -215,7 +222,7 @@ bool Executor::Accept(uint64_t id, uint32_t tenant) {
     barred_.emplace_back(id, std::move(admitted));
     return false;
   }
-  entries_.at(id).account = &account;
+  entry.account = &account;
   return true;
 }
 
@@ -250,8 +257,10 @@ hal::Ticket Executor::Issue(uint64_t id, uint32_t lane, std::span<const hal::Tic
   Entry& entry = entries_.at(id);
   if (!entry.steps) entry.issued = now_;
   Count(entry, true);
+  meter_.Start(entry.mark, now_);
   const Work& work = *entry.work;
   if (work.in_steps) return IssueStep(id, entry, lane);
+  if (work.membership && work.membership->rows != 0) meter_.CountBatch(work.membership->rows);
   if (work.entry_point == nullptr || !work.entry_point->onnx()) {
     return IssueOnDevice(id, lane, waits, work.operations);
   }
@@ -281,10 +290,12 @@ hal::Ticket Executor::IssueBatch(const scheduler::Batcher::Batch& calls, uint32_
     Entry& entry = entries_.at(id);
     entry.issued = now_;
     Count(entry, true);
+    meter_.Start(entry.mark, now_);
     entry.batch_rows = calls.rows;
     entry.joined = !members.empty();
     members.push_back({id, entry.work.get()});
   }
+  meter_.CountBatch(calls.rows);
   const Work& leader = *members.front().work;
   auto bucket = leader.entry_point->onnx() ? nullptr : buckets_.Find(leader, calls.rows);
   return Launch(std::make_unique<Batch>(std::move(members), std::move(bucket)), lane);
@@ -327,6 +338,10 @@ void Executor::Finish(uint64_t id, const absl::Status& status) {
   // Its memory is let go first, so that a client which sees the reply can allocate it again.
   Entry entry = std::move(entries_.extract(id).mapped());
   Count(entry, false);
+  if (entry.mark.tenant != nullptr) {
+    meter_.Finish(entry.mark, status.code(), entry.arrived, scheduler_.SubmissionOf(id).ready,
+                  now_);
+  }
   if (entry.account != nullptr) quotas_.Discharge(*entry.account);
   if (entry.work->resident) residency_.Leave(*entry.work->resident, id);
   recorder_.Finish(id);

@@ -19,6 +19,7 @@
 #include "server/worker/buffer_table.h"
 #include "server/worker/durations.h"
 #include "server/worker/flight_recorder.h"
+#include "server/worker/meter.h"
 #include "server/worker/performer.h"
 #include "server/worker/quotas.h"
 #include "server/worker/relief.h"
@@ -45,8 +46,8 @@ class Executor : private scheduler::Scheduler::Owner {
     hal::PluginLoader load_plugin;
     // For its tenants, its limits and `no_priorities`.
     internal::Start start;
-    // Where to show the device's memory. May be null.
-    ipc::LoadSlot* slot = nullptr;
+    // Where to count. May be null.
+    const ipc::Tally* tally = nullptr;
   };
 
   struct Hooks {
@@ -96,7 +97,7 @@ class Executor : private scheduler::Scheduler::Owner {
   bool Step(Time now);
 
   Time next_deadline() const {
-    return std::min(scheduler_.next_deadline(), background_.next_deadline());
+    return std::min({scheduler_.next_deadline(), background_.next_deadline(), show_due_});
   }
   FlightRecorder& recorder() { return recorder_; }
   bool device_busy() const { return scheduler_.device_busy(); }
@@ -138,6 +139,7 @@ class Executor : private scheduler::Scheduler::Owner {
     // For a relayed submission, its gate; and for the gate, that submission. See relay.cc.
     uint64_t gate = 0;
     uint64_t guards = 0;
+    Meter::Mark mark;
   };
 
   void CreateBuffer(uint64_t id, const internal::CreateBuffer& create);
@@ -164,7 +166,10 @@ class Executor : private scheduler::Scheduler::Owner {
   Residency::Progress ProgressOf(uint64_t id) const;
   void ForgetModule(uint64_t serial);
   void DropCaches(bool deep);
-  void ShowMemory() const;
+
+  // In showing.cc.
+  void Show(bool worked);
+  void PlanToShow();
 
   void Count(Entry& entry, bool counted);
 
@@ -204,7 +209,9 @@ class Executor : private scheduler::Scheduler::Owner {
   FlightRecorder recorder_{device_};
   const Hooks hooks_;
   const v1::DebugMode debug_;
-  ipc::LoadSlot* const slot_;
+  Meter meter_;
+  // When Show must next do all of its work.
+  Time show_due_;
   // The most bytes that the device could hold.
   const uint64_t capacity_;
   // For work in steps that need not wait for other such work.

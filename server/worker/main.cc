@@ -9,6 +9,8 @@
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
+#include <optional>
+#include <string_view>
 #include <thread>
 
 #include "backends/cpu/backend.h"
@@ -17,11 +19,14 @@
 #include "backends/vulkan/backend.h"
 #include "base/log/log.h"
 #include "base/status.h"
+#include "proto/ipc/gpu_reading.h"
 #include "proto/ipc/load_board.h"
 #include "proto/ipc/socket.h"
 #include "proto/ipc/status_message.h"
+#include "proto/ipc/tally.h"
 #include "server/sandbox/sandbox.h"
 #include "server/worker/endpoint.h"
+#include "server/worker/gauges.h"
 #include "shunter/internal/worker.pb.h"
 
 namespace shunter::worker {
@@ -103,7 +108,7 @@ absl::Status Run() {
     return absl::FailedPreconditionError("only shunterd can start this program");
   }
   ASSIGN_OR_RETURN(const ipc::Packet packet, ipc::ReceivePacket(kSocket, std::chrono::seconds(10)));
-  if (!start.ParseFromString(packet.bytes) || packet.fds.size() != 1)
+  if (!start.ParseFromString(packet.bytes) || packet.fds.empty())
     return absl::DataLossError("the first message is malformed");
   log::Configure(start.name(), static_cast<log::Format>(start.log_format()),
                  static_cast<log::Level>(start.log_level()));
@@ -111,6 +116,10 @@ absl::Status Run() {
                                                             ipc::Channel::Side::kWorker));
   ASSIGN_OR_RETURN(const auto board,
                    ipc::LoadBoard::Open(packet.fds[0].get(), Mapping::Access::kReadWrite));
+  std::optional<ipc::Tally> tally;
+  if (packet.fds.size() > 1) {
+    ASSIGN_OR_RETURN(tally, ipc::Tally::Open(packet.fds[1].get(), start.tenants_size()));
+  }
 
   absl::Status confined = ConfineFiles(start);
 
@@ -139,7 +148,7 @@ absl::Status Run() {
   google::protobuf::SetLogHandler(nullptr);
   Endpoint endpoint(**device, channel, kSocket, &board->published(start.slot()),
                     {start.debug(), start.memory_budget(), cpu::MakePluginLoader(), start,
-                     &board->slot(start.slot())});
+                     tally ? &*tally : nullptr});
   log::Error("stopping: " + endpoint.Run().ToString());
   // Work may be stuck on the device, so nothing waits for it. The system takes everything back.
   std::_Exit(EXIT_FAILURE);
@@ -148,7 +157,11 @@ absl::Status Run() {
 }  // namespace
 }  // namespace shunter::worker
 
-int main() {
+int main(int argc, char** argv) {
+  if (argc == 2 && std::string_view(argv[1]) == shunter::ipc::kGaugesFlag) {
+    // A driver's exit handlers may hang.
+    std::_Exit(shunter::worker::ServeGauges(shunter::ipc::kWorkerSocketFd));
+  }
   // ONNX Runtime's wheel would otherwise report to its makers. No other thread exists yet.
   setenv("ORT_DISABLE_TELEMETRY", "1", 1);
   // A write to a client's file may pass the limit on sizes.

@@ -167,6 +167,12 @@ void Pool::DropIdle() {
   slabs_.remove_if([](const Slab& slab) { return slab.extents.empty(); });
 }
 
+uint64_t Pool::bytes() const {
+  uint64_t bytes = 0;
+  for (const Slab& slab : slabs_) bytes += slab.memory->size();
+  return bytes;
+}
+
 uint64_t Pool::used() const {
   uint64_t used = 0;
   for (const Slab& slab : slabs_) used += slab.used;

@@ -70,6 +70,8 @@ class Pool {
   // until the resulting copies have run, in order.
   std::vector<hal::Operation> Compact();
   void DropIdle();
+  // In slabs.
+  uint64_t bytes() const;
   // In extents.
   uint64_t used() const;
   // Roughly what compaction would give back.

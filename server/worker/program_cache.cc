@@ -108,6 +108,7 @@ std::shared_ptr<Eventual<Program>> ProgramCache::Make(const Key& key,
                                                       Prepare prepare) {
   auto eventual = std::make_shared<Eventual<Program>>();
   interest = std::make_shared<bool>();
+  ++made_;
   if (module->cached) {
     Recent& recent = RecentFor(key);
     if (recent.size() >= kMaxPrograms) {

@@ -68,6 +68,7 @@ class ProgramCache {
   // All but those that are still being made.
   void DropReady();
   uint64_t evictions() const { return evictions_; }
+  uint64_t made() const { return made_; }
 
  private:
   // The module's serial, the entry point, the stage if it is one, and the values that its plan
@@ -100,6 +101,7 @@ class ProgramCache {
   Recent stages_;
   absl::flat_hash_map<Key, Recent::iterator> programs_;
   uint64_t evictions_ = 0;
+  uint64_t made_ = 0;
 };
 
 }  // namespace shunter::worker

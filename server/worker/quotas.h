@@ -19,6 +19,7 @@ class Account {
         memory_(tenant.memory_bytes()) {}
 
   absl::StatusOr<hal::Budget::Charge> TakeMemory(uint64_t bytes);
+  uint64_t memory_bytes() const { return memory_.used(); }
 
  private:
   friend class Quotas;

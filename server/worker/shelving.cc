@@ -63,14 +63,4 @@ void Executor::DropCaches(bool deep) {
   programs_.DropReady();
 }
 
-void Executor::ShowMemory() const {
-  const auto show = [](std::atomic<uint64_t>& shown, uint64_t value) {
-    // Clients read this line for the load.
-    if (shown.load(std::memory_order_relaxed) != value) shown = value;
-  };
-  show(slot_->bytes_in_use, device_.bytes_in_use());
-  show(slot_->evictions, residency_.evictions());
-  show(slot_->reloads, residency_.reloads());
-}
-
 }  // namespace shunter::worker

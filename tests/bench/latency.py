@@ -9,6 +9,7 @@ import numpy as np
 
 sys.path.insert(0, str(Path(__file__).parents[2]))
 
+from tests.bench.metrics_cost import measure_metrics
 from tests.bench.rig import ELEMENTS, compare, output_of, percentiles, print_row, run, take_turns
 from tests.support.processes import cpu_seconds
 
@@ -58,7 +59,10 @@ def idle_percent(rig):
 
 
 def measure(rig):
-    return measure_calls(rig) | {"idle_core_percent": idle_percent(rig)}
+    figures = measure_calls(rig) | {"idle_core_percent": idle_percent(rig)}
+    for device in ["cpu:0", *([rig.gpu.name] if rig.gpu else [])]:
+        figures |= measure_metrics(rig.directory, device)
+    return figures
 
 
 def measure_calls(rig):

@@ -14,6 +14,7 @@ import numpy as np
 import pytest
 import shunter
 from grpc_reflection.v1alpha import reflection_pb2, reflection_pb2_grpc
+
 from tests.serving.stateful import pack_digits
 from tests.support.daemon import Daemon, eventually
 from tests.support.errors import fails
@@ -35,16 +36,16 @@ RPCS = {
         SystemSharedMemoryUnregister CudaSharedMemoryStatus CudaSharedMemoryRegister
         CudaSharedMemoryUnregister""",
     "load": "LoadModule UnloadModule RepositoryModelLoad RepositoryModelUnload",
-    "admin": "Trace TraceSetting LogSettings",
+    "admin": "Trace GetOverview TraceSetting LogSettings",
 }
 ROUTES = {
-    "nothing": r"/healthz|/readyz|/v2/health/(live|ready)",
+    "nothing": r"/healthz|/readyz|/status(\.css|\.js)?|/v2/health/(live|ready)",
     "any": r"/v2|/v2/repository/index|/v2/models/stats"
     r"|/v2/models/NAME(/versions/VERSION)?(/ready|/config|/stats)?",
     "invoke": r"/v2/models/NAME(/versions/VERSION)?/infer"
     r"|/v2/(system|cuda)sharedmemory(/region/NAME)?/(status|register|unregister)",
     "load": r"/v2/repository/models/NAME/(load|unload)",
-    "admin": r"/metrics|/v2/logging|/v2(/models/NAME)?/trace/setting",
+    "admin": r"/metrics|/status\.json|/v2/logging|/v2(/models/NAME)?/trace/setting",
 }
 
 

@@ -50,7 +50,7 @@ void DeclareAccess(CLI::App& app, Settings& settings) {
   app.add_option("--listen", settings.listen, "Where to serve gRPC; port 0 picks one")
       ->type_name("HOST:PORT");
   app.add_option("--http", settings.http,
-                 "Where to serve KServe's REST API, /metrics, /healthz and /readyz")
+                 "Where to serve KServe's REST API, /status, /metrics, /healthz and /readyz")
       ->type_name("HOST:PORT");
   app.add_option("--socket", settings.socket, "Serve on this Unix socket too, and on PATH.local")
       ->type_name("PATH");
@@ -78,6 +78,8 @@ void DeclareAccess(CLI::App& app, Settings& settings) {
 void DeclareWorkers(CLI::App& app, Settings& settings) {
   app.add_flag("--no-priorities", settings.no_priorities,
                "Issue work as it becomes ready, whatever its priority or tenant");
+  app.add_flag("--no-worker-metrics", settings.no_worker_metrics,
+               "Have workers count and time nothing, so as to measure what that costs");
   app.add_option("--reserve", settings.reserved_percent,
                  "The share of a GPU's multiprocessors to keep for priorities above 0")
       ->type_name("PERCENT")

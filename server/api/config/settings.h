@@ -53,6 +53,7 @@ struct Settings {
   std::string tls_client_ca;
   bool insecure = false;
   bool no_priorities = false;
+  bool no_worker_metrics = false;
   uint32_t reserved_percent = 0;
   uint32_t max_unfinished = 0;
   double watchdog_seconds = 60;

@@ -225,7 +225,9 @@ TEST_F(StallsTest, LongWaitIsReportedOnceAndThenNothingIsDue) {
       ElementsAre("a on queue 1 of cpu:0 is held up",
                   "that waits for timeline 100 at 1, which nothing has been submitted to signal"));
   EXPECT_EQ(decision.next, kNever);
-  EXPECT_THAT(DecideAt(3 * StallPolicy::kLongWait).stalled, IsEmpty());
+  const StallPolicy::Decision later = DecideAt(3 * StallPolicy::kLongWait);
+  EXPECT_THAT(later.stalled, IsEmpty());
+  EXPECT_EQ(later.still_stalled, 1);
 }
 
 }  // namespace

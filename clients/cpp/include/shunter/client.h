@@ -418,6 +418,9 @@ class Client {
                                     const std::function<void()>& begun = {},
                                     const Patience& patience = {}) const;
 
+  // The devices, queues, clients and models as they are now, in the JSON of docs/monitoring.md.
+  absl::StatusOr<std::string> GetOverview(const Patience& patience = {}) const;
+
  private:
   friend struct internal::Access;
   explicit Client(std::shared_ptr<internal::Connection> connection)
