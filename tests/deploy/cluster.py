@@ -77,9 +77,15 @@ def _write_files(folder: Path) -> None:
         (folder / name).write_text(text)
 
 
+def _has_cgroups() -> bool:
+    return any(any(Path("/sys/fs/cgroup").glob(pattern)) for pattern in ("k8s.io", "*/k8s.io"))
+
+
 class Cluster:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
+        # Namespaces do not part cgroups, and containerd's name for its own is fixed.
+        assert not _has_cgroups(), "another containerd has, or has left, the cgroup k8s.io"
         _write_files(folder)
         apart = ["unshare", "--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc"]
         self._process = subprocess.Popen([*apart, Path(__file__).with_name("node.sh"), folder])
@@ -106,7 +112,7 @@ class Cluster:
 
         def gone() -> bool:
             remove_cgroups("k8s.io")
-            return not any(Path("/sys/fs/cgroup").glob("*/k8s.io"))
+            return not _has_cgroups()
 
         eventually(gone)
 

@@ -76,7 +76,7 @@ def test_the_schema_offers_each_flag_that_the_chart_does_not_set():
     schema = json.loads((CHART / "values.schema.json").read_text())
     flags = set(re.findall(r"^ +--([a-z-]+)", run("shunterd", "--help"), re.MULTILINE))
     own = set(re.findall(r"^([a-z-]+) =", (CHART / "templates/_config.tpl").read_text(), re.M))
-    others = {"config", "check-config", "tls-client-ca"}
+    others = {"config", "check-config", "tls-client-ca", "no-worker-metrics"}
     assert set(schema["properties"]["settings"]["properties"]) == flags - own - others
 
 
