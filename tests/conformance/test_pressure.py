@@ -148,8 +148,15 @@ def test_a_seeded_mix_matches_command_by_command_replay(
 ):
     with shunter.connect(plain_daemon.address) as plain:
         expected = Mix(plain, device, module_files["general"], seed, pooled=False).run(250)
-    with tracing(tight_daemon, tmp_path, 2) as names:
-        results = Mix(tight, device, module_files["general"], seed, pooled=True).run(250)
+    # On a busy machine the shorter trace can end before the first compaction.
+    for seconds in (1, 20):
+        with (
+            shunter.connect(tight_daemon.address) as client,
+            tracing(tight_daemon, tmp_path, seconds) as names,
+        ):
+            results = Mix(client, device, module_files["general"], seed, pooled=True).run(250)
+        for result, reference in zip(results, expected, strict=True):
+            np.testing.assert_array_equal(result, reference)
+        if "compaction" in names:
+            break
     assert "compaction" in names
-    for result, reference in zip(results, expected, strict=True):
-        np.testing.assert_array_equal(result, reference)
