@@ -52,7 +52,8 @@ class LoadBoard {
 
   explicit LoadBoard(Mapping page) : page_(std::move(page)) {}
 
-  std::atomic<uint32_t>& published(uint32_t slot) const;
+  LoadSlot& slot(uint32_t number) const;
+  std::atomic<uint32_t>& published(uint32_t number) const { return slot(number).load; }
   // With this process's claims.
   uint32_t LoadOf(uint32_t slot) const;
 

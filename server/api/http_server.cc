@@ -6,12 +6,14 @@
 #include <sys/socket.h>
 
 #include <algorithm>
+#include <array>
 #include <cerrno>
 #include <system_error>
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "server/api/kserve/rest_routes.h"
+#include "server/api/status/files.h"
 
 namespace shunter::api {
 namespace {
@@ -19,19 +21,81 @@ namespace {
 using kserve::HttpRequest;
 using kserve::HttpResponse;
 
-HttpResponse Route(control::Daemon& daemon, kserve::Endpoint& endpoint,
-                   const HttpRequest& request) {
-  if (request.method == "GET") {
-    if (request.path == "/healthz") return {200, "text/plain", {"ok\n"}};
-    if (request.path == "/readyz") {
-      const bool ready = daemon.supervisor().ready();
-      return {ready ? 200 : 503, "text/plain", {ready ? "ready\n" : "not ready\n"}};
+HttpResponse Liveness(Domains& /*domains*/, const Caller* /*caller*/) {
+  return {200, "text/plain", {"ok\n"}};
+}
+
+HttpResponse Readiness(Domains& domains, const Caller* /*caller*/) {
+  const bool ready = domains.ready();
+  return {ready ? 200 : 503, "text/plain", {ready ? "ready\n" : "not ready\n"}};
+}
+
+HttpResponse AllMetrics(Domains& domains, const Caller* /*caller*/) {
+  return {200, "text/plain; version=0.0.4; charset=utf-8", {domains.RenderMetrics()}};
+}
+
+// The page may load only its own files, and its script may make no markup out of text.
+HttpResponse ForBrowser(const char* type, std::string body) {
+  return {200,
+          type,
+          {std::move(body)},
+          {{"Content-Security-Policy",
+            "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; "
+            "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'; "
+            "require-trusted-types-for 'script'"},
+           {"X-Content-Type-Options", "nosniff"},
+           {"Cache-Control", "no-store"}}};
+}
+
+HttpResponse StatusMarkup(Domains& /*domains*/, const Caller* /*caller*/) {
+  return ForBrowser("text/html; charset=utf-8", status::Markup());
+}
+
+HttpResponse StatusStyle(Domains& /*domains*/, const Caller* /*caller*/) {
+  return ForBrowser("text/css; charset=utf-8", status::Style());
+}
+
+HttpResponse StatusScript(Domains& /*domains*/, const Caller* /*caller*/) {
+  return ForBrowser("text/javascript; charset=utf-8", status::Script());
+}
+
+HttpResponse StatusFigures(Domains& /*domains*/, const Caller* caller) {
+  return ForBrowser("application/json", caller->daemon->overview().Read());
+}
+
+// A route about the whole server.
+struct Page {
+  std::string_view method;
+  std::string_view path;
+  Need need;
+  HttpResponse (*answer)(Domains&, const Caller*);
+};
+
+constexpr auto kPages = std::to_array<Page>({
+    {"GET", "/healthz", Need::kNothing, Liveness},
+    {"GET", "/readyz", Need::kNothing, Readiness},
+    {"GET", "/metrics", Need::kAdmin, AllMetrics},
+    // A browser sends no token for a page. These three are the same for every daemon.
+    {"GET", "/status", Need::kNothing, StatusMarkup},
+    {"GET", "/status.css", Need::kNothing, StatusStyle},
+    {"GET", "/status.js", Need::kNothing, StatusScript},
+    {"GET", "/status.json", Need::kAdmin, StatusFigures},
+});
+
+kserve::HttpRoutes RoutesOf(Domains& domains) {
+  const auto admit = [&domains](std::string_view path, const Evidence& evidence) {
+    const auto* page = std::ranges::find(kPages, path, &Page::path);
+    const Need need = page != kPages.end() ? page->need : kserve::RestNeed(path);
+    return domains.gate().Admit(evidence, need, path);
+  };
+  const auto answer = [&domains](const HttpRequest& request) {
+    const auto* page = std::ranges::find(kPages, request.path, &Page::path);
+    if (page != kPages.end() && page->method == request.method) {
+      return page->answer(domains, request.caller);
     }
-    if (request.path == "/metrics") {
-      return {200, "text/plain; version=0.0.4; charset=utf-8", {daemon.RenderMetrics()}};
-    }
-  }
-  return kserve::AnswerRest(endpoint, request);
+    return kserve::AnswerRest(*request.caller->endpoint, request);
+  };
+  return {admit, kserve::RestBodyLimit, answer};
 }
 
 void Enable(int socket, int level, int option) {
@@ -80,10 +144,7 @@ void TurnAway(int socket) {
 
 }  // namespace
 
-HttpServer::HttpServer(control::Daemon& daemon, kserve::Endpoint& endpoint)
-    : routes_{kserve::RestBodyLimit, [&daemon, &endpoint](const HttpRequest& request) {
-                return Route(daemon, endpoint, request);
-              }} {}
+HttpServer::HttpServer(Domains& domains, TlsFiles* tls) : routes_(RoutesOf(domains)), tls_(tls) {}
 
 HttpServer::~HttpServer() {
   if (!acceptor_.joinable()) return;
@@ -125,10 +186,13 @@ void HttpServer::Accept() {
 }
 
 void HttpServer::Admit(UniqueFd socket) {
-  if (open_.size() >= kserve::kMaxHttpConnections && !EndIdlest()) return TurnAway(socket.get());
+  if (open_.size() >= kserve::kMaxHttpConnections && !EndIdlest()) {
+    if (tls_ == nullptr) TurnAway(socket.get());
+    return;
+  }
   Enable(socket.get(), IPPROTO_TCP, TCP_NODELAY);
   const auto connection = open_.emplace(open_.end());
-  connection->socket = std::make_unique<kserve::HttpSocket>(std::move(socket));
+  connection->socket = std::make_unique<kserve::HttpSocket>(std::move(socket), tls_);
   try {
     connection->thread = std::thread([this, connection] { Serve(connection); });
   } catch (const std::system_error& error) {

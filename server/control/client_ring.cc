@@ -27,7 +27,9 @@ absl::StatusOr<std::vector<UniqueFd>> ClientRing::Attach(const std::shared_ptr<S
   RETURN_IF_ERROR(session->AddRing(ring, [&] {
     internal::Request request;
     request.set_id(ring.client);
-    request.set_attach_client(true);
+    request.mutable_attach_client()->set_tenant(session->tenant());
+    request.mutable_attach_client()->set_max_priority(
+        services.admission.tenant(session->tenant()).max_priority);
     return link.worker->Call(
         request, [self](const absl::Status& cause) { self->Close(cause); },
         std::array{fds[0].get(), fds[1].get()},
@@ -42,8 +44,7 @@ absl::StatusOr<std::vector<UniqueFd>> ClientRing::Attach(const std::shared_ptr<S
 void ClientRing::Take(internal::Report& report) {
   for (const internal::Report::Signal& signal : report.signals()) Take(signal);
   for (const auto& [code, count] : report.finished()) {
-    services_.metrics.CountSubmission(ring_.worker->device(), static_cast<absl::StatusCode>(code),
-                                      count);
+    session_->CountFinished(ring_.worker->device(), static_cast<absl::StatusCode>(code), count);
   }
   CountUnfinished(report.unfinished());
   // A report does not say which of them wait.
@@ -92,7 +93,8 @@ void ClientRing::Close(const absl::Status& cause) {
   --ring_.worker->rings;
   session_->RemoveRing(ring_);
   if (absl::IsInvalidArgument(cause)) log::Debug("closed a client's ring: " + cause.ToString());
-  channel_.Close(cause);
+  const Flight culprit = ring_.worker->culprit();
+  channel_.Close(cause, culprit.client == ring_.client ? culprit.step : 0);
 }
 
 }  // namespace shunter::control

@@ -6,6 +6,7 @@
 #include "backends/hal/memory.h"
 #include "base/status.h"
 #include "base/string_tensor.h"
+#include "proto/ipc/module_reference.h"
 #include "proto/ipc/submission.h"
 #include "server/control/limits.h"
 #include "server/control/output_length.h"
@@ -32,8 +33,15 @@ void Bind(const module::TensorLayout& tensor, const Place* own, uint64_t block, 
 }  // namespace
 
 Invocation::Invocation(Services services, const v1::InvokeRequest& request,
-                       v1::InvokeResponse& response)
-    : services_(services), call_{request.entry_point(), request.device()}, response_(response) {
+                       v1::InvokeResponse& response, uint32_t tenant, Time deadline)
+    : services_(services),
+      call_{.entry_point = request.entry_point(),
+            .device = request.device(),
+            .priority = request.priority(),
+            .tenant = tenant,
+            .deadline = deadline},
+      response_(response) {
+  refusal_ = services.admission.GrantPriority(tenant, request.priority()).status();
   if (ipc::kHasOwnUnknownField(request) || ipc::kHasOwnUnknownField(request.sequence()) ||
       std::any_of(request.inputs().begin(), request.inputs().end(), ipc::kHasOwnUnknownField)) {
     refusal_ = absl::UnimplementedError("the request has a field that this daemon does not know");
@@ -45,7 +53,10 @@ Invocation::Invocation(Services services, const v1::InvokeRequest& request,
   }
   if (request.has_sequence()) {
     const v1::Sequence& sequence = request.sequence();
-    call_.sequence = {.id = sequence.id(), .start = sequence.start(), .end = sequence.end()};
+    call_.sequence = {.id = sequence.id(),
+                      .start = sequence.start(),
+                      .end = sequence.end(),
+                      .name = std::string(ipc::WithoutPin(request.module()))};
   }
   auto module = services.catalog.Find(request.module());
   refusal_.Update(module.status());
@@ -53,7 +64,21 @@ Invocation::Invocation(Services services, const v1::InvokeRequest& request,
 }
 
 std::optional<absl::Status> Invocation::Start() {
+  if (!call_.admitted) {
+    ASSIGN_OR_RETURN(ticket_, services_.admission.Enter());
+  }
   RETURN_IF_ERROR(Plan());
+  if (!call_.sequence || call_.sequence->start || !call_.device.empty()) {
+    RETURN_IF_ERROR(ChooseDevice());
+    RETURN_IF_ERROR(device_->CheckAdmits(*module_));
+    absl::StatusOr<Link> link = device_->link();
+    if (!link.ok() && call_.sequence) return link.status();
+    if (!link.ok()) {
+      AwaitWorker();
+      return std::nullopt;
+    }
+    link_ = *std::move(link);
+  }
   ASSIGN_OR_RETURN(const bool now, TakeState());
   if (!now) return std::nullopt;
   if (module_->quick) {
@@ -66,7 +91,7 @@ std::optional<absl::Status> Invocation::Start() {
 
 absl::StatusOr<bool> Invocation::TakeState() {
   if (!call_.sequence) {
-    if (!states_.empty()) state_ = std::make_shared<State>(link_);
+    if (!states_.empty()) state_ = std::make_shared<State>(link_, call_.tenant);
     return true;
   }
   const auto later = [self = shared_from_this()](std::shared_ptr<State> state) {
@@ -122,6 +147,8 @@ absl::Status Invocation::Resolve() {
                                                       Quote(found->name),
                                                       " is not known before a call"));
   }
+  response_.set_device(device_->name());
+  response_.set_repeatable(IsRepeatable());
   return ReadOutputs(nullptr);
 }
 
@@ -147,6 +174,7 @@ absl::Status Invocation::Match() {
     if (!entry_point_->onnx() || std::ranges::count(wanted_, index) > 0) bound_.push_back(index);
   }
   if (!module_->has_state()) call_.sequence.reset();
+  if (call_.sequence) call_.sequence->tenant = call_.tenant;
   return absl::OkStatus();
 }
 
@@ -160,17 +188,13 @@ uint32_t Invocation::FindOutput(std::string_view name) const {
 }
 
 absl::Status Invocation::ChooseDevice() {
-  ASSIGN_OR_RETURN(const Device* device, call_.device.empty()
-                                             ? PlaceCall(services_.supervisor, *module_, claim_)
-                                             : services_.supervisor.Find(call_.device));
-  ASSIGN_OR_RETURN(link_, device->link());
+  ASSIGN_OR_RETURN(device_, call_.device.empty() ? PlaceCall(services_.supervisor, *module_, claim_)
+                                                 : services_.supervisor.Find(call_.device));
   return absl::OkStatus();
 }
 
 absl::Status Invocation::Plan() {
   RETURN_IF_ERROR(Match());
-  const bool follows = call_.sequence && !call_.sequence->start && call_.device.empty();
-  if (!follows) RETURN_IF_ERROR(ChooseDevice());
   uint64_t end = 0;
   const auto place = [&](uint64_t size) {
     offsets_.push_back((end + hal::kAlignment - 1) / hal::kAlignment * hal::kAlignment);
@@ -225,7 +249,13 @@ absl::Status Invocation::Send(const Staging::Lease& block) {
   request.set_id(link_.worker->NewId());
   internal::Submit& submit = *request.mutable_submit();
   submit.set_module(module_->key());
-  submit.set_priority(call_.priority);
+  submit.set_tenant(call_.tenant);
+  submit.set_priority(
+      std::min(call_.priority, services_.admission.tenant(call_.tenant).max_priority));
+  if (call_.deadline != kNever) {
+    const auto left = std::chrono::ceil<std::chrono::microseconds>(call_.deadline - Clock::now());
+    submit.set_deadline_microseconds(std::max<int64_t>(left.count(), 1));
+  }
   submit.mutable_invoke()->set_max_returned_bytes(kMaxInvokeOutputBytes - output_bytes_);
   submit.mutable_submission()->set_timeout_microseconds(call_.timeout_microseconds);
   v1::Call& call = *submit.mutable_submission()->mutable_call();
@@ -299,7 +329,7 @@ absl::Status Invocation::ReadOutputs(const Staging::Block* block) {
     }
     if (PlaceOf(index) == nullptr) tensor.set_data(data(index), size);
   }
-  response_.set_device(link_.worker->device());
+  if (block != nullptr) response_.set_device(link_.worker->device());
   return absl::OkStatus();
 }
 
@@ -331,6 +361,7 @@ absl::Status Invocation::ReadReturned() {
 }
 
 void Invocation::Finish(const absl::Status& status) {
+  if (!status.ok() && DeservesRetry()) return Retry();
   const Duration taken = Clock::now() - started_;
   // Before the client hears, so that its next call finds the device free.
   claim_.reset();
@@ -341,6 +372,7 @@ void Invocation::Finish(const absl::Status& status) {
   outcome_ = status;
   finished_ = true;
   const Done done = std::move(done_);
+  const Admission::Ticket ticket = std::move(ticket_);
   lock.unlock();
   if (done) done(status);
 }

@@ -4,6 +4,7 @@
 #include <deque>
 #include <memory>
 #include <mutex>
+#include <shared_mutex>
 #include <vector>
 
 #include "server/control/buffer.h"
@@ -23,22 +24,31 @@ class Relays {
     uint64_t to_offset = 0;
     uint64_t size = 0;
     int32_t priority = 0;
+    uint32_t tenant = 0;
+    // The buffers' workers when its turn came. It does not go on with their successors.
+    Link from_link;
+    Link to_link;
   };
 
   // For the relayed Submit that goes to `worker`: makes the copy when the worker says that its turn
   // has come, and tells the worker how it went.
   Worker::Inspect Serve(std::shared_ptr<const Copy> copy, std::shared_ptr<Worker> worker);
 
+  // No copy makes a buffer suspect while this is held. So what is checked and sent under it reaches
+  // its worker ahead of any such news.
+  std::shared_lock<std::shared_mutex> DeferSuspicion() { return std::shared_lock(suspecting_); }
+
  private:
   class Staged;
 
-  void Run(const std::shared_ptr<const Copy>& copy, const Done& done);
+  void Run(Copy given, const Done& ended);
   void Stage(const std::shared_ptr<const Copy>& copy, const Done& done);
   // Starts the staged copies that there is room for, after `ended` have made some.
   void Admit(size_t ended);
   void TakeBlock(const Link& link, const Buffer::Created& taken);
   void ReturnBlock(std::shared_ptr<Buffer> block);
 
+  std::shared_mutex suspecting_;
   std::mutex mutex_;
   std::deque<std::shared_ptr<Staged>> waiting_;
   size_t running_ = 0;

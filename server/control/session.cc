@@ -13,8 +13,7 @@ namespace shunter::control {
 void Session::CreateBuffer(std::string_view device, Buffer::Source source,
                            const std::function<void(absl::StatusOr<uint64_t>)>& created) {
   const absl::StatusOr<Device*> found = services_.supervisor.Find(device);
-  const absl::StatusOr<Link> link = found.ok() ? (*found)->link() : found.status();
-  if (!link.ok()) return created(link.status());
+  if (!found.ok()) return created(found.status());
   // Each buffer holds an fd, and connections need the rest.
   rlimit files = {};
   getrlimit(RLIMIT_NOFILE, &files);
@@ -22,13 +21,16 @@ void Session::CreateBuffer(std::string_view device, Buffer::Source source,
     return created(absl::ResourceExhaustedError(absl::StrCat(
         "the daemon has ", files.rlim_cur / 2, " buffers, which is half its limit of open files")));
   }
+  if (!source.fd.valid()) source.tenant = tenant_;
+  if (source.file != local::v1::ImportFile::KIND_UNSPECIFIED) source.session = id_;
   const uint64_t handle = services_.handles.Issue(HandleKind::kBuffer);
-  Buffer::Create(*link, handle, std::move(source),
-                 [self = shared_from_this(), handle, created](auto buffer) {
-                   if (buffer.ok()) return created(self->Add(handle, *std::move(buffer)));
-                   self->services_.handles.Retire(handle);
-                   created(buffer.status());
-                 });
+  const Buffer::Created keep = [self = shared_from_this(), handle, created](auto buffer) {
+    if (buffer.ok()) return created(self->Add(handle, *std::move(buffer)));
+    self->services_.handles.Retire(handle);
+    created(buffer.status());
+  };
+  Buffer::CreateOn(**found, handle, std::make_shared<Buffer::Source>(std::move(source)), keep,
+                   kMaxRetries);
 }
 
 absl::StatusOr<uint64_t> Session::CreateTimeline() {
@@ -38,18 +40,15 @@ absl::StatusOr<uint64_t> Session::CreateTimeline() {
 }
 
 absl::StatusOr<uint64_t> Session::CreateQueue(std::string_view device, int32_t priority,
-                                              v1::DebugMode debug) {
+                                              v1::DebugMode debug, uint64_t deadline_microseconds) {
   ASSIGN_OR_RETURN(const Device* found, services_.supervisor.Find(device));
-  if (priority < -kMaxPriority || priority > kMaxPriority) {
-    return absl::InvalidArgumentError(
-        absl::StrCat("priority ", priority, " is outside ", -kMaxPriority, " to ", kMaxPriority));
-  }
+  ASSIGN_OR_RETURN(priority, services_.admission.GrantPriority(tenant_, priority));
   if (!v1::DebugMode_IsValid(debug)) {
     return absl::InvalidArgumentError(
         absl::StrCat("debug mode ", debug, " is none that this daemon knows"));
   }
   return Add(services_.handles.Issue(HandleKind::kQueue),
-             std::make_shared<Queue>(Queue{found, priority, debug}));
+             std::make_shared<Queue>(Queue{found, priority, debug, deadline_microseconds}));
 }
 
 absl::StatusOr<uint64_t> Session::Add(uint64_t handle, const Object& object) {
@@ -108,6 +107,29 @@ absl::StatusOr<std::shared_ptr<SharedTimeline>> Session::FindTimelineLocked(uint
       absl::StrCat("timeline ", handle, " was granted for waiting only"));
 }
 
+Session::Summary Session::Summarize() const {
+  const std::lock_guard lock(mutex_);
+  Summary summary = {.released_queues = {released_queues_.begin(), released_queues_.end()},
+                     .finished = finished_,
+                     .failed = failed_,
+                     .local = joined_};
+  for (const auto& [handle, object] : objects_) {
+    if (const auto* buffer = std::get_if<std::shared_ptr<Buffer>>(&object)) {
+      summary.buffer_bytes += (*buffer)->size();
+    } else if (const auto* queue = std::get_if<std::shared_ptr<Queue>>(&object)) {
+      summary.queues.push_back({handle, (*queue)->device->name(), (*queue)->priority});
+    }
+  }
+  std::ranges::sort(summary.queues, {}, &Summary::Queue::handle);
+  return summary;
+}
+
+void Session::CountFinished(const std::string& device, absl::StatusCode code, uint64_t count) {
+  services_.metrics.CountSubmission(device, code, count);
+  finished_ += count;
+  if (code != absl::StatusCode::kOk) failed_ += count;
+}
+
 Viewer Session::View() const {
   const std::lock_guard lock(mutex_);
   Viewer viewer = {.queues = {released_queues_.begin(), released_queues_.end()}};
@@ -134,7 +156,7 @@ void Session::AdoptHold(const std::string& id) {
   if (ended_.ok()) {
     ++holds_[id];
   } else {
-    services_.catalog.DropHolds(id, 1);
+    services_.catalog.DropHolds(id, 1, nullptr, tenant());
   }
 }
 
@@ -143,14 +165,15 @@ bool Session::DropHold(const std::string& id, Done done) {
   const auto found = holds_.find(id);
   if (found == holds_.end()) return false;
   if (--found->second == 0) holds_.erase(found);
-  services_.catalog.DropHolds(id, 1, std::move(done));
+  services_.catalog.DropHolds(id, 1, std::move(done), tenant());
   return true;
 }
 
 void Session::End() {
   std::unique_lock lock(mutex_);
   if (!ended_.ok()) return;
-  ended_ = absl::CancelledError("the session has ended");
+  ended_ = services_.admission.CheckOpen();
+  ended_.Update(absl::CancelledError("the session has ended"));
   grants_.clear();
   for (const Ring& ring : rings_) {
     internal::Request request;
@@ -161,7 +184,9 @@ void Session::End() {
   for (auto next = pending_.rbegin(); next != pending_.rend(); ++next) {
     if (next->second.request != 0) next->second.worker->Cancel(next->second.request);
   }
-  for (const auto& [id, count] : std::exchange(holds_, {})) services_.catalog.DropHolds(id, count);
+  for (const auto& [id, count] : std::exchange(holds_, {})) {
+    services_.catalog.DropHolds(id, count, nullptr, tenant());
+  }
   const auto objects = std::exchange(objects_, {});
   lock.unlock();
   for (const auto& [handle, object] : objects) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <atomic>
 #include <cstdint>
 #include <deque>
 #include <functional>
@@ -14,7 +15,9 @@
 #include "absl/container/flat_hash_map.h"
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
+#include "server/control/admission.h"
 #include "server/control/buffer.h"
+#include "server/control/call.h"
 #include "server/control/catalog.h"
 #include "server/control/handles.h"
 #include "server/control/metrics.h"
@@ -39,6 +42,7 @@ struct Services {
   Relays& relays;
   Sequences& sequences;
   Stalls& stalls;
+  Admission& admission;
 };
 
 // One client: the handles that it owns, the modules that it holds and the work that it has pending.
@@ -53,18 +57,51 @@ class Session : public std::enable_shared_from_this<Session> {
     uint64_t client = 0;
   };
 
+  // What operators know it by.
+  struct Label {
+    uint64_t number = 0;
+    // The client's choice, made Printable.
+    std::string name;
+  };
+
+  struct Summary {
+    struct Queue {
+      uint64_t handle = 0;
+      std::string device;
+      int32_t priority = 0;
+    };
+    std::vector<Queue> queues;
+    // The latest few, whose work may be unfinished.
+    std::vector<uint64_t> released_queues;
+    uint64_t buffer_bytes = 0;
+    // Its submissions, by any transport.
+    uint64_t finished = 0;
+    uint64_t failed = 0;
+    bool local = false;
+  };
+
   // `token` is its secret. `id` is not, and starts the tokens of its grants.
-  Session(Services services, std::string token, std::string id)
-      : services_(services), token_(std::move(token)), id_(std::move(id)) {}
+  Session(Services services, std::string token, std::string id, uint32_t tenant, Label label)
+      : services_(services),
+        token_(std::move(token)),
+        id_(std::move(id)),
+        tenant_(tenant),
+        label_(std::move(label)) {}
 
   const std::string& token() const { return token_; }
   const std::string& id() const { return id_; }
+  uint32_t tenant() const { return tenant_; }
+  const Label& label() const { return label_; }
+  Summary Summarize() const;
+  // `device` is empty if the work was refused before it had one.
+  void CountFinished(const std::string& device, absl::StatusCode code, uint64_t count = 1);
 
   void CreateBuffer(std::string_view device, Buffer::Source source,
                     const std::function<void(absl::StatusOr<uint64_t>)>& created);
   absl::StatusOr<uint64_t> CreateTimeline();
   absl::StatusOr<uint64_t> CreateQueue(std::string_view device, int32_t priority,
-                                       v1::DebugMode debug = v1::NO_DEBUGGING);
+                                       v1::DebugMode debug = v1::NO_DEBUGGING,
+                                       uint64_t deadline_microseconds = 0);
   absl::Status Release(uint64_t handle);
 
   // Refuses a file or a callback.
@@ -107,6 +144,7 @@ class Session : public std::enable_shared_from_this<Session> {
     const Device* device = nullptr;
     int32_t priority = 0;
     v1::DebugMode debug = v1::NO_DEBUGGING;
+    uint64_t deadline_microseconds = 0;
   };
   struct HeldTimeline {
     std::shared_ptr<SharedTimeline> timeline;
@@ -125,6 +163,8 @@ class Session : public std::enable_shared_from_this<Session> {
     Done done;
     // For a copy with a buffer on another device.
     std::shared_ptr<Relays::Copy> relayed;
+    // The parts of suspect buffers that it writes.
+    std::vector<Place> overwritten;
   };
 
   absl::StatusOr<uint64_t> Add(uint64_t handle, const Object& object);
@@ -133,20 +173,27 @@ class Session : public std::enable_shared_from_this<Session> {
   template <typename T>
   absl::StatusOr<std::shared_ptr<T>> FindLocked(uint64_t handle, HandleKind kind) const;
 
-  // In submit.cc. The four that check do so under the lock.
+  // In submit.cc. Those that check do so under the lock.
   absl::Status CheckSignals(v1::Submission& submission, Pending& pending);
   absl::Status CheckWaits(v1::Submission& submission, Pending& pending);
   absl::Status CheckWork(internal::Submit& submit, Pending& pending);
+  absl::Status CheckCall(internal::Submit& submit, Pending& pending);
   absl::Status CheckRelayed(internal::Submit& submit, Pending& pending);
   // `ring` is the one that it came by, if any, and `no_room` that worker's refusal.
   absl::Status Forward(uint64_t number, v1::Submission submission, Pending& pending,
                        const Ring* ring = nullptr, const absl::Status& no_room = {});
+  // Fails if the module is quarantined there.
+  absl::Status CheckAdmitted(const StoredModule& module, const Worker& worker) const;
   void Teach(const Ring& ring, v1::Submission& question, internal::Answer& answer);
   void Finish(uint64_t number, const absl::Status& status, bool by_worker);
 
   const Services services_;
   const std::string token_;
   const std::string id_;
+  const uint32_t tenant_;
+  const Label label_;
+  std::atomic<uint64_t> finished_ = 0;
+  std::atomic<uint64_t> failed_ = 0;
   mutable std::mutex mutex_;
   absl::Status ended_;
   absl::flat_hash_map<uint64_t, Object> objects_;

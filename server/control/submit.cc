@@ -7,6 +7,7 @@
 #include "server/control/limits.h"
 #include "server/control/session.h"
 #include "server/control/stalls.h"
+#include "server/control/suspect_use.h"
 
 namespace shunter::control {
 namespace {
@@ -46,7 +47,8 @@ void Session::Answer(const Ring& ring, v1::Submission& question, const absl::Sta
     ipc::ToMessage(forwarded, *answer.mutable_failure());
     lock.lock();
   }
-  // Under the lock, so that a Revoke cannot overtake the answer.
+  // Under the locks, so that a Revoke cannot overtake the answer.
+  const auto deferral = services_.relays.DeferSuspicion();
   Teach(ring, question, answer);
   ring.worker->Send(request);
 }
@@ -63,10 +65,12 @@ void Session::Teach(const Ring& ring, v1::Submission& question, internal::Answer
     name(*answer.mutable_queue(), question.queue(), question.queue())
         .set_priority((*queue)->priority);
     answer.mutable_queue()->set_debug((*queue)->debug);
+    answer.mutable_queue()->set_deadline_microseconds((*queue)->deadline_microseconds);
   }
   ipc::TranslateBuffers(question, [&](uint64_t handle) {
     const auto buffer = FindLocked<Buffer>(handle, HandleKind::kBuffer);
-    if (buffer.ok() && (*buffer)->CheckOn(*ring.worker).ok() &&
+    // Every use of a suspect one must come here.
+    if (buffer.ok() && (*buffer)->CheckOn(*ring.worker).ok() && !(*buffer)->suspect() &&
         answer.buffers_size() < kMaxTaught) {
       name(*answer.add_buffers(), handle, (*buffer)->handle());
     }
@@ -81,10 +85,16 @@ void Session::Teach(const Ring& ring, v1::Submission& question, internal::Answer
           .set_may_signal((*held)->may_signal);
     }
   }
-  if (!question.has_call()) return;
+  if (!question.has_call() || !services_.admission.CheckOpen().ok()) return;
   answer.set_generation(services_.catalog.generation());
   const auto module = services_.catalog.Find(question.call().module());
-  if (module.ok()) answer.set_module((*module)->key());
+  if (module.ok() && CheckAdmitted(**module, *ring.worker).ok())
+    answer.set_module((*module)->key());
+}
+
+absl::Status Session::CheckAdmitted(const StoredModule& module, const Worker& worker) const {
+  ASSIGN_OR_RETURN(const Device* device, services_.supervisor.Find(worker.device()));
+  return device->CheckAdmits(module);
 }
 
 absl::Status Session::Forward(uint64_t number, v1::Submission submission, Pending& pending,
@@ -95,6 +105,8 @@ absl::Status Session::Forward(uint64_t number, v1::Submission submission, Pendin
   absl::Status refusal = CheckSignals(sent, pending);
   if (sent.has_refusal()) refusal = absl::InvalidArgumentError(sent.refusal());
   RETURN_IF_ERROR(ended_);
+  submit.set_tenant(tenant_);
+  submit.set_priority(std::min(0, services_.admission.tenant(tenant_).max_priority));
   if (ring != nullptr) {
     pending.worker = ring->worker;
     submit.set_client(ring->client);
@@ -103,6 +115,7 @@ absl::Status Session::Forward(uint64_t number, v1::Submission submission, Pendin
     ASSIGN_OR_RETURN(const auto queue, FindLocked<Queue>(sent.queue(), HandleKind::kQueue));
     submit.set_priority(queue->priority);
     submit.set_debug(queue->debug);
+    submit.set_deadline_microseconds(queue->deadline_microseconds);
     if (ring == nullptr) {
       ASSIGN_OR_RETURN(const Link link, queue->device->link());
       pending.worker = link.worker;
@@ -120,6 +133,7 @@ absl::Status Session::Forward(uint64_t number, v1::Submission submission, Pendin
   }
   RETURN_IF_ERROR(CheckCount(sent.signals_size(), "signals"));
 
+  const auto deferral = services_.relays.DeferSuspicion();
   if (refusal.ok()) refusal = CheckWaits(sent, pending);
   if (refusal.ok()) refusal = CheckWork(submit, pending);
   if (!refusal.ok()) {
@@ -191,14 +205,34 @@ absl::Status Session::CheckWork(internal::Submit& submit, Pending& pending) {
   }
   if (submission.has_copy()) RETURN_IF_ERROR(CheckRelayed(submit, pending));
   absl::Status status;
+  std::vector<std::shared_ptr<Buffer>> suspects;
   ipc::TranslateBuffers(submission, [&](uint64_t handle) {
     const auto buffer = FindLocked<Buffer>(handle, HandleKind::kBuffer);
     status.Update(buffer.ok() ? (*buffer)->CheckOn(*pending.worker) : buffer.status());
+    if (buffer.ok() && (*buffer)->suspect()) suspects.push_back(*buffer);
     return buffer.ok() ? (*buffer)->handle() : 0;
   });
   RETURN_IF_ERROR(status);
-  if (!submission.has_call()) return absl::OkStatus();
-  ASSIGN_OR_RETURN(pending.module, services_.catalog.Find(submission.call().module()));
+  if (submission.has_call()) RETURN_IF_ERROR(CheckCall(submit, pending));
+  if (suspects.empty()) return absl::OkStatus();
+  ASSIGN_OR_RETURN(
+      pending.overwritten,
+      CheckUseOfSuspects(submission, suspects, pending.module ? &pending.module->file() : nullptr));
+  return absl::OkStatus();
+}
+
+absl::Status Session::CheckCall(internal::Submit& submit, Pending& pending) {
+  RETURN_IF_ERROR(services_.admission.CheckOpen());
+  const v1::Call& call = submit.submission().call();
+  if (call.has_priority()) {
+    ASSIGN_OR_RETURN(const int32_t priority,
+                     services_.admission.GrantPriority(tenant_, call.priority()));
+    submit.set_priority(priority);
+  }
+  if (call.has_deadline_microseconds())
+    submit.set_deadline_microseconds(call.deadline_microseconds());
+  ASSIGN_OR_RETURN(pending.module, services_.catalog.Find(call.module()));
+  RETURN_IF_ERROR(CheckAdmitted(*pending.module, *pending.worker));
   submit.set_module(pending.module->key());
   return pending.module->PlaceOn(pending.worker);
 }
@@ -215,7 +249,7 @@ absl::Status Session::CheckRelayed(internal::Submit& submit, Pending& pending) {
                               "the copy's destination"));
   pending.relayed = std::make_shared<Relays::Copy>(
       Relays::Copy{std::move(from), copy.source_offset(), std::move(to), copy.destination_offset(),
-                   copy.size(), submit.priority()});
+                   copy.size(), submit.priority(), tenant_});
   submit.set_relayed(true);
   submit.mutable_submission()->clear_copy();
   return absl::OkStatus();
@@ -233,13 +267,16 @@ void Session::Finish(uint64_t number, const absl::Status& status, bool by_worker
   std::unique_lock lock(mutex_);
   const Pending pending = std::move(pending_.extract(number).mapped());
   lock.unlock();
+  for (const Place& place : pending.overwritten) {
+    if (status.ok()) place.buffer->NoteOverwritten(place.offset, place.size);
+  }
   for (const auto& [timeline, value] : pending.waits) {
     if (status.ok()) timeline->Reach(value, pending.worker.get());
   }
   for (const auto& [timeline, value] : pending.signals) {
     timeline->Settle(value, status, by_worker ? pending.worker.get() : nullptr);
   }
-  services_.metrics.CountSubmission(pending.worker ? pending.worker->device() : "", status.code());
+  CountFinished(pending.worker ? pending.worker->device() : "", status.code());
   if (pending.done) pending.done(status);
 }
 

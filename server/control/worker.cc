@@ -27,6 +27,14 @@ size_t Worker::unanswered() const {
   return callbacks_.size();
 }
 
+std::vector<uint64_t> Worker::ListLoading() const {
+  const std::lock_guard lock(mutex_);
+  std::vector<uint64_t> keys;
+  keys.reserve(loading_.size());
+  for (const auto& [id, key] : loading_) keys.push_back(key);
+  return keys;
+}
+
 void Worker::Send(const internal::Request& request) {
   const std::string record = request.SerializeAsString();
   const std::lock_guard lock(mutex_);
@@ -45,10 +53,16 @@ absl::Status Worker::Call(const internal::Request& request, Done done, std::span
   RETURN_IF_ERROR(closed_);
   if (!fds.empty()) {
     // The worker takes them as they come, and never waits for the front.
-    RETURN_IF_ERROR(WithContext(ipc::SendFds(socket_.get(), fds, std::chrono::seconds(1)),
-                                device_ + "'s worker"));
+    const absl::Status sent = ipc::SendFds(socket_.get(), fds, std::chrono::seconds(1));
+    if (absl::IsUnavailable(sent)) {
+      // It has died, and Close will say how.
+      callbacks_[request.id()].first = std::move(done);
+      return absl::OkStatus();
+    }
+    RETURN_IF_ERROR(WithContext(sent, device_ + "'s worker"));
   }
   callbacks_[request.id()] = {std::move(done), std::move(inspect)};
+  if (request.has_load_module()) loading_[request.id()] = request.load_module().key();
   SendLocked(record);
   return absl::OkStatus();
 }
@@ -64,8 +78,13 @@ void Worker::SendLocked(const std::string& record) {
   if (!channel_.Send(record)) channel_.Wake();
 }
 
-void Worker::Read() {
+void Worker::Read(Done lost) {
   constexpr auto kRetrySending = std::chrono::microseconds(200);
+  {
+    const std::lock_guard lock(delivery_mutex_);
+    lost_ = std::move(lost);
+    if (lost_ && !last_words_.ok()) lost_(last_words_);
+  }
   while (true) {
     {
       const std::lock_guard lock(delivery_mutex_);
@@ -89,11 +108,24 @@ std::string Worker::WhileRunning() const {
   return running_.empty() ? "" : " while running " + Printable(running_);
 }
 
-void Worker::Close(absl::Status cause) {
+bool Worker::HasLostDevice() {
   const std::lock_guard delivering(delivery_mutex_);
   DeliverReplies();
+  return !last_words_.ok();
+}
+
+Flight Worker::culprit() const {
+  const std::lock_guard lock(mutex_);
+  return culprit_;
+}
+
+void Worker::Close(absl::Status cause, const Flight& culprit) {
+  const std::lock_guard delivering(delivery_mutex_);
+  DeliverReplies();
+  lost_ = nullptr;
   std::unique_lock lock(mutex_);
   closed_ = std::move(cause);
+  culprit_ = culprit;
   std::vector<std::pair<uint64_t, Done>> unanswered;
   // Kept until the lock is released, since what they hold may call this worker as it goes.
   auto callbacks = std::exchange(callbacks_, {});
@@ -152,6 +184,7 @@ void Worker::Deliver(internal::Reply& reply) {
   }
   if (reply.id() == 0) {
     last_words_ = {status.code(), absl::StrCat(status.message(), WhileRunning())};
+    if (lost_ && !last_words_.ok()) lost_(last_words_);
   }
   if (reply.has_fd()) {
     absl::StatusOr<std::vector<UniqueFd>> fds = ipc::ReceiveFds(socket_.get(), 1);
@@ -161,6 +194,7 @@ void Worker::Deliver(internal::Reply& reply) {
   std::unique_lock lock(mutex_);
   const auto found = callbacks_.find(reply.id());
   if (found == callbacks_.end()) return;
+  if (!loading_.empty()) loading_.erase(reply.id());
   const auto [done, inspect] = reply.has_report() ? std::pair(Done(), found->second.second)
                                                   : std::move(callbacks_.extract(found).mapped());
   lock.unlock();

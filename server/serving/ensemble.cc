@@ -155,7 +155,10 @@ class Flow : public std::enable_shared_from_this<Flow> {
  private:
   Request RequestFor(const Step& step) const {
     Request request = {.priority = request_.priority,
-                       .timeout_microseconds = request_.timeout_microseconds};
+                       .timeout_microseconds = request_.timeout_microseconds,
+                       .tenant = request_.tenant,
+                       .deadline = request_.deadline,
+                       .admitted = request_.admitted};
     for (const auto& [theirs, ours] : step.input_map()) {
       request.inputs.emplace_back(tensors_.at(ours)).name = theirs;
     }
@@ -227,6 +230,21 @@ absl::StatusOr<std::shared_ptr<Ensemble>> Ensemble::Create(std::shared_ptr<Profi
   RETURN_IF_ERROR(CheckNesting(profile->config, find, {}, seen));
   RETURN_IF_ERROR(CheckGraph(profile->config, find));
   return std::make_shared<Ensemble>(std::move(profile), std::move(find), runner);
+}
+
+bool Ensemble::Quarantined() const {
+  std::vector<std::shared_ptr<const Model>> left = {shared_from_this()};
+  std::set<std::pair<std::string, int64_t>> seen;
+  while (!left.empty()) {
+    const std::shared_ptr<const Model> model = std::move(left.back());
+    left.pop_back();
+    if (!model->config().has_ensemble_scheduling() && model->Quarantined()) return true;
+    for (const Step& step : model->config().ensemble_scheduling().step()) {
+      if (!seen.emplace(step.model_name(), step.model_version()).second) continue;
+      if (auto found = FindStep(find_, step); found.ok()) left.push_back(*std::move(found));
+    }
+  }
+  return false;
 }
 
 Cancel Ensemble::Run(Request request, Ran ran) {

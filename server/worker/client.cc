@@ -21,6 +21,8 @@ constexpr int kStepsPerTurn = 4;
 constexpr Duration kReportInterval = milliseconds(50);
 // The most that a reported signal takes, besides its text.
 constexpr size_t kSignalBytes = 40;
+// The front refuses any lower.
+constexpr int32_t kMinPriority = -100;
 constexpr Duration kRetrySending = milliseconds(5);
 
 }  // namespace
@@ -79,7 +81,13 @@ bool Client::TrySubmit(const ipc::Step& step, Time now) {
   }
   const uint64_t id = submission.id = executor_.NewId();
   submission.queue = header.queue;
-  if (header.queue != 0) submission.priority = queue->second.priority;
+  submission.tenant = tenant_;
+  submission.priority = header.queue != 0 ? queue->second.priority : std::min(0, max_priority_);
+  uint64_t deadline = header.queue != 0 ? queue->second.deadline_microseconds : 0;
+  const v1::Call& call = work->submission.call();
+  if (call.has_priority()) submission.priority = call.priority();
+  if (call.has_deadline_microseconds()) deadline = call.deadline_microseconds();
+  submission.end_by = DeadlineAfter(now, deadline);
   Running running = {.step_id = header.id, .waits = step.waits, .signals = step.signals};
   Report(running.signals, Reported::EXPECTED);
   Track(id, std::move(running));
@@ -118,7 +126,12 @@ std::shared_ptr<Work> Client::TranslateWork(const ipc::Step& step) const {
   });
   auto work = std::make_shared<Work>();
   if (submission->has_call()) {
-    const auto module = modules_.find(submission->call().module());
+    const v1::Call& call = submission->call();
+    if (call.has_priority() &&
+        (call.priority() > max_priority_ || call.priority() < kMinPriority)) {
+      return nullptr;
+    }
+    const auto module = modules_.find(call.module());
     if (module == modules_.end() || !executor_.HasModule(module->second)) return nullptr;
     work->module = module->second;
   }
@@ -154,6 +167,7 @@ void Client::Adopt(uint64_t id) {
 void Client::Track(uint64_t id, Running running) {
   running.number = ++last_number_;
   ids_[running.step_id] = id;
+  executor_.recorder().SetOrigin(id, key_, running.step_id);
   running_.emplace(id, std::move(running));
   news_ = true;
 }
@@ -163,7 +177,8 @@ void Client::Take(const internal::Answer& answer, uint64_t generation) {
   events_answered_ = events_reported_;
   if (!asked_ || !asked_->sent) return;
   const auto learn = [](KnownMap& map, const internal::Answer::Known& known) {
-    map[known.handle()] = {known.object(), known.priority(), known.may_signal(), known.debug()};
+    map[known.handle()] = {known.object(), known.priority(), known.may_signal(), known.debug(),
+                           known.deadline_microseconds()};
   };
   for (const auto& buffer : answer.buffers()) learn(buffers_, buffer);
   for (const auto& timeline : answer.timelines()) learn(timelines_, timeline);
@@ -179,6 +194,11 @@ void Client::Revoke(uint64_t handle) {
   timelines_.erase(handle);
   queues_.erase(handle);
   if (buffers_.erase(handle) > 0) remembered_ = {};
+}
+
+void Client::ForgetBuffers() {
+  buffers_.clear();
+  remembered_ = {};
 }
 
 void Client::ForgetModules() {
@@ -208,6 +228,7 @@ void Client::Finished(uint64_t id, const absl::Status& status) {
     ++finished_by_code_[std::min<size_t>(status.raw_code(), finished_by_code_.size() - 1)];
   }
   hooks_.stir();
+  if (hooks_.withhold(status)) return;
   // A wait may have been met by another client's signal, of which the front has yet to hear.
   const bool overtakes = status.ok() && !running.waits.empty() && held_by_all_ > held_.size();
   if (overtakes) Report(running.waits, Reported::REACHED);

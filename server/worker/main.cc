@@ -1,10 +1,16 @@
 // shunter-worker: owns one device. shunterd starts it, with a socket and a ring on fixed fds.
 #include <fcntl.h>
+#include <poll.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include <array>
+#include <cerrno>
 #include <csignal>
 #include <cstdio>
 #include <cstdlib>
+#include <optional>
+#include <string_view>
 #include <thread>
 
 #include "backends/cpu/backend.h"
@@ -13,10 +19,14 @@
 #include "backends/vulkan/backend.h"
 #include "base/log/log.h"
 #include "base/status.h"
+#include "proto/ipc/gpu_reading.h"
 #include "proto/ipc/load_board.h"
 #include "proto/ipc/socket.h"
 #include "proto/ipc/status_message.h"
+#include "proto/ipc/tally.h"
+#include "server/sandbox/sandbox.h"
 #include "server/worker/endpoint.h"
+#include "server/worker/gauges.h"
 #include "shunter/internal/worker.pb.h"
 
 namespace shunter::worker {
@@ -25,11 +35,14 @@ namespace {
 absl::StatusOr<std::unique_ptr<hal::Device>> OpenDevice(const internal::Start& start,
                                                         ipc::Channel& channel,
                                                         internal::Hello& hello) {
-  const hal::DeviceOptions options = {.index = start.index(),
-                                      .cache_directory = start.cache_directory(),
-                                      .plain_replay = start.plain_replay(),
-                                      .memory_budget = start.memory_budget(),
-                                      .wake = [&channel] { channel.Wake(); }};
+  const hal::DeviceOptions options = {
+      .index = start.index(),
+      .cache_directory = start.cache_directory(),
+      .plain_replay = start.plain_replay(),
+      .memory_budget = start.memory_budget(),
+      .wake = [&channel] { channel.Wake(); },
+      .urgent_lanes = !start.no_priorities(),
+      .reserved_percent = start.no_priorities() ? 0 : start.reserved_percent()};
   if (start.has_cores()) {
     hello.set_device_count(1);
     return cpu::OpenCores(options, start.cores().first(), start.cores().last());
@@ -56,6 +69,38 @@ void Describe(const hal::DeviceInfo& info, v1::Device& device) {
   device.set_numa_node(info.numa_node);
 }
 
+// After a boot, CUDA's driver makes its device files by running a setuid program, which a sandboxed
+// process cannot.
+void MakeCudaDeviceFiles() {
+  if (access("/dev/nvidia-uvm", F_OK) == 0 || access("/proc/driver/nvidia", F_OK) != 0) return;
+  const pid_t child = fork();
+  if (child == 0) std::_Exit(cuda::GetBackend().count_devices().ok() ? EXIT_SUCCESS : EXIT_FAILURE);
+  if (child > 0) waitpid(child, nullptr, 0);
+}
+
+absl::Status ConfineFiles(const internal::Start& start) {
+  if (start.no_sandbox()) return absl::OkStatus();
+  if (start.target() == "cuda") MakeCudaDeviceFiles();
+  return sandbox::EnterBeforeDriver(
+      {start.target() != "cpu",
+       start.cache_directory(),
+       {start.readable_paths().begin(), start.readable_paths().end()}});
+}
+
+// The front's second packet says that the device is to be opened. A spare gets it much later, and
+// meanwhile loads what it will need. The result is to be kept until the device is open.
+std::shared_ptr<void> StandBy(const internal::Start& start) {
+  constexpr int kPromptMilliseconds = 100;
+  pollfd front = {.fd = ipc::kWorkerSocketFd, .events = POLLIN};
+  if (poll(&front, 1, kPromptMilliseconds) > 0) return nullptr;
+  if (start.target() == "cuda") cuda::WarmUp();
+  std::shared_ptr<void> drivers = start.target() == "vulkan" ? vulkan::WarmUp() : nullptr;
+  log::Info("a spare worker stands by as process " + std::to_string(getpid()));
+  while (poll(&front, 1, -1) < 0 && errno == EINTR) {
+  }
+  return drivers;
+}
+
 absl::Status Run() {
   constexpr int kSocket = ipc::kWorkerSocketFd;
   internal::Start start;
@@ -63,7 +108,7 @@ absl::Status Run() {
     return absl::FailedPreconditionError("only shunterd can start this program");
   }
   ASSIGN_OR_RETURN(const ipc::Packet packet, ipc::ReceivePacket(kSocket, std::chrono::seconds(10)));
-  if (!start.ParseFromString(packet.bytes) || packet.fds.size() != 1)
+  if (!start.ParseFromString(packet.bytes) || packet.fds.empty())
     return absl::DataLossError("the first message is malformed");
   log::Configure(start.name(), static_cast<log::Format>(start.log_format()),
                  static_cast<log::Level>(start.log_level()));
@@ -71,6 +116,12 @@ absl::Status Run() {
                                                             ipc::Channel::Side::kWorker));
   ASSIGN_OR_RETURN(const auto board,
                    ipc::LoadBoard::Open(packet.fds[0].get(), Mapping::Access::kReadWrite));
+  std::optional<ipc::Tally> tally;
+  if (packet.fds.size() > 1) {
+    ASSIGN_OR_RETURN(tally, ipc::Tally::Open(packet.fds[1].get(), start.tenants_size()));
+  }
+
+  absl::Status confined = ConfineFiles(start);
 
   // Its own thread, so that a stuck kernel or driver cannot keep the worker alive without a front.
   std::thread([] {
@@ -78,8 +129,12 @@ absl::Status Run() {
     std::_Exit(EXIT_SUCCESS);
   }).detach();
 
+  const std::shared_ptr<void> drivers = confined.ok() ? StandBy(start) : nullptr;
   internal::Hello hello;
-  const absl::StatusOr<std::unique_ptr<hal::Device>> device = OpenDevice(start, channel, hello);
+  absl::StatusOr<std::unique_ptr<hal::Device>> device =
+      confined.ok() ? OpenDevice(start, channel, hello) : confined;
+  if (device.ok() && !start.no_sandbox()) confined = sandbox::EnterAfterDriver();
+  if (!confined.ok()) device = confined;
   if (device.ok()) {
     Describe((*device)->info(), *hello.mutable_device());
     hello.set_runs_onnx((*device)->info().capabilities.onnx);
@@ -92,7 +147,8 @@ absl::Status Run() {
   // It would log each malformed record, which any client can send as fast as it likes.
   google::protobuf::SetLogHandler(nullptr);
   Endpoint endpoint(**device, channel, kSocket, &board->published(start.slot()),
-                    {start.debug(), start.memory_budget(), cpu::MakePluginLoader()});
+                    {start.debug(), start.memory_budget(), cpu::MakePluginLoader(), start,
+                     tally ? &*tally : nullptr});
   log::Error("stopping: " + endpoint.Run().ToString());
   // Work may be stuck on the device, so nothing waits for it. The system takes everything back.
   std::_Exit(EXIT_FAILURE);
@@ -101,7 +157,11 @@ absl::Status Run() {
 }  // namespace
 }  // namespace shunter::worker
 
-int main() {
+int main(int argc, char** argv) {
+  if (argc == 2 && std::string_view(argv[1]) == shunter::ipc::kGaugesFlag) {
+    // A driver's exit handlers may hang.
+    std::_Exit(shunter::worker::ServeGauges(shunter::ipc::kWorkerSocketFd));
+  }
   // ONNX Runtime's wheel would otherwise report to its makers. No other thread exists yet.
   setenv("ORT_DISABLE_TELEMETRY", "1", 1);
   // A write to a client's file may pass the limit on sizes.

@@ -24,7 +24,10 @@ Object ToPython(const client::Tensor& tensor) {
 }
 
 Object ToPython(const client::Resolution& resolution) {
-  return Tuple(resolution.device, resolution.outputs);
+  std::vector<std::vector<size_t>> lengths;
+  lengths.reserve(resolution.lengths.size());
+  for (const auto& [rows, count] : resolution.lengths) lengths.push_back({rows, count});
+  return Tuple(resolution.device, resolution.outputs, lengths);
 }
 
 Object ToPython(const client::MappedMemory& memory) {
@@ -62,7 +65,7 @@ Object ToPython(const client::Signature& signature) {
 
 Object ToPython(const client::ModuleInfo& module) {
   return Tuple(module.id, module.label, module.names, module.size_bytes, module.targets,
-               module.entry_points, module.devices);
+               module.entry_points, module.devices, module.quarantined);
 }
 
 }  // namespace shunter::python

@@ -35,8 +35,9 @@ class Buffer:
     but are not ordered with other submissions: wait for those first.
     """
 
-    def __init__(self, handle: _native.Buffer) -> None:
+    def __init__(self, handle: _native.Buffer, *, may_be_pooled: bool = False) -> None:
         self._handle = handle
+        self._may_be_pooled = may_be_pooled
         self.device, self.size = _native.describe_buffer(handle)
 
     def write(self, data: ArrayLike | bytes | bytearray, offset: int = 0) -> None:
@@ -54,6 +55,13 @@ class Buffer:
     def view(self, dtype: DTypeLike, shape: Sequence[int], offset: int = 0) -> Tensor:
         """The tensor that starts at byte `offset`. Its range is checked when it is used."""
         return Tensor(self, dtype, shape, offset)
+
+    def trust(self) -> None:
+        """Takes its contents as they are, though work could write it when a worker died.
+
+        Until then, or until all of it is overwritten, reading such a buffer fails with DATA_LOSS.
+        """
+        _native.trust(self._handle)
 
     def grant(self) -> str:
         """A token for one call of `Daemon.accept_buffer`, good until this is released."""

@@ -53,7 +53,10 @@ class Signature:
 
 @dataclass(frozen=True)
 class ModuleInfo:
-    """A module as the daemon last described it. `id` is its checksum."""
+    """A module as the daemon last described it. `id` is its checksum.
+
+    `devices` hold it now. Those in `quarantined` refuse it, since it has killed their workers.
+    """
 
     id: str
     label: str
@@ -62,6 +65,7 @@ class ModuleInfo:
     targets: tuple[str, ...]
     entry_points: tuple[Signature, ...]
     devices: tuple[str, ...]
+    quarantined: tuple[str, ...] = ()
 
 
 def _parameters(fields: Sequence[_native.Parameter]) -> tuple[Parameter, ...]:
@@ -79,7 +83,7 @@ def module_info(fields: _native.Module) -> ModuleInfo:
         )
         for name, dimensions, ins, outs in fields[5]
     )
-    return ModuleInfo(*fields[:5], signatures, fields[6])
+    return ModuleInfo(*fields[:5], signatures, fields[6], fields[7])
 
 
 def _gpu_of(inputs: Mapping[str, Any]) -> int | None:
@@ -111,13 +115,10 @@ class Model:
         self._entry = info.entry_points[0].name if len(info.entry_points) == 1 else "forward"
         self._device = device
         self._timeout: float | None = None
+        self._priority = 0
         self._attach: Attach = {}
         self._sequence: _native.CallSequence | None = None
         self._gpu_calls = gpu_calls
-        self._lengths = {
-            signature.name: {out.name: out.length for out in signature.outputs if out.length}
-            for signature in info.entry_points
-        }
 
     @property
     def signature(self) -> Signature:
@@ -138,11 +139,13 @@ class Model:
         device: str | None = None,
         timeout: float | None = None,
         attach: Attach | None = None,
+        priority: int | None = None,
     ) -> Self:
         """The same module with another entry point, device, or limit in seconds on each call.
 
         `attach` has the files and callbacks that the program names. A function, an open file or an
-        fd is given a handle for each call.
+        fd is given a handle for each call, or on a queue for each run of unfinished calls.
+        `priority` is as a queue's.
         """
         model = copy.copy(self)
         if entry is not None:
@@ -153,6 +156,8 @@ class Model:
             model._timeout = timeout
         if attach is not None:
             model._attach = dict(attach)
+        if priority is not None:
+            model._priority = priority
         return model
 
     def sequence(self) -> ModelSequence:
@@ -177,11 +182,10 @@ class Model:
         if gpu is None or not any(map(_gpu_arrays.library_of, inputs.values())):
             return _unwrap(await asyncio.to_thread(self.invoke, inputs))
         # Not on another thread, which would have another current stream.
-        call = self._gpu_call(gpu, inputs)
-        outputs, submission, _alive = self._gpu_calls.start(call)
-        await _waiting.until(_native.notify_submission(submission))
-        _native.wait_submission(submission, None)
-        return _unwrap(call.cut(outputs))
+        started = self._gpu_calls.start(self._gpu_call(gpu, inputs))
+        await _waiting.until(_native.notify_submission(started.submission))
+        _native.wait_submission(started.submission, None)
+        return _unwrap(started.cut())
 
     def invoke(self, inputs: Mapping[str, Any]) -> dict[str, Any]:
         """Returns the outputs by name, in the signature's order, cut to their lengths. Not states.
@@ -204,11 +208,10 @@ class Model:
 
     @property
     def _target(self) -> _native.Target:
-        return self._reference, self._entry, self._device, self._sequence
+        return self._reference, self._entry, self._device, self._sequence, self._priority
 
     def _gpu_call(self, gpu: int, inputs: Mapping[str, Any]) -> GpuCall:
-        lengths = self._lengths.get(self._entry, {})
-        return GpuCall(self._target, gpu, inputs, self._attach, lengths, self._timeout)
+        return GpuCall(self._target, gpu, inputs, self._attach, self._timeout)
 
     def _take_attach(self, kwargs: dict[str, Any]) -> Self:
         if any(parameter.name == "attach" for parameter in self.signature.inputs):
@@ -245,7 +248,7 @@ class ModelSequence(Model):
     """A model whose calls keep their state, from `Model.sequence`. What `using` gives shares it.
 
     The calls run one at a time, on the device of the first. The state is freed by `close`, at the
-    end of a `with` block, or when nothing refers to it.
+    end of a `with` block, or when nothing refers to it. Once the module is replaced, calls fail.
     """
 
     _sequence: _native.CallSequence

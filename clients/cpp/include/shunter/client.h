@@ -83,6 +83,9 @@ class Buffer : public Handle {
                      const Patience& patience = {}) const;
   absl::Status Read(std::span<std::byte> to, uint64_t offset = 0,
                     const Patience& patience = {}) const;
+  // A buffer that work could write when its worker died is suspect: reading it fails with DATA_LOSS
+  // until all of it has been overwritten. This takes it as it is. See docs/faults.md.
+  absl::Status Trust(const Patience& patience = {}) const;
 
   // Local. The buffer's own memory, which stays mapped while any copy of this object lives.
   absl::StatusOr<MappedMemory> Map(const Patience& patience = {}) const;
@@ -257,6 +260,15 @@ class Queue : public Handle {
   using Handle::Handle;
 };
 
+struct QueueOptions {
+  // From -100 to 100; higher goes first.
+  int32_t priority = 0;
+  DebugMode debug = DebugMode::kNone;
+  // Each submission fails with DEADLINE_EXCEEDED, without starting, once it cannot be expected to
+  // end within this time of its arrival.
+  std::optional<std::chrono::nanoseconds> deadline;
+};
+
 struct LoadOptions {
   // Publishes the module to every client until it is unloaded. With no name, this client holds the
   // module, and calls it by its id.
@@ -266,7 +278,8 @@ struct LoadOptions {
 };
 
 // The state that a module's calls leave for each other. It starts as zeros, on the device of the
-// first call that has any, and is freed with the last copy. The calls run one at a time.
+// first call that has any, and is freed with the last copy. The calls run one at a time, and
+// fail with NOT_FOUND for any other module than that call's, as when its name has passed on.
 class Sequence {
  public:
   Sequence();
@@ -290,6 +303,20 @@ struct Invocation {
   std::vector<Attachment> attachments;
   // Without one, any state starts as zeros and is not kept.
   std::optional<Sequence> sequence;
+  // As a queue's.
+  int32_t priority = 0;
+};
+
+// How a client and a daemon know each other. What is left empty comes from $SHUNTER_TOKEN,
+// $SHUNTER_CA, $SHUNTER_CERTIFICATE and $SHUNTER_KEY. The files are in PEM.
+struct Credentials {
+  // Without `ca`, it is sent only to loopback or a Unix socket.
+  std::string token;
+  // The authority that has signed the daemon's certificate. It turns TLS on, but for a Unix socket.
+  std::filesystem::path ca;
+  // For mutual TLS.
+  std::filesystem::path certificate;
+  std::filesystem::path key;
 };
 
 // A connection to a daemon. It stays open until Close, or until it and all that it made are gone.
@@ -298,7 +325,8 @@ class Client {
   // `address` is HOST:PORT or unix:PATH. Empty means $SHUNTER_ADDRESS, or else 127.0.0.1:8001.
   // UNAVAILABLE if no daemon answers; the timeout defaults to 10 s.
   static absl::StatusOr<Client> Connect(const std::string& address = "",
-                                        const Patience& patience = {});
+                                        const Patience& patience = {},
+                                        const Credentials& credentials = {});
 
   // Cancels calls in progress and unissued work, and releases all that the client owns. Later calls
   // fail with FAILED_PRECONDITION.
@@ -322,7 +350,9 @@ class Client {
 
   // Runs an entry point and returns its outputs in the signature's order; if another client has
   // replaced the module, go by their names. Inputs and outputs may each total 1 GiB; larger tensors
-  // go in buffers. States are left out, and an output that has a length is cut to it.
+  // go in buffers. States are left out, and an output that has a length is cut to it. The call is
+  // dropped once it cannot be expected to end within the timeout. One with no sequence and no host
+  // effects is made again if something else kills its worker.
   absl::StatusOr<std::vector<Tensor>> Invoke(const Invocation& invocation,
                                              const Patience& patience = {}) const;
 
@@ -330,7 +360,9 @@ class Client {
   // starts after the stream's earlier work, and its later work waits for the call to end. Only the
   // Submission tells whether it succeeded. `outputs` are as Resolve lists them. Tensors in mapped
   // buffers are used in place, and the rest are copied on the device. No length is known when it
-  // returns, so the caller gets every row, and must check the count before relying on it.
+  // returns, so the caller gets every row; Resolve says which outputs hold the counts. If another
+  // client has replaced the module with one that needs other bindings or has other lengths, the
+  // call fails without running, and the next Resolve gives the new module.
   absl::StatusOr<Submission> InvokeOn(const CudaStream& stream, const Invocation& invocation,
                                       std::span<const std::span<std::byte>> outputs,
                                       const Patience& patience = {}) const;
@@ -367,6 +399,8 @@ class Client {
                                     const Patience& patience = {}) const;
   absl::StatusOr<Queue> CreateQueue(const std::string& device, int32_t priority, DebugMode debug,
                                     const Patience& patience = {}) const;
+  absl::StatusOr<Queue> CreateQueue(const std::string& device, const QueueOptions& options,
+                                    const Patience& patience = {}) const;
 
   // Local. `fd` is a regular file, a memfd or a block device, not opened for appending. The caller
   // keeps it, and its position is neither used nor moved.
@@ -383,6 +417,9 @@ class Client {
   absl::StatusOr<std::string> Trace(std::chrono::milliseconds duration,
                                     const std::function<void()>& begun = {},
                                     const Patience& patience = {}) const;
+
+  // The devices, queues, clients and models as they are now, in the JSON of docs/monitoring.md.
+  absl::StatusOr<std::string> GetOverview(const Patience& patience = {}) const;
 
  private:
   friend struct internal::Access;
