@@ -14,7 +14,8 @@ add_dependencies(programs shunter_python)
 
 file(MAKE_DIRECTORY ${package})
 file(GLOB sources CONFIGURE_DEPENDS shunter/*.py shunter/*.pyi shunter/py.typed)
-foreach(source IN LISTS sources ITEMS ${CMAKE_CURRENT_SOURCE_DIR}/shunter/compile)
+foreach(source IN LISTS sources ITEMS ${CMAKE_CURRENT_SOURCE_DIR}/shunter/compile
+                                     ${CMAKE_CURRENT_SOURCE_DIR}/shunter/cubed)
   get_filename_component(name ${source} NAME)
   file(CREATE_LINK ${source} ${package}/${name} SYMBOLIC)
 endforeach()

@@ -47,7 +47,10 @@ def fetch(make: Callable[[], Files], *parts: bytes) -> Files:
 @functools.cache
 def _compiler() -> bytes:
     sources = sorted(Path(__file__).parent.glob("*.py"))
-    version = importlib.metadata.version("iree-base-compiler")
+    try:
+        version = importlib.metadata.version("iree-base-compiler")
+    except importlib.metadata.PackageNotFoundError:  # shunter.cubed keeps its kernels here too.
+        version = ""
     return version.encode() + b"".join(path.read_bytes() for path in sources)
 
 

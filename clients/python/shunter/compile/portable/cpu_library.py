@@ -34,8 +34,8 @@ def link(generated: bytes, needs: Mapping[str, tuple[int, int]]) -> tuple[bytes,
         (folder / "adapter.c").write_text(source)
         (folder / "changes").write_text(changes)
         # Debugging symbols include the file's, which may have a kernel's name.
-        _run("OBJCOPY", ["--strip-debug", OBJECT], folder)
-        _run("OBJCOPY", ["@changes", OBJECT], folder)
+        run_tool("OBJCOPY", ["--strip-debug", OBJECT], folder)
+        run_tool("OBJCOPY", ["@changes", OBJECT], folder)
         flags = [
             "-O2",
             "-fPIC",
@@ -44,17 +44,18 @@ def link(generated: bytes, needs: Mapping[str, tuple[int, int]]) -> tuple[bytes,
             "-I.",
             "-Wl,--no-undefined,-Bsymbolic,-z,noexecstack",
         ]
-        _run("CC", [*flags, "adapter.c", OBJECT, "-lm", "-o", "kernels.so"], folder)
+        run_tool("CC", [*flags, "adapter.c", OBJECT, "-lm", "-o", "kernels.so"], folder)
         library = (folder / "kernels.so").read_bytes()
     return library, {name: f"kernel_{number}" for number, name in enumerate(needs)}
 
 
-def _run(variable: str, arguments: list[str], folder: Path) -> None:
+def run_tool(variable: str, arguments: list[str], folder: Path) -> None:
+    """Runs the program that the environment variable names, or else is named after."""
     setting = os.environ.get(variable) or variable.lower()
     program, *flags = [setting] if shutil.which(setting) else shlex.split(setting) or [setting]
     if (path := shutil.which(program)) is None:
-        raise CompileError(f"the cpu target needs {setting!r}; put it on PATH or set {variable}")
+        raise CompileError(f"compiling needs {setting!r}; put it on PATH or set {variable}")
     command = [os.path.abspath(path), *flags, *arguments]
     ran = subprocess.run(command, cwd=folder, capture_output=True, text=True, errors="replace")
     if ran.returncode != 0:
-        raise CompileError(f"cannot link the CPU kernels: {ran.stderr.strip()[-1000:]}")
+        raise CompileError(f"{program} failed: {ran.stderr.strip()[-1000:]}")
