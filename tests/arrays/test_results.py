@@ -102,13 +102,14 @@ def test_empty_arrays(arrays):
         assert arrays.places() == set()
 
 
-def test_an_xarray_weighted_mean(arrays):
+@pytest.mark.parametrize("over", [("lat", "lon"), "lat"], ids=str)
+def test_an_xarray_weighted_mean(arrays, over):
     data = sample((23, 11, 4))
     latitudes = np.linspace(-80, 80, 11)
     plain = xr.Dataset({"t": (("time", "lat", "lon"), data)}, {"lat": latitudes})
     plain.to_zarr(arrays.folder / "t", encoding={"t": {"chunks": (12, 7, 4)}}, consolidated=False)
-    options = {"chunked_array_type": "cubed", "from_array_kwargs": {"spec": arrays.spec}}
-    lazy = xr.open_zarr(arrays.folder / "t", consolidated=False, **options)
     weights = np.cos(np.deg2rad(plain.lat))
-    mean = lazy.t.weighted(weights.chunk(**options)).mean(("lat", "lon"))
-    arrays.check(mean.data, plain.t.weighted(weights).mean(("lat", "lon")).values)
+    with cubed.config.set({"spec.work_dir": str(arrays.folder)}):
+        lazy = xr.open_zarr(arrays.folder / "t", consolidated=False, chunked_array_type="cubed")
+        mean = lazy.t.weighted(weights).mean(over)
+        arrays.check(mean.data, plain.t.weighted(weights).mean(over).values)

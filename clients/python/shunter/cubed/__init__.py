@@ -17,8 +17,11 @@ if not _found.startswith(f"{_RELEASE}."):
         "(pip install -r requirements/arrays.txt)"
     )
 
+from . import einsum  # noqa: E402
 from .errors import ComputeError  # noqa: E402
 from .executor import ShunterExecutor  # noqa: E402
 from .user_kernel import map_blocks  # noqa: E402
+
+einsum.install()
 
 __all__ = ["ComputeError", "ShunterExecutor", "map_blocks"]

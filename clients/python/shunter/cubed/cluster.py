@@ -6,6 +6,7 @@ import threading
 from collections import Counter
 from typing import Any
 
+from cubed.runtime.backup import use_backups_default
 from cubed.runtime.pipeline import visit_nodes
 from cubed.runtime.types import Callback
 
@@ -36,7 +37,14 @@ class _Outcome:
 
 def run(dag: Any, settings: Settings, callbacks: Any, **options: Any) -> Summary:
     """`options` are for Cubed's executor."""
-    from cubed.runtime.executors.dask import DaskExecutor
+    from cubed.runtime.executors.dask import DaskExecutor, check_runtime_memory
+    from distributed import Client
+
+    if (spec := options.pop("spec")) is not None:
+        # Given the spec, Cubed would ask an asynchronous client, which lists no workers.
+        with Client(**{"set_as_default": False, **options["compute_kwargs"]}) as client:
+            check_runtime_memory(spec, client)
+        options.setdefault("use_backups", use_backups_default(spec))
 
     dag = dag.copy()
     for _, node in visit_nodes(dag):

@@ -206,11 +206,11 @@ def _finding(combine: str) -> Callable[..., Value]:
         # A NaN is the best that there is, and equals nothing.
         found = apply_ufunc(np.equal, a, values.reduce(combine, a, [axis]))
         found = apply_ufunc(np.logical_or, found, apply_ufunc(np.isnan, a))
-        last = values.literal(a.graph, a.shape[axis] - 1, np.int64)
+        last = values.literal(a.graph, a.shape[axis] - 1, np.int32)
         candidates = _where(found, values.positions(a.graph, a.shape, axis), last)
         result = _reduce("minimum", candidates, axis, keepdims)
         a.graph.found.add((result.place, a.shape[axis]))
-        return result
+        return cast(result, np.intp)
 
     return apply
 
@@ -218,6 +218,8 @@ def _finding(combine: str) -> Callable[..., Value]:
 def _take_along_axis(a: Value, indices: Value, axis: int) -> Value:
     axis = normalize_axis_index(axis, len(a.shape))
     expected = tuple(1 if i == axis else n for i, n in enumerate(a.shape))
+    if indices.node.op == "cast" and indices.dtype == np.intp:
+        indices = Value(a.graph, indices.node.operands[0])
     # Any other index might be out of range, which must raise.
     if (indices.place, a.shape[axis]) not in a.graph.found or indices.shape != expected:
         raise Untraceable("numpy.take_along_axis has a kernel only after argmax or argmin")

@@ -80,8 +80,15 @@ LIBRARY = {
     "power": "pow",
 }
 # GLSL's other functions are for 32 bits only, and promise few digits even there.
-_IN_GLSL = {name: name + "({0})" for name in ("sqrt", "floor", "ceil", "trunc")}
-_IN_GLSL |= {"fabs": "abs({0})", "rint": "roundEven({0})"}
+_IN_GLSL = {name: name + "({0})" for name in ("sqrt", "floor", "ceil")}
+_IN_GLSL |= {"fabs": "abs({0})"}
+# Lavapipe's trunc and roundEven are wrong in 64 bits.
+_IN_GLSL["trunc"] = "{0} < 0 ? ceil({0}) : floor({0})"
+# A tie goes up when its floor is odd.
+_IN_GLSL["rint"] = (
+    "{0} - floor({0}) > 0.5 || ({0} - floor({0}) == 0.5 && floor({0} / 2) * 2 != floor({0}))"
+    " ? ceil({0}) : floor({0})"
+)
 _IN_GLSL |= {name: f"{{T}}(wide_{name}(f64({{0}})))" for name in ("exp", "log")}
 
 

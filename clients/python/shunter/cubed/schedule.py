@@ -9,7 +9,7 @@ from .graph import Node, stored, without_units
 
 ALIGNMENT = 256
 # A kernel ends at the first value that passes either. They keep it within any device's bindings.
-_MOST_INPUTS = 8
+_MOST_INPUTS = 10
 _MOST_DEPTH = 100
 
 # The last node is what it writes. Its inputs are numbered from 0.

@@ -63,8 +63,8 @@ def literal(graph: Graph, number: int, dtype: DTypeLike) -> Value:
 
 
 def positions(graph: Graph, shape: Shape, axis: int) -> Value:
-    """Each element's index along `axis`."""
-    line = Value(graph, graph.add(Node("position", np.dtype(np.int64), (shape[axis],))))
+    """Each element's index along `axis`. Lavapipe would miscompare it if it were widened."""
+    line = Value(graph, graph.add(Node("position", np.dtype(np.int32), (shape[axis],))))
     return view(line, shape, [Axis(axis, 1)])
 
 
@@ -122,7 +122,7 @@ def concatenate(parts: Sequence[Value], axis: int) -> Value:
         total = start + part.shape[axis]
         before, after = along(result, axis, 0, total), along(part, axis, -start, total)
         index = positions(part.graph, before.shape, axis)
-        early = scalar("less", bool, index, literal(part.graph, start, np.int64))
+        early = scalar("less", bool, index, literal(part.graph, start, np.int32))
         result = scalar("where", part.dtype, early, before, after)
     return result
 
@@ -136,7 +136,8 @@ def reduce(combine: str, value: Value, axes: Sequence[int]) -> Value:
         identity = getattr(np, combine).identity
         if identity is None:
             raise ValueError(f"there is no {combine} of nothing")
-        return broadcast(literal(value.graph, int(identity), value.dtype), result)
+        # As a literal, a Vulkan driver would fold 0 / 0 to 0.
+        return broadcast(from_host(value.graph, np.array(identity).astype(value.dtype)), result)
     if count == 2:  # As when Cubed joins two partial results. This way needs no kernel of its own.
         return scalar(combine, value.dtype, *(along(value, axes[0], i, 1) for i in (0, 1)))
     kept = [n for i, n in enumerate(value.shape) if i not in axes]
