@@ -8,14 +8,11 @@ from pathlib import Path
 import cubed
 import numpy as np
 import pytest
-import shunter
 from cubed.diagnostics.tqdm import TqdmProgressBar
-from shunter.compile import manifest
-from shunter.cubed import ComputeError, ShunterExecutor, modules
+from shunter.cubed import ComputeError, ShunterExecutor
 
 from tests.arrays.conftest import Arrays
 from tests.support import vulkan
-from tests.support.card import Card, needs_stand_in
 from tests.support.daemon import Daemon
 
 DATA = np.random.default_rng(0).normal(size=(64, 2**14))

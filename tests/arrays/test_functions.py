@@ -9,6 +9,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")
 
 UFUNCS = [each for name, each in vars(np).items() if isinstance(each, np.ufunc)]
 UFUNCS = sorted(set(UFUNCS), key=lambda each: each.__name__)
+DTYPES = [np.dtype(code) for code in ("f4", "f8", "i1", "u2", "i4", "i8", "u8", "?")]
 NOT_ON_VULKAN = set(scalars.LIBRARY) - {"absolute", "fabs", "ceil", "floor", "trunc", "rint"}
 NOT_ON_VULKAN -= {"exp", "log", "sqrt"}
 
@@ -37,16 +38,14 @@ def mapped(arrays, function, *data):
     return flat, expected.reshape(flat.shape)
 
 
-@pytest.mark.parametrize(
-    "dtype", map(np.dtype, ["f4", "f8", "i1", "u2", "i4", "i8", "u8", "?"]), ids=str
-)
-def test_every_ufunc_on_awkward_values(arrays, dtype):
+def every_ufunc(dtype, device):
+    """A function that joins all their results, and its two arguments."""
     x, y = (each.reshape(1, -1) for each in np.meshgrid(awkward(dtype), awkward(dtype)))
     chosen = [
         ufunc
         for ufunc in UFUNCS
         if scalars.exists(ufunc.__name__, dtype)
-        if not (arrays.device.startswith("vulkan") and ufunc.__name__ in NOT_ON_VULKAN)
+        if not (device.startswith("vulkan") and ufunc.__name__ in NOT_ON_VULKAN)
     ]
 
     def everything(x, y):
@@ -60,7 +59,12 @@ def test_every_ufunc_on_awkward_values(arrays, dtype):
             results += [x.astype(np.int64) < 1, x.astype(np.int16), x.astype(np.int64) == 2]
         return np.concatenate([each.astype(dtype) for each in results])
 
-    arrays.check(*mapped(arrays, everything, x, y))
+    return everything, x, y
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+def test_every_ufunc_on_awkward_values(arrays, dtype):
+    arrays.check(*mapped(arrays, *every_ufunc(dtype, arrays.device)))
 
 
 FUNCTIONS = {

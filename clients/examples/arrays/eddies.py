@@ -6,11 +6,10 @@ from pathlib import Path
 
 import cubed
 import numpy as np
+import shunter.cubed
 import xarray as xr
 from cubed.diagnostics.tqdm import TqdmProgressBar
 from matplotlib.figure import Figure
-
-import shunter.cubed
 
 LATITUDES, LONGITUDES = np.linspace(-80, 80, 160), np.linspace(0, 359, 360)
 

@@ -15,7 +15,7 @@ from shunter.compile import CompileError
 from . import modules
 from .errors import ComputeError, UnsuitedError
 from .schedule import Kernel, Program
-from .user_kernel import check_signature
+from .user_kernel import UserKernel, check_signature
 
 _Result = TypeVar("_Result")
 _REFUSALS = (
@@ -65,17 +65,17 @@ class Devices:
     def close(self) -> None:
         self.daemon.close()
 
-    def place(self, program: Program) -> Placement:
+    def place(self, program: Program, own: UserKernel | None) -> Placement:
         """Compiles and loads its kernels, on the first device that takes them all."""
-        return self._once(program, lambda: self._place(program))
+        return self._once(program, lambda: self._place(program, own))
 
-    def _place(self, program: Program) -> Placement:
+    def _place(self, program: Program, own: UserKernel | None) -> Placement:
         reasons = []
         for device in self.all:
             try:
                 models = {
                     kernel: self._once(
-                        (kernel, device.name), functools.partial(self._load, kernel, device)
+                        (kernel, device.name), functools.partial(self._load, kernel, device, own)
                     )
                     for kernel in program.kernels
                 }
@@ -85,15 +85,17 @@ class Devices:
                 return Placement(device, models, "; ".join(reasons))
         return Placement(None, {}, "; ".join(reasons))
 
-    def _load(self, kernel: Kernel, device: shunter.Device) -> shunter.Model:
+    def _load(
+        self, kernel: Kernel, device: shunter.Device, own: UserKernel | None
+    ) -> shunter.Model:
         *inputs, root = kernel
         start = time.monotonic()
-        if root.op != "call":
+        if own is None or root.op != "call":
             module, compiled = modules.build(kernel, device.target, device.architecture)
-        elif model := root.detail.find(self.daemon, device.target):
+        elif model := own.find(self.daemon, device.target):
             return model
         else:
-            module, compiled = root.detail.build(inputs, device)
+            module, compiled = own.build(inputs, device)
         with self._lock:
             self.compiled += compiled
             self.compile_seconds += (time.monotonic() - start) * compiled

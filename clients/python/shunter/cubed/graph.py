@@ -9,7 +9,7 @@ their kernels.
 | reshape   |                        | The same elements in row-major order                        |
 | reduce    | A Reduction            | Shaped [parts, *the other axes]                             |
 | gemm      |                        | [g, m, k] @ [g, k, n]                                       |
-| call      | A UserKernel           | Its output                                                  |
+| call      | A UserKernel's id      | Its output                                                  |
 | any other |                        | A scalar operation on operands of its own shape             |
 """
 

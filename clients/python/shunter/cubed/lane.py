@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 import shunter
 
 from .graph import Source
+from .memory import allocate
 from .operation import Traced
 from .residents import Residents
 from .schedule import Kernel
@@ -45,8 +46,8 @@ class Lane:
         self, daemon: shunter.Daemon, device: str, arena: int, staging: int, debug: bool
     ) -> None:
         self._device, self._debug = device, debug
-        self._arena = daemon.buffer(device, arena)
-        self._staging = daemon.buffer(device, staging, host=True) if staging else None
+        self._arena = allocate(daemon, device, arena)
+        self._staging = allocate(daemon, device, staging, pinned=True) if staging else None
         self._upload, self._compute, self._download = (
             _Stream(daemon, device, debug) for _ in range(3)
         )

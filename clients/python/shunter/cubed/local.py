@@ -17,9 +17,10 @@ from cubed.storage.virtual import VirtualArray
 from . import plan
 from .devices import Devices
 from .graph import Shape
+from .memory import footprint
 from .operation import Operation
 from .projection import Limits, Needs, project
-from .residents import Chunk, Residents, footprint
+from .residents import Chunk, Residents
 from .storage import Stored
 from .summary import Route, Summary
 from .worker import Choice, Worker, choose

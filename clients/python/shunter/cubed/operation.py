@@ -79,7 +79,7 @@ class Operation:
                 (target,) = self.writes.values()
                 given = [value_of(graph, each) for each in blocks.args]
                 call = values.make(
-                    "call", target.dtype, target.shape(block), given, self.user_kernel
+                    "call", target.dtype, target.shape(block), given, self.user_kernel.id
                 )
                 results = Block(call)
             outputs = {}
@@ -89,11 +89,11 @@ class Operation:
                 value = values.broadcast(value, target.shape(block))
                 if value.node.size:
                     outputs[key] = value.place
+            program = schedule(tuple(graph.nodes), tuple(outputs.values()))
         except Untraceable as reason:
             return str(reason)
         except Exception as error:  # If it is the function's own, Python will raise it again.
             return f"tracing raised {type(error).__name__}: {str(error)[:200]}"
-        program = schedule(tuple(graph.nodes), tuple(outputs.values()))
         # A chunk is held both encoded and decoded.
         host_bytes = graph.held_bytes + 2 * (program.transfer_bytes + graph.read_bytes)
         return Traced(program, graph.sources, list(outputs), host_bytes)

@@ -7,8 +7,8 @@ from typing import Self
 import shunter
 
 from .errors import ComputeError
+from .memory import footprint, is_host
 from .operation import Traced
-from .residents import footprint
 
 
 @dataclass(frozen=True)
@@ -38,10 +38,6 @@ class Needs:
         return Needs(
             working, larger(self.arenas, other.arenas), larger(self.staging, other.staging)
         )
-
-
-def is_host(device: str) -> bool:
-    return device.startswith("cpu")
 
 
 @dataclass(frozen=True)

@@ -12,17 +12,12 @@ from numpy.typing import NDArray
 import shunter
 
 from .graph import Key, Shape, Source
+from .memory import allocate, footprint
 
 # Each buffer holds an fd in the daemon.
 MAX_BUFFERS = 1024
 
 Chunk = tuple[str, Shape]
-
-
-def footprint(device: str, size: int) -> int:
-    """The memory that a buffer takes."""
-    page = 2**21 if device.startswith("cuda") else 4096
-    return -(-size // page) * page
 
 
 @dataclass
@@ -67,8 +62,8 @@ class Residents:
                 return None
             claim = self._claims.setdefault(key[:2], {})[key[2]] = Claim()
         try:
-            claim.tensor = (buffer or self._daemon.buffer(device, size)).view(dtype, shape)
-        except shunter.Error:  # Other clients have the memory. If it is worse, the task will fail.
+            claim.tensor = (buffer or allocate(self._daemon, device, size)).view(dtype, shape)
+        except (shunter.Error, OSError):  # Others have the memory. If worse, the task will fail.
             claim.settle(filled=False)
             return None
         return claim

@@ -11,8 +11,12 @@ from typing import Any
 import numpy as np
 
 from . import scalars
+from .errors import UnsuitedError
 from .graph import TYPES, Node, Shape, without_units
 from .schedule import Kernel
+
+# Repeated shifts of one value, as in a stencil, multiply them.
+MAX_STATEMENTS = 4096
 
 # A factor for each axis of the loops, and then a constant.
 Index = tuple[int, ...]
@@ -89,6 +93,8 @@ class _Writer:
             return self.value(node.operands[0], self._before_reshape(node, at))
         if (place, at) not in self._names:
             text = self._expression(node, at)
+            if len(self.lines) == MAX_STATEMENTS:
+                raise UnsuitedError(f"a kernel would have over {MAX_STATEMENTS} statements")
             name = self._names[place, at] = f"v{len(self._names)}"
             self.lines.append(f"{_declared(node.dtype)} {name} = {text};")
         return self._names[place, at]

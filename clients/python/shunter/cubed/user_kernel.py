@@ -50,10 +50,10 @@ def map_blocks(
 
 
 class UserKernel:
-    """It stays equal to itself when it is pickled."""
+    """Graphs know it by its `id`, so that their cache does not keep its weights."""
 
     def __init__(self, kernel: Any, inputs: int) -> None:
-        self._id = uuid.uuid4()
+        self.id = uuid.uuid4()
         self._modules: dict[object, bytes] = {}
         self._loaded: tuple[str, str] | None = None
         self._kernel = None
@@ -70,12 +70,6 @@ class UserKernel:
                 f"the kernel is a {type(kernel).__name__}; expected a TritonKernel, a "
                 "torch.nn.Module or a shunter.Model (cubed.map_blocks takes a function)"
             )
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, UserKernel) and self._id == other._id
-
-    def __hash__(self) -> int:
-        return hash(self._id)
 
     def __call__(self, *blocks: object) -> NoReturn:
         raise ComputeError("only a ShunterExecutor can run shunter.cubed.map_blocks")

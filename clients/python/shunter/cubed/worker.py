@@ -17,7 +17,7 @@ from .summary import Route
 
 
 class Choice(NamedTuple):
-    """How a task is to run. The last two are absent for Python."""
+    """How a task is to run. There is no `task` for Python, and no `placement` for that or a copy."""
 
     route: Route
     needs: Needs
@@ -47,7 +47,7 @@ def choose(
     if not task.program.kernels:
         needs = Needs(costs.projected if task.targets else costs.reserved)
         return Choice(Route(operation.label, "copy"), needs, task)
-    placement = devices.place(task.program)
+    placement = devices.place(task.program, operation.user_kernel)
     if placement.device is None:
         return in_python(operation, costs, placement.why)
     needs = Needs.of(task, placement.device.name, costs.reserved)
@@ -89,7 +89,11 @@ class Worker:
         task, placement = choice.task, choice.placement
         if task is not None and placement is not None:
             self._run_kernels(operation, task, placement, choice.route.where)
-        elif task is None or task.targets:
+        elif task is not None:
+            for key, place in zip(task.targets, task.program.outputs, strict=True):
+                data = self._residents.read(task.sources[task.program.nodes[place].detail])
+                self._put(operation, key, data.reshape(operation.writes[key[0]].shape(block)))
+        else:
             for key, data in operation.run_in_python(block, self._residents):
                 self._put(operation, key, data)
         return choice.route
