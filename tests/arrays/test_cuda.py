@@ -1,6 +1,5 @@
 """As much of the CUDA path as runs with no GPU. The other files run the rest on one."""
 
-
 import cubed
 import numpy as np
 import pytest
@@ -46,4 +45,3 @@ def test_chunks_stay_on_a_stand_in_card(tmp_path):
     np.testing.assert_array_equal(tail, expected[5:])
     np.testing.assert_array_equal(negated, -expected)
     assert arrays.summary.resident_chunks == 4
-    print(arrays.summary)

@@ -32,8 +32,17 @@ def test_an_elementwise_chain(arrays, dtype):
 
 @pytest.mark.parametrize(
     ("name", "axis"),
-    [("sum", 0), ("sum", 1), ("mean", 0), ("var", 0), ("nanmean", 0), ("nanmean", None)]
-    + [("min", 0), ("argmax", 0), ("argmin", 1)],
+    [
+        ("sum", 0),
+        ("sum", 1),
+        ("mean", 0),
+        ("var", 0),
+        ("nanmean", 0),
+        ("nanmean", None),
+        ("min", 0),
+        ("argmax", 0),
+        ("argmin", 1),
+    ],
 )
 def test_a_reduction_with_ragged_edges_and_nans(arrays, name, axis):
     x = sample()

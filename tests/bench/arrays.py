@@ -131,7 +131,8 @@ def race(label, workload, address, device, turns, target):
     summary = ours.summary
     assert {route.where for route in summary.tasks} <= {device, "copy"}, str(summary)
     say(
-        f"  first run {first:.2f} s, compiling {summary.compiled_kernels} kernels in {summary.compile_seconds:.2f} s"
+        f"  first run {first:.2f} s, compiling {summary.compiled_kernels} kernels "
+        f"in {summary.compile_seconds:.2f} s"
     )
     theirs = {
         name: create_executor(name, {"max_workers": CORES}) for name in ("threads", "processes")
@@ -183,9 +184,7 @@ def growth(folder, daemon, turns):
         say(f"  t = {steps:<6}{figures[-1][0] / 1e6:8.0f} MB{figures[-1][1]:8.2f} s")
         shutil.rmtree(workload.folder)
     memory, taken = (large / small for small, large in zip(*figures, strict=True))
-    say(
-        f"  {memory:.2f} times the memory and {taken:.2f} times the time; the targets are 1.1 and 11"
-    )
+    say(f"  {memory:.2f} times the memory (target 1.1), {taken:.2f} times the time (target 11)")
     return {"growth_memory": memory, "growth_time": taken}
 
 

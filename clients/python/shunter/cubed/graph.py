@@ -89,7 +89,7 @@ class Graph:
         self.held_bytes = 0
         # Of the largest chunk that is read only to be sliced.
         self.read_bytes = 0
-        # Results of argmax and argmin before they are widened, each with the extent that it is an index into.
+        # Results of argmax and argmin, not yet widened, each with the extent that it indexes.
         self.found: set[tuple[int, int]] = set()
         self._places: dict[Node, int] = {}
         self._chunks: dict[Key, int] = {}

@@ -124,7 +124,7 @@ def _source(kernel: Kernel, inputs: dict[str, Node], target: str) -> tuple[str, 
                 for i, (name, kind) in enumerate(types.items())
             ),
             "void main() {",
-            f"const int i = int(gl_WorkGroupID.y * {grid[0] * _THREADS} + gl_GlobalInvocationID.x);",
+            f"int i = int(gl_WorkGroupID.y * {grid[0] * _THREADS} + gl_GlobalInvocationID.x);",
             f"if (i >= {size}) return;",
             *body,
         ]

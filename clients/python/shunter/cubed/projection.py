@@ -1,4 +1,4 @@
-"""Works out, before a plan starts, how many tasks may run at once and how much may stay resident."""
+"""Works out, before a plan starts, how many tasks run at once and how much stays resident."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field

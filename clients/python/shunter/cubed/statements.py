@@ -1,4 +1,4 @@
-"""Writes the statements that give element `i` of a kernel's output `y`, from its inputs `x0` and on.
+"""Writes the statements that give element `i` of a kernel's output `y`, from `x0`, `x1` and on.
 
 Every index is a sum of multiples of the loops' indices, so views cost nothing and a dense walk
 comes out as plain `x0[i]`.
@@ -137,7 +137,7 @@ class _Writer:
     def _text(self, index: Index) -> str:
         terms = [str(index[-1])]
         for counter, axes in self._counters.items():
-            # Adjacent axes that the index walks as one: their factor and their extent, inmost first.
+            # Adjacent axes that the index walks as one: their factor and extent, inmost first.
             runs: list[tuple[int, int]] = []
             for axis in (axis for axis in reversed(axes) if self._shape[axis] > 1):
                 if runs and index[axis] == runs[-1][0] * runs[-1][1]:

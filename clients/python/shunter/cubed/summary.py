@@ -21,7 +21,7 @@ class Route(NamedTuple):
 
 @dataclass(frozen=True)
 class Summary:
-    """Of one computation. The projections are zero under Dask, whose workers each have their own."""
+    """Of one computation. Under Dask, nothing is projected or resident."""
 
     tasks: Counter[Route]
     compiled_kernels: int = 0

@@ -17,7 +17,7 @@ from .summary import Route
 
 
 class Choice(NamedTuple):
-    """How a task is to run. There is no `task` for Python, and no `placement` for that or a copy."""
+    """How a task is to run. Python has no `task`, and only kernels have a `placement`."""
 
     route: Route
     needs: Needs
