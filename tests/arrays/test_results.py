@@ -122,3 +122,18 @@ def test_an_xarray_weighted_mean(arrays, over):
         lazy = xr.open_zarr(arrays.folder / "t", consolidated=False, chunked_array_type="cubed")
         mean = lazy.t.weighted(weights).mean(over)
         arrays.check(mean.data, plain.t.weighted(weights).mean(over).values)
+
+
+def test_a_block_of_more_workgroups_than_one_row_of_a_grid(arrays):
+    x = np.random.default_rng(0).integers(-99, 99, (3001, 3001), np.int8)
+    arrays.check(-arrays.store(x, x.shape, compressors=None), -x)
+
+
+@pytest.mark.parametrize("through_opt_einsum", [False, True])
+def test_xarrays_dot(on_cpu, through_opt_einsum):
+    a = xr.DataArray(sample((4, 3, 2), nans=False), dims=("i", "j", "k"))
+    b = xr.DataArray(np.arange(12).reshape(3, 4), dims=("j", "i"))
+    lazy = a.copy(data=on_cpu.store(a.values, a.shape))
+    with xr.set_options(use_opt_einsum=through_opt_einsum):
+        for over in ("j", ...):
+            on_cpu.check(xr.dot(lazy, b, dim=over).data, xr.dot(a, b, dim=over).values)

@@ -9,6 +9,7 @@ import pytest
 import shunter
 import zarr
 from shunter.cubed import ComputeError
+from shunter.cubed.storage import Stored
 from zarr.codecs import BloscCodec, BytesCodec, ZstdCodec
 
 from tests.arrays.conftest import Arrays
@@ -115,3 +116,12 @@ def test_a_death_leaves_whole_chunks_and_the_plan_can_resume(tmp_path, own_daemo
     assert (right | absent).all() and right.any() and absent.any()
     own_daemon.restart()
     np.testing.assert_array_equal(result.compute(executor=arrays.executor(), resume=True), DATA + 1)
+
+
+def test_a_chunk_that_several_operations_need_is_read_once(arrays, monkeypatch):
+    reads, read = [], Stored._read
+    monkeypatch.setattr(Stored, "_read", lambda *given: reads.append(read(*given)))
+    u, v = arrays.store(DATA, (10, 30)), arrays.store(-DATA, (10, 30))
+    results = arrays.compute(*(cubed.sum(each, axis=0) for each in (u * u, v * v, u * v)))
+    np.testing.assert_array_equal(results, np.outer([1, 1, -1], (DATA * DATA).sum(0)))
+    assert len(reads) == 8

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import operator
+import string
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,14 +14,23 @@ import numpy as np
 
 def einsum(subscripts: str, *operands: Any, **options: Any) -> Any:
     """As a sum of a broadcast product, in the explicit form that xarray writes."""
-    given, arrow, kept = subscripts.replace(" ", "").replace("...", "").partition("->")
-    terms = given.split(",")
+    given, arrow, kept = subscripts.replace(" ", "").partition("->")
+    # The axes of an ellipsis are labelled with digits, counting from the last.
+    extra = [
+        x.ndim - len(term) + 3 if "..." in term else 0
+        for term, x in zip(given.split(","), operands, strict=True)
+    ]
+    terms = [
+        term.replace("...", string.digits[:n][::-1])
+        for term, n in zip(given.split(","), extra, strict=True)
+    ]
+    kept = kept.replace("...", string.digits[: max(extra)][::-1])
     if options or not arrow or any(len(set(each)) != len(each) for each in [*terms, kept]):
         raise NotImplementedError(f"einsum of {subscripts!r} with {options} is not supported")
     labels = list(dict.fromkeys(kept + "".join(terms)))
     factors = []
     for term, factor in zip(terms, _alike(operands), strict=True):
-        if len(term) != factor.ndim or set(kept) - set(given):
+        if len(term) != factor.ndim or set(kept) - set("".join(terms)):
             raise ValueError(f"{subscripts!r} must name every axis of its operands, and no other")
         order = [term.index(label) for label in labels if label in term]
         if order != sorted(order):
