@@ -173,10 +173,11 @@ def peak_and_seconds(workload, address, daemon_pid, turns):
 
 
 def growth(folder, daemon, turns):
-    say("Quadratic means with ten times the data, on cpu:0, with two tasks of 150 MB")
+    """Resident chunks grow until they meet the limit, so both sizes must be well past it."""
+    say("Quadratic means with ten times the data, on cpu:0, with two tasks of 100 MB")
     figures = []
     for steps in (400, 4000):
-        workload = Means(folder / str(steps), steps, SMALL_GRID, "150MB")
+        workload = Means(folder / str(steps), steps, SMALL_GRID, "100MB")
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             figures.append(
                 pool.submit(peak_and_seconds, workload, daemon.address, daemon.pid, turns).result()

@@ -146,6 +146,7 @@ class LocalRun:
             for node in wave.nodes:
                 events.handle_operation_start_callbacks(callbacks, node["name"])
             self._run_wave(wave, callbacks)
+            self.residents.trim()
             for node in wave.nodes:
                 events.handle_operation_end_callbacks(callbacks, node["name"])
 

@@ -58,7 +58,8 @@ class Residents:
             buffer = next((b for b in self._spare if (b.device, b.size) == (device, size)), None)
             if buffer is not None:
                 self._spare.remove(buffer)
-            elif not size or not self._reserve(device, size):
+            # Outputs stay long, and would crowd out the buffers that shared inputs pass through.
+            elif not size or not self._reserve(device, size, evict=readers > 1):
                 return None
             claim = self._claims.setdefault(key[:2], {})[key[2]] = Claim()
         try:
@@ -68,17 +69,27 @@ class Residents:
             return None
         return claim
 
-    def _reserve(self, device: str, size: int) -> bool:
+    def _reserve(self, device: str, size: int, *, evict: bool) -> bool:
         while self._free.get(device, 0) < size or self._buffers == MAX_BUFFERS:
-            if (old := next((b for b in self._spare if b.device == device), None)) is None:
+            old = next((b for b in self._spare if b.device == device), None)
+            if old is None or not evict:
                 return False
-            self._spare.remove(old)
-            old.release()
-            self._free[device] += old.size
-            self._buffers -= 1
+            self._drop(old)
         self._free[device] -= size
         self._buffers += 1
         return True
+
+    def _drop(self, spare: shunter.Buffer) -> None:
+        self._spare.remove(spare)
+        spare.release()
+        self._free[spare.device] += spare.size
+        self._buffers -= 1
+
+    def trim(self) -> None:
+        """Gives back the buffers that hold no chunk."""
+        with self._lock:
+            for spare in list(self._spare):
+                self._drop(spare)
 
     def find(self, key: Key | None) -> shunter.Tensor | None:
         """Waits if another task is reading it in."""
