@@ -125,3 +125,21 @@ def test_a_chunk_that_several_operations_need_is_read_once(arrays, monkeypatch):
     results = arrays.compute(*(cubed.sum(each, axis=0) for each in (u * u, v * v, u * v)))
     np.testing.assert_array_equal(results, np.outer([1, 1, -1], (DATA * DATA).sum(0)))
     assert len(reads) == 8
+
+
+@pytest.mark.filterwarnings("ignore::zarr.errors.UnstableSpecificationWarning")
+@pytest.mark.parametrize("dtype", ["M8[s]", "c16", "f2", "U3", "?"])
+def test_types_that_kernels_lack_are_still_copied(on_cpu, dtype):
+    data = np.arange(10).astype(dtype)
+    stored = on_cpu.store(data, (4,))
+    np.testing.assert_array_equal(on_cpu.compute(stored[1:].rechunk((3,))), data[1:], strict=True)
+    np.testing.assert_array_equal(on_cpu.compute(cubed.flip(stored)), data[::-1], strict=True)
+
+
+@pytest.mark.filterwarnings("ignore::zarr.errors.UnstableSpecificationWarning")
+def test_a_function_gets_a_store_of_records_as_they_are(on_cpu):
+    data = np.array([(1, 2.5), (3, 4.5), (5, 6.5)], [("a", "i4"), ("b", "f8")])
+    sums = cubed.map_blocks(
+        lambda x: x["a"] + x["b"] + len(x), on_cpu.store(data, (3,)), dtype=float
+    )
+    np.testing.assert_array_equal(on_cpu.compute(sums), data["a"] + data["b"] + 3)

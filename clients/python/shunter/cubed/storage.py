@@ -39,7 +39,8 @@ class Stored:
 
     @property
     def fields(self) -> dict[str | None, np.dtype[Any]]:
-        if self.dtype.names is None:
+        """Cubed keeps its own records as a group of arrays, and gives functions a dict of them."""
+        if self.dtype.names is None or isinstance(self.array, zarr.Array):
             return {None: self.dtype}
         return {field: self.dtype[field] for field in self.dtype.names}
 
@@ -64,7 +65,7 @@ class Stored:
         return self._proxy.open()
 
     def _field(self, field: str | None) -> tuple[Any, str | None]:
-        """Cubed keeps the fields of its own records as a group of arrays."""
+        """The array that holds it, and its name there if that holds whole records."""
         return (self.opened[field], None) if isinstance(self.opened, dict) else (self.opened, field)
 
     def fetch(self, block: Shape) -> Any:
@@ -80,11 +81,10 @@ class Stored:
         return Source(self.fields[field], self.shape(block), read, (self.name, block, field))
 
     def _read(self, block: Shape, field: str | None, out: NDArray[Any]) -> None:
-        (array, inner), selection = self._field(field), self.selection(block)
+        (array, _), selection = self._field(field), self.selection(block)
         with self._naming(array, block):
-            if inner is not None or not isinstance(array, zarr.Array):
-                data = array[selection]
-                out[...] = data if inner is None else data[inner]
+            if not isinstance(array, zarr.Array):
+                out[...] = array[selection]
             elif not _read_directly(array, selection, out):
                 array.get_basic_selection(selection, out=cpu.NDBuffer.from_numpy_array(out))
 
