@@ -42,6 +42,8 @@ HEALTHCHECK --interval=10s --timeout=5s --start-period=5m \
 ENTRYPOINT ["shunterd", "--config", "/etc/shunter/container.toml"]
 
 FROM runtime AS cuda
+# Without the checksum, some builders keep the next layer when the package has changed.
+COPY --from=cuda-build /out/checksum /usr/share/doc/shunter/
 RUN --mount=type=bind,from=cuda-build,source=/out,target=/mnt install-packages /mnt/*.deb curl libvulkan1 libegl1 libxext6
 COPY --from=cuda-build /opt/cuda/nvidia/cu13/lib /usr/lib/shunter/cuda
 COPY --from=cuda-build /opt/cuda/nvidia/cudnn/lib /usr/lib/shunter/cuda
@@ -55,6 +57,7 @@ VOLUME /var/lib/shunter /run/shunter
 USER 65532:65532
 
 FROM runtime AS cpu
+COPY --from=cpu-build /out/checksum /usr/share/doc/shunter/
 RUN --mount=type=bind,from=cpu-build,source=/out,target=/mnt install-packages /mnt/*.deb curl libvulkan1
 VOLUME /var/lib/shunter /run/shunter
 USER 65532:65532

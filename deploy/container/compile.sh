@@ -5,4 +5,5 @@ cmake -S . -B build/release -G Ninja --log-level=WARNING -DSHUNTER_TESTS=OFF \
   -DCMAKE_UNITY_BUILD=ON -DCMAKE_UNITY_BUILD_BATCH_SIZE=0 -DSHUNTER_CUDA_INCLUDE_DIRS="${1:-}"
 ninja -C build/release -j "$(nproc)" programs
 deploy/debian/build.sh build/release /opt/wheels/onnxruntime/capi /out
+sha256sum /out/*.deb >/out/checksum
 rm -r build

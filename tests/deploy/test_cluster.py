@@ -55,7 +55,8 @@ def install(cluster, cpu_image, models):
 
     yield install
     print(cluster.describe())
-    cluster.run("helm", "uninstall", "shunter", "--wait", "--cascade=foreground")
+    cluster.run("helm", "uninstall", "shunter")
+    eventually(lambda: not cluster.get("pods,replicasets")["items"], PATIENCE)
 
 
 def secret(cluster, name, key):
