@@ -96,14 +96,16 @@ struct alignas(64) DeviceTally {
   // Further modules on the device are not counted one by one.
   static constexpr size_t kMaxModules = 1024;
 
+  Count memory_limit, pool_bytes, pool_used_bytes;
+  // These count from the worker's start, as do evictions and reloads.
+  Count programs_made, graphs_cached, graphs_patched, graphs_missed;
+  Histogram<kRowBounds> batch_rows;
+  // Places are taken from the end, so that all which a call writes is usually in one page.
+  std::array<ModuleTally, kMaxModules> modules;
   BusyClock busy;
   // Submissions that are ready, and wait for a lane or a batch.
   Count queued;
-  Count memory_bytes, memory_limit, pool_bytes, pool_used_bytes;
-  // These count from the worker's start.
-  Count evictions, reloads, programs_made, graphs_cached, graphs_patched, graphs_missed;
-  Histogram<kRowBounds> batch_rows;
-  std::array<ModuleTally, kMaxModules> modules;
+  Count memory_bytes, evictions, reloads;
 };
 
 // One process's view of the memory.

@@ -35,7 +35,8 @@ void ScrapeStatistics(const inference::ModelStatistics& totals,
   page.Counter("nv_inference_exec_count", "Runs of the model, each of a batch or of one request.",
                labels, totals.execution_count());
   const auto time = [&](const char* name, const char* help, const auto& total) {
-    page.Counter(name, help, labels, total.ns() / 1000);
+    const uint64_t microseconds = total.ns() / 1000;
+    page.Counter(name, help, labels, microseconds);
   };
   time("nv_inference_request_duration_us", "Microseconds from requests to their answers.",
        times.success());

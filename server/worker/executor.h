@@ -212,6 +212,7 @@ class Executor : private scheduler::Scheduler::Owner {
   Meter meter_;
   // When Show must next do all of its work.
   Time show_due_;
+  size_t shown_ready_ = 0;
   // The most bytes that the device could hold.
   const uint64_t capacity_;
   // For work in steps that need not wait for other such work.

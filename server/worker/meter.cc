@@ -18,9 +18,9 @@ Meter::Meter(const ipc::Tally* tally)
 
 void Meter::AddModule(uint64_t key) {
   if (device_ == nullptr || modules_.contains(key)) return;
-  const auto place = std::ranges::find_if(
-      device_->modules, [](const ipc::ModuleTally& one) { return one.key.get() == 0; });
-  if (place == device_->modules.end()) return;
+  const auto place = std::find_if(device_->modules.rbegin(), device_->modules.rend(),
+                                  [](const ipc::ModuleTally& one) { return one.key.get() == 0; });
+  if (place == device_->modules.rend()) return;
   for (ipc::Count* count : {&place->pending, &place->finished, &place->failed, &place->timed,
                             &place->wait, &place->queue, &place->execute}) {
     count->Set(0);

@@ -1,4 +1,6 @@
 // The figures that an executor shows in its device's tally, besides those that the meter keeps.
+#include <utility>
+
 #include "server/worker/executor.h"
 
 namespace shunter::worker {
@@ -11,6 +13,9 @@ void Executor::PlanToShow() {
 void Executor::Show(bool worked) {
   ipc::DeviceTally* tally = meter_.device();
   if (tally == nullptr) return;
+  const bool due = now_ >= show_due_;
+  const bool requeued = std::exchange(shown_ready_, scheduler_.ready()) != scheduler_.ready();
+  if (!worked && !due && !requeued) return;
   meter_.SetBusy(scheduler_.device_busy(), now_);
   tally->queued.Set(scheduler_.ready());
   tally->memory_bytes.Set(device_.bytes_in_use());
@@ -18,7 +23,6 @@ void Executor::Show(bool worked) {
   tally->reloads.Set(residency_.reloads());
 
   // The rest would cost too much at every step.
-  const bool due = now_ >= show_due_;
   if (due) show_due_ = kNever;
   if (worked) PlanToShow();
   if (!due) return;

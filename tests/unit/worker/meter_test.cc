@@ -54,7 +54,7 @@ TEST_F(MeterTest, CallThatOutlastsItsModuleIsNotCountedForTheNext) {
   meter_.RemoveModule(7);
   meter_.AddModule(8);
   Finish(mark, 1);
-  const ipc::ModuleTally& place = tally_.device().modules[0];
+  const ipc::ModuleTally& place = tally_.device().modules.back();
   EXPECT_EQ(place.key.get(), 8);
   EXPECT_EQ(place.finished.get(), 0);
   EXPECT_EQ(place.pending.get(), 0);
