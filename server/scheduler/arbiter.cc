@@ -143,7 +143,15 @@ bool Arbiter::IsStarved(const Party& party) {
   if (party.issued_ > 0) return false;
   const Time due = party.served_ + kPatience;
   if (now_ < due) next_deadline_ = std::min(next_deadline_, due);
-  return now_ >= due;
+  if (now_ < due) return false;
+  // Behind one long piece everybody waits, and nobody has been passed over.
+  for (const auto& [priority, level] : levels_) {
+    if (&level == party.level_) break;
+    for (const auto& [tenant, higher] : level.parties) {
+      if (higher.has_offer() && higher.last_start_ < party.served_) return false;
+    }
+  }
+  return true;
 }
 
 Duration Arbiter::FindRoom(const Party& party, bool lower, bool ahead) const {
@@ -179,6 +187,7 @@ bool Arbiter::OfferParty(Party& party, const Standing& standing, Duration room, 
 
 void Arbiter::Started(uint32_t lane, Party& party, Estimate* estimate) {
   const Piece& piece = lanes_[lane].emplace_back(&party, estimate, LoadOf(estimate), now_);
+  party.last_start_ = now_;
   ++party.issued_;
   ++party.level_->issued;
   party.load_ += piece.load;

@@ -29,7 +29,8 @@ class Arbiter {
   static constexpr Duration kRecent = std::chrono::seconds(5);
   // The most work of one priority that a GPU holds while a higher is recent, or else one piece.
   static constexpr Duration kLowerBudget = std::chrono::microseconds(200);
-  // A party that has had nothing on the device for this long goes next, whatever its priority.
+  // A party that has had nothing on the device for this long goes next, whatever its priority,
+  // once each higher one that is waiting has had a turn in that time.
   static constexpr Duration kPatience = std::chrono::milliseconds(50);
   // These two are device time over weight: how far a tenant may run ahead of one that has work, and
   // how far one that has none may fall behind.
@@ -76,6 +77,7 @@ class Arbiter {
     Duration load_ = {};
     // When its work last ended, or it last came to have some.
     Time served_;
+    Time last_start_ = Time::min();
   };
 
   struct Terms {

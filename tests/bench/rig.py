@@ -78,10 +78,12 @@ class Rig:
     def __init__(self, directory, daemon, client):
         self.directory, self.daemon, self.client = directory, daemon, client
         absent = [name for name in ("nvcc", "shunter-bench-cuda") if not shutil.which(name)]
-        self.why_no_gpu = client.missing_devices().get("cuda") or (
-            absent and f"{absent[0]} is not on PATH"
-        )
-        self.gpu = None if self.why_no_gpu else client.devices()[0]
+        card = next((each for each in client.devices() if each.target == "cuda"), None)
+        if card is None:
+            self.why_no_gpu = client.missing_devices().get("cuda", "the daemon serves none")
+        else:
+            self.why_no_gpu = absent and f"{absent[0]} is not on PATH"
+        self.gpu = None if self.why_no_gpu else card
         if self.gpu:
             source, self._cubin = directory / "step.cu", directory / "step.cubin"
             source.write_text(_CUDA_KERNEL)
