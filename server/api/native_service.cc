@@ -142,8 +142,7 @@ class NativeService final : public v1::Shunter::CallbackService {
     return InSession(context, "TrustBuffer", request->session(),
                      [&](auto& session) -> absl::Status {
                        ASSIGN_OR_RETURN(const auto buffer, session.FindBuffer(request->buffer()));
-                       buffer->Trust();
-                       return absl::OkStatus();
+                       return buffer->Trust();
                      });
   }
 
