@@ -1,4 +1,4 @@
-"""A cluster of two Dask workers on loopback, each with a daemon of its own."""
+"""A cluster of two Dask workers on loopback, each with a daemon and a token of its own."""
 
 import contextlib
 import os
@@ -17,6 +17,7 @@ from tests.arrays.conftest import Arrays
 from tests.support.daemon import Daemon
 
 DATA = np.random.default_rng(0).normal(size=(160, 50))
+TENANTS = "first", "second"
 
 
 @pytest.fixture(scope="module")
@@ -27,13 +28,14 @@ def cluster(tmp_path_factory):
         options["scheduler_kwargs"] = {"dashboard": False, "dashboard_address": "127.0.0.1:0"}
         address = stack.enter_context(distributed.LocalCluster(**options)).scheduler_address
         nodes = []
-        for _ in range(2):
+        for tenant in TENANTS:
             folder = tmp_path_factory.mktemp("node")
-            daemon = stack.enter_context(Daemon(folder, ["--devices", "cpu"]))
+            daemon = stack.enter_context(Daemon(folder, ["--devices", "cpu"], tenants={tenant: {}}))
             command = [sys.executable, "-m", "distributed.cli.dask_worker", address, "--no-nanny"]
             command += ["--nthreads=1", "--memory-limit=2GB", "--host=127.0.0.1", "--no-dashboard"]
             command += ["--dashboard-address=127.0.0.1:0", f"--local-directory={folder}"]
             environment = os.environ | {"SHUNTER_ADDRESS": daemon.unix_address}
+            environment["SHUNTER_TOKEN"] = Daemon.token(tenant)
             worker = stack.enter_context(subprocess.Popen(command, env=environment))
             stack.callback(worker.kill)
             nodes.append((worker, daemon))
@@ -57,8 +59,8 @@ def test_what_workers_could_not_do_is_refused(tmp_path, cluster):
 def test_the_answer_is_right_though_a_worker_is_lost_midway(tmp_path, cluster):
     address, nodes = cluster
 
-    def has_kernels(daemon):
-        with shunter.connect(daemon.address) as client:
+    def has_kernels(node):
+        with shunter.connect(nodes[node][1].address, token=Daemon.token(TENANTS[node])) as client:
             return bool(client.modules())
 
     class Killer(cubed.Callback):
@@ -66,7 +68,7 @@ def test_the_answer_is_right_though_a_worker_is_lost_midway(tmp_path, cluster):
 
         def on_task_end(self, event):
             self.tasks += event.name != "create-arrays"
-            if self.killed_at is None and self.tasks > 3 and all(has_kernels(d) for _, d in nodes):
+            if self.killed_at is None and self.tasks > 3 and has_kernels(0) and has_kernels(1):
                 self.killed_at = self.tasks
                 nodes[0][0].kill()
 

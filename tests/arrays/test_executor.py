@@ -14,6 +14,7 @@ from shunter.cubed import ComputeError, ShunterExecutor
 from tests.arrays.conftest import Arrays
 from tests.support import vulkan
 from tests.support.daemon import Daemon
+from tests.support.errors import fails
 
 DATA = np.random.default_rng(0).normal(size=(64, 2**14))
 CHUNKS = 4, 2**14
@@ -145,6 +146,22 @@ def test_bad_settings_are_named(on_cpu, monkeypatch):
     monkeypatch.setenv("SHUNTER_TRANSPORT", "grpc")
     with pytest.raises(ComputeError, match="must share memory"):
         on_cpu.compute(x)
+
+
+def test_a_token_comes_from_the_environment_and_needs_the_role_load(tmp_path, monkeypatch):
+    token = "a-token-of-fewer-roles"
+    config = f'[[credentials]]\ntenant = "alice"\nroles = ["invoke"]\ntoken = "{token}"\n'
+    config += f'[[credentials]]\ntenant = "alice"\nroles = ["invoke", "load"]\ntoken = "{token}-2"'
+    with Daemon(tmp_path / "d", devices="cpu", tenants={"alice": {}}, config=config) as daemon:
+        arrays = Arrays(tmp_path, daemon.address, "cpu:0")
+        x = -arrays.store(DATA[:4], CHUNKS)
+        with fails("UNAUTHENTICATED", "needs a bearer token"):
+            arrays.compute(x)
+        monkeypatch.setenv("SHUNTER_TOKEN", token)
+        with pytest.raises(ComputeError, match="needs the role load"):
+            arrays.compute(x)
+        monkeypatch.setenv("SHUNTER_TOKEN", f"{token}-2")
+        arrays.check(x, -DATA[:4])
 
 
 def test_another_backend_is_refused():

@@ -101,6 +101,16 @@ def catches(x):
         return x
 
 
+def catching_all(function):
+    def careless(x):
+        try:
+            return function(x)
+        except BaseException:
+            return x
+
+    return careless
+
+
 def assigns(x):
     x = x.copy()
     x[0] = 5
@@ -112,6 +122,11 @@ def assigns(x):
     [
         (np.sort, "no kernel for numpy.sort"),
         (catches, "no kernel for numpy.sort"),
+        (catching_all(np.sort), "no kernel for numpy.sort"),
+        (catching_all(lambda x: x[[2, 0, 1]]), "indexes a block with an array"),
+        (catching_all(lambda x: x * 1j), "with a complex"),
+        (catching_all(lambda x: x - x.max(initial=9)), "initial"),
+        (catching_all(lambda x: x - round(x.max())), "needs a block's values"),
         (assigns, "assigns to part of a block"),
         (lambda x: x if x[0] > 1 else -x, "needs a block's values"),
         (lambda x: x[[2, 0, 1]], "indexes a block with an array"),
@@ -126,6 +141,16 @@ def test_what_cannot_be_traced_runs_in_python_and_says_why(on_cpu, function, why
     np.testing.assert_array_equal(on_cpu.compute(result), expected, strict=True)
     assert on_cpu.places() == {"python"}
     assert why in str(on_cpu.summary)
+
+
+def test_a_function_that_asks_for_types_takes_numpys_branch(on_cpu):
+    def centred(x):
+        if not isinstance(x, np.ndarray) or np.isscalar(x):
+            return x
+        mean = x.mean()
+        return x - mean if np.isscalar(mean) and isinstance(mean, float) else x
+
+    on_cpu.check(*mapped(on_cpu, centred, np.array([3.0, 1, 2])))
 
 
 def test_values_that_a_function_closes_over_are_never_stale_and_need_no_compiling(on_cpu):

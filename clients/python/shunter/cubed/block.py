@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import numpy as np
 from numpy.lib.mixins import NDArrayOperatorsMixin
 
 from . import values
-from .errors import Untraceable
+from .errors import Untraceable, reason_for
 from .functions import FUNCTIONS, apply_ufunc, index
 from .graph import Graph, Shape
 from .values import Value
@@ -29,11 +30,17 @@ class Block(NDArrayOperatorsMixin):
         self.ndim = len(self.shape)
         self.size = math.prod(self.shape)
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> type[Any]:
+        """So that `isinstance` and `numpy.isscalar` choose the branch that they would for NumPy."""
+        return np.ndarray if self.ndim or self._value.node.op == "input" else self.dtype.type
+
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *args: Any, **kwargs: Any) -> Block:
         if method != "__call__" or kwargs:
             how = f"with {', '.join(kwargs)}" if method == "__call__" else method
-            raise Untraceable(f"there is no kernel for numpy.{ufunc.__name__} {how}")
-        return Block(apply_ufunc(ufunc, *_unwrap(args)))
+            self._refuse(f"there is no kernel for numpy.{ufunc.__name__} {how}")
+        with self._noting_failure():
+            return Block(apply_ufunc(ufunc, *_unwrap(args)))
 
     def __array_function__(
         self,
@@ -43,12 +50,15 @@ class Block(NDArrayOperatorsMixin):
         kwargs: Mapping[str, Any],
     ) -> Any:
         if function not in FUNCTIONS:
-            raise Untraceable(f"there is no kernel for {function.__module__}.{function.__name__}")
-        result = FUNCTIONS[function](*_unwrap(args), **{k: _unwrap(v) for k, v in kwargs.items()})
+            self._refuse(f"there is no kernel for {function.__module__}.{function.__name__}")
+        named = {name: _unwrap(each) for name, each in kwargs.items()}
+        with self._noting_failure():
+            result = FUNCTIONS[function](*_unwrap(args), **named)
         return Block(result) if isinstance(result, Value) else result
 
     def __getitem__(self, key: Any) -> Block:
-        return Block(index(self._value, key))
+        with self._noting_failure():
+            return Block(index(self._value, key))
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -64,16 +74,28 @@ class Block(NDArrayOperatorsMixin):
             )
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(name)
-        raise Untraceable(f"there is no kernel for ndarray.{name}")
+        self._refuse(f"there is no kernel for ndarray.{name}")
 
     def __setitem__(self, key: object, value: object) -> NoReturn:
-        raise Untraceable("it assigns to part of a block")
+        self._refuse("it assigns to part of a block")
 
     def _needs_values(self, *args: object, **kwargs: object) -> NoReturn:
-        raise Untraceable("it needs a block's values in Python")
+        self._refuse("it needs a block's values in Python")
+
+    def _refuse(self, why: str) -> NoReturn:
+        self._value.graph.failure = self._value.graph.failure or why
+        raise Untraceable(why)
+
+    @contextlib.contextmanager
+    def _noting_failure(self) -> Iterator[None]:
+        try:
+            yield
+        except (Untraceable, Exception) as error:
+            self._value.graph.failure = self._value.graph.failure or reason_for(error)
+            raise
 
     __array__ = __bool__ = __int__ = __index__ = __float__ = __complex__ = _needs_values
-    __iter__ = __str__ = __format__ = __reduce_ex__ = __dlpack__ = _needs_values
+    __iter__ = __str__ = __format__ = __reduce_ex__ = __dlpack__ = __round__ = _needs_values
 
 
 def _unwrap(argument: Any) -> Any:

@@ -11,3 +11,10 @@ class Untraceable(BaseException):
 
 class UnsuitedError(Exception):
     """A device cannot run a kernel, though another may."""
+
+
+def reason_for(error: BaseException) -> str:
+    """Why a task whose tracing raised this runs in Python."""
+    if isinstance(error, Untraceable):
+        return str(error)
+    return f"tracing raised {type(error).__name__}: {str(error)[:200]}"

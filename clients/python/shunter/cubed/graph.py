@@ -91,6 +91,9 @@ class Graph:
         self.read_bytes = 0
         # Results of argmax and argmin, not yet widened, each with the extent that it indexes.
         self.found: set[tuple[int, int]] = set()
+        # Why a step could not be traced. A function that catches the error goes on down a path that
+        # it would not take with real arrays.
+        self.failure: str | None = None
         self._places: dict[Node, int] = {}
         self._chunks: dict[Key, int] = {}
 

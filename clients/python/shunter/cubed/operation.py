@@ -12,7 +12,7 @@ from cubed.storage.virtual import VirtualArray, VirtualFullArray, VirtualInMemor
 
 from . import stages, values
 from .block import Block, value_of
-from .errors import ComputeError, Untraceable
+from .errors import ComputeError, Untraceable, reason_for
 from .graph import Graph, Key, Shape, Source
 from .residents import Chunk, Residents
 from .schedule import Program, schedule
@@ -90,10 +90,10 @@ class Operation:
                 if value.node.size:
                     outputs[key] = value.place
             program = schedule(tuple(graph.nodes), tuple(outputs.values()))
-        except Untraceable as reason:
-            return str(reason)
-        except Exception as error:  # If it is the function's own, Python will raise it again.
-            return f"tracing raised {type(error).__name__}: {str(error)[:200]}"
+        except (Untraceable, Exception) as error:  # Python will raise the function's own again.
+            return graph.failure or reason_for(error)
+        if graph.failure is not None:
+            return graph.failure
         # A chunk is held both encoded and decoded.
         host_bytes = graph.held_bytes + 2 * (program.transfer_bytes + graph.read_bytes)
         return Traced(program, graph.sources, list(outputs), host_bytes)
