@@ -38,7 +38,8 @@ COPY deploy/container/shunter.toml /etc/shunter/container.toml
 ENV SHUNTER_ADDRESS=unix:/run/shunter/socket
 EXPOSE 8000 8001
 HEALTHCHECK --interval=10s --timeout=5s --start-period=5m \
-  CMD curl -fso /dev/null http://127.0.0.1:8000/readyz || curl -fsko /dev/null https://127.0.0.1:8000/readyz
+  CMD curl --noproxy '*' -fso /dev/null http://127.0.0.1:8000/readyz \
+    || curl --noproxy '*' -fsko /dev/null https://127.0.0.1:8000/readyz
 ENTRYPOINT ["shunterd", "--config", "/etc/shunter/container.toml"]
 
 FROM runtime AS cuda

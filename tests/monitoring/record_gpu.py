@@ -1,6 +1,8 @@
 """Loads the first CUDA device, and saves a scrape for the tests of the dashboard's GPU panels.
 
-./dev exec python tests/monitoring/record_gpu.py tests/monitoring/h100.prom
+./dev exec python tests/monitoring/record_gpu.py tests/monitoring/h200.prom
+
+Replace the card's UUID by a made-up one before committing the file.
 """
 
 import subprocess

@@ -17,7 +17,7 @@ from tests.support.daemon import eventually
 
 HERE = Path(__file__).parent
 ROOT = HERE.parents[1]
-GPU_SCRAPE = HERE / "h100.prom"
+GPU_SCRAPE = HERE / "h200.prom"
 DASHBOARD = json.loads((ROOT / "deploy/grafana/shunter.json").read_text())
 ALERT_NAMES = re.findall(r"- alert: (\w+)", ALERTS.read_text())
 
@@ -86,9 +86,6 @@ def test_each_alert_has_a_section_in_the_runbook():
     assert links == [name.lower() for name in ALERT_NAMES]
 
 
-@pytest.mark.skipif(
-    not GPU_SCRAPE.exists(), reason=f"there is no {GPU_SCRAPE.name}; record_gpu.py makes one"
-)
 def test_every_gpu_panel_has_data_from_a_real_cards_scrape(tmp_path):
     class Replay(http.server.BaseHTTPRequestHandler):
         def do_GET(self):

@@ -14,12 +14,15 @@ gpu:
   count: 1
   resource: nvidia.com/gpu
   runtimeClassName: ""
+  # For Vulkan: the numbers of the groups that own the nodes' /dev/dri.
+  groups: []
 
 resources:
   requests: {cpu: 500m, memory: 1Gi}
 
 # Any volume sources, such as {persistentVolumeClaim: {claimName: models}}. The first is the model
-# repository, and is read-only. No two pods can share the second.
+# repository, and is read-only; user 65532 must be able to read its files. No two pods can share
+# the second.
 modelVolume: {}
 stateVolume: {}
 

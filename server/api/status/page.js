@@ -46,18 +46,20 @@ const bytes = inUnits([1, " B"], [2 ** 10, " KiB"], [2 ** 20, " MiB"], [2 ** 30,
 const watts = inUnits([1, " W"]);
 const celsius = inUnits([1, " \u00b0C"]);
 
-// Gives each row the `rise` and the `rate` of its counts. They are NaN if there is no `before`.
+// Gives each row the `rise` and the `rate` of its counts. They are NaN where the rise is not known.
 function compare(before, now) {
   const seconds = before ? now.uptime_seconds - before.uptime_seconds : NaN;
   for (const list of LISTS) {
     const earlier = new Map(before?.[list].map((row) => [row.id, row]));
+    // A row that was absent is new, unless it may have been left out.
+    const absent = before && !before.left_out[list] ? 0 : NaN;
     for (const row of now[list]) {
       row.rise = {};
       row.rate = {};
       for (const key of RISING) {
-        const was = before ? earlier.get(row.id)?.[key] ?? 0 : NaN;
-        // A count starts again when its worker is replaced.
-        row.rise[key] = row[key] < was ? row[key] : row[key] - was;
+        const was = earlier.get(row.id)?.[key] ?? absent;
+        // A count falls when one of the workers that it sums is replaced.
+        row.rise[key] = row[key] < was ? NaN : row[key] - was;
         row.rate[key] = row.rise[key] / seconds;
       }
     }

@@ -43,6 +43,9 @@ def render(values, *flags):
         ("tls.enabled=false", "tls.enabled"),
         ("modelVolume.claimName=models", "modelVolume/claimName"),
         ("stateVolume.persistentVolumeClaim.claimName=a", "stateVolume"),
+        ("stateVolume.hostPath.path=/state", "stateVolume"),
+        ("shape=DaemonSet,stateVolume.iscsi.lun=0", "stateVolume"),
+        ("gpu.groups={render}", "gpu/groups"),
         ("draining.seconds=1m", "draining/seconds"),
         ("shape=DaemonSet,autoscaling.enabled=true", "autoscaling.enabled"),
         ("autoscaling.minReplicas=9", "autoscaling.minReplicas"),
@@ -94,6 +97,54 @@ def test_the_image_follows_the_gpu(shape, gpu, target, limits):
     (container,) = workload["spec"]["template"]["spec"]["containers"]
     assert container["image"].endswith(f"-{target}")
     assert container["resources"].get("limits") == limits
+
+
+def render_pod(values):
+    workload = render(values)[values.get("shape", "Deployment"), "a-shunter"]
+    return workload["spec"]["template"]["spec"]
+
+
+def test_the_pod_joins_the_gpus_groups():
+    assert "supplementalGroups" not in render_pod({})["securityContext"]
+    pod = render_pod({"gpu": {"groups": [44, 1000000]}})
+    assert pod["securityContext"]["supplementalGroups"] == [44, 1000000]
+
+
+@pytest.mark.parametrize(
+    ("kind", "source", "added"),
+    [
+        ("persistentVolumeClaim", {"claimName": "models"}, {"readOnly": True}),
+        ("csi", {"driver": "disks", "readOnly": False}, {"readOnly": True}),
+        ("hostPath", {"path": "/models"}, {}),
+    ],
+)
+def test_the_model_volume_is_read_only_at_its_source(kind, source, added):
+    volumes = render_pod({"modelVolume": {kind: source}})["volumes"]
+    assert {"name": "models", kind: source | added} in volumes
+
+
+@pytest.mark.parametrize(
+    ("shape", "volume"),
+    [
+        ("Deployment", {"emptyDir": {"sizeLimit": "1Gi"}}),
+        (
+            "Deployment",
+            {"ephemeral": {"volumeClaimTemplate": {"spec": {"volumeMode": "Filesystem"}}}},
+        ),
+        ("DaemonSet", {"hostPath": {"path": "/state"}}),
+    ],
+)
+def test_many_pods_may_each_have_their_own_state(shape, volume):
+    volumes = render_pod({"shape": shape, "stateVolume": volume})["volumes"]
+    assert {"name": "state"} | volume in volumes
+
+
+@pytest.mark.parametrize(
+    "volume", [{"hostPath": {"path": "/state"}}, {"persistentVolumeClaim": {"claimName": "a"}}]
+)
+def test_a_pod_ends_before_the_next_takes_its_state(volume):
+    workload = render({"replicas": 1, "stateVolume": volume})["Deployment", "a-shunter"]
+    assert workload["spec"]["strategy"] == {"type": "Recreate"}
 
 
 def test_monitoring_comes_with_the_prometheus_operator():

@@ -34,6 +34,13 @@ app.kubernetes.io/managed-by: {{ .Release.Service }}
 {{- .Values.image.repository }}:{{ .Values.image.tag | default (printf "%s-%s" .Chart.AppVersion (include "shunter.target" .)) -}}
 {{- end -}}
 
+{{/* Not empty if two pods would get the same state directory. */}}
+{{- define "shunter.sharedState" -}}
+{{- $others := omit (.Values.stateVolume | default dict) "emptyDir" "ephemeral" -}}
+{{- if eq .Values.shape "DaemonSet" }}{{ $others = omit $others "hostPath" }}{{ end -}}
+{{- if $others }}yes{{ end -}}
+{{- end -}}
+
 {{/* Takes (list ROOT SETTING KIND). Not empty if that object of the Prometheus Operator is wanted. */}}
 {{- define "shunter.wanted" -}}
 {{- $setting := toString (index . 1) -}}

@@ -14,6 +14,9 @@ securityContext:
   runAsGroup: 65532
   fsGroup: 65532
   fsGroupChangePolicy: OnRootMismatch
+  {{- with .Values.gpu.groups }}
+  supplementalGroups: {{ toJson . }}
+  {{- end }}
   seccompProfile: {type: RuntimeDefault}
 {{- range $key, $value := dict "imagePullSecrets" .Values.image.pullSecrets "runtimeClassName" .Values.gpu.runtimeClassName "nodeSelector" .Values.nodeSelector "affinity" .Values.affinity "priorityClassName" .Values.priorityClassName }}
 {{- if $value }}
@@ -101,7 +104,12 @@ volumes:
   - {name: socket, emptyDir: {}}
   {{- end }}
   {{- with .Values.modelVolume }}
-  - {{ merge (dict "name" "models") . | toJson }}
+  {{- /* A read-only mount is not enough: fsGroup would still change the files' group and mode. */}}
+  {{- $volume := deepCopy . }}
+  {{- range $source := pick $volume "persistentVolumeClaim" "csi" "nfs" "iscsi" "fc" }}
+    {{- $_ := set $source "readOnly" true }}
+  {{- end }}
+  - {{ merge (dict "name" "models") $volume | toJson }}
   {{- end }}
   {{- if .Values.tls.enabled }}
   - {name: tls, secret: {secretName: {{ include "shunter.tlsSecret" . | quote }}, defaultMode: 0440}}

@@ -12,7 +12,7 @@
 {{- if gt (int .autoscaling.minReplicas) (int .autoscaling.maxReplicas) }}
   {{- fail "autoscaling.minReplicas: it is above autoscaling.maxReplicas" }}
 {{- end }}
-{{- if and (or .stateVolume.persistentVolumeClaim .stateVolume.nfs) (or (eq .shape "DaemonSet") .autoscaling.enabled (gt (int .replicas) 1)) }}
+{{- if and (include "shunter.sharedState" $) (or (eq .shape "DaemonSet") .autoscaling.enabled (gt (int .replicas) 1)) }}
   {{- fail "stateVolume: pods cannot share one; use an ephemeral volume, or a Deployment with replicas: 1" }}
 {{- end }}
 {{- range $name, $tenant := .tenants }}

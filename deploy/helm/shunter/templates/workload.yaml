@@ -8,7 +8,7 @@ spec:
   {{- if not .Values.autoscaling.enabled }}
   replicas: {{ int .Values.replicas }}
   {{- end }}
-  {{- if or .Values.stateVolume.persistentVolumeClaim .Values.stateVolume.nfs }}
+  {{- if include "shunter.sharedState" . }}
   strategy: {type: Recreate}
   {{- else }}
   # There may be no spare GPU for a new pod until an old one has gone.
