@@ -27,8 +27,8 @@ struct Change {
   double Rise(const char* key) const {
     if (seconds <= 0) return NAN;
     const double earlier = before != nullptr ? before->value(key, 0.0) : 0;
-    // A count starts again when its worker is replaced.
-    return Number(key) >= earlier ? Number(key) - earlier : Number(key);
+    // A count falls when a worker that has added to it is replaced.
+    return Number(key) >= earlier ? Number(key) - earlier : NAN;
   }
   double Rate(const char* key) const { return Rise(key) / seconds; }
   std::string Text(const char* key) const { return now.value(key, ""); }
@@ -168,9 +168,12 @@ std::vector<Change> ListChanges(const Table& table, const Record& before, const 
   const double seconds = now.value("uptime_seconds", 0.0) - before.value("uptime_seconds", 0.0);
   std::map<std::string, const Record*> earlier;
   for (const Record& row : before.at(table.list)) earlier[row.value("id", "")] = &row;
+  const bool partial = before.value("left_out", Record::object()).value(table.list, 0) != 0;
   std::multimap<double, Change, std::greater<>> ranked;
   for (const Record& row : now.at(table.list)) {
-    const Change change = {row, earlier[row.value("id", "")], seconds};
+    const Record* was = earlier[row.value("id", "")];
+    // A row that was absent is new, unless it may have been left out.
+    const Change change = {row, was, was == nullptr && partial ? 0 : seconds};
     const double rank = table.rank(change);
     ranked.emplace(std::isfinite(rank) ? rank : 0, change);
   }

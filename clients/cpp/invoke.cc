@@ -37,7 +37,8 @@ absl::StatusOr<std::vector<Tensor>> MakeOutputs(const Resolved& resolved) {
       return absl::UnimplementedError(Quote(output.name) + " has a type from a later release");
     }
     const uint64_t size = BytesOf(output.type, output.shape);
-    if ((total += size) >= kMaxMessageBytes) {
+    total += size;
+    if (total >= kMaxMessageBytes) {
       return absl::ResourceExhaustedError(
           absl::StrCat("one call returns at most ", FormatBytes(kMaxMessageBytes),
                        "; put the outputs in buffers and use a queue"));

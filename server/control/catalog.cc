@@ -1,7 +1,6 @@
 #include "server/control/catalog.h"
 
 #include <fcntl.h>
-#include <malloc.h>
 
 #include "absl/strings/str_cat.h"
 #include "base/log/log.h"
@@ -95,7 +94,7 @@ void Catalog::Load(std::shared_ptr<Upload> upload, Options options, Loaded loade
         if (const absl::Status status = VerifyAndPlace(upload, options, loaded); !status.ok()) {
           upload->Discard();
           loaded(status);
-          TidyHeap();
+          heap_.Schedule();
         }
       });
 }
@@ -116,7 +115,7 @@ absl::Status Catalog::VerifyAndPlace(const std::shared_ptr<Upload>& given, const
     disk_.Post([=, this] {
       absl::StatusOr<v1::Module> result = placed.ok() ? Commit(*upload, module, options) : placed;
       upload->Discard();
-      if (!result.ok()) TidyHeap();
+      if (!result.ok()) heap_.Schedule();
       loaded(std::move(result));
     });
   });
@@ -226,16 +225,7 @@ void Catalog::Collect(const std::string& id) {
   AdvanceGeneration();
   store_.RemoveModule(id);
   unused = {};
-  TidyHeap();
-}
-
-// The allocator would otherwise keep what uploads and manifests have freed.
-void Catalog::TidyHeap() {
-  if (tidying_.exchange(true)) return;
-  disk_.Post([this] {
-    tidying_ = false;
-    malloc_trim(0);
-  });
+  heap_.Schedule();
 }
 
 void Catalog::AdvanceGeneration() {

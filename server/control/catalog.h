@@ -12,6 +12,7 @@
 #include "absl/functional/function_ref.h"
 #include "absl/status/statusor.h"
 #include "base/task_runner.h"
+#include "server/control/heap_trimmer.h"
 #include "server/control/module_usage.h"
 #include "server/control/store.h"
 #include "server/control/stored_module.h"
@@ -106,13 +107,12 @@ class Catalog {
   std::string DetachLocked(const std::string& name);
   void Collect(const std::string& id);
   void AdvanceGeneration();
-  void TidyHeap();
 
   const Supervisor& supervisor_;
   Store store_;
   std::atomic<uint64_t> last_key_ = 0;
   std::atomic<uint64_t> generation_ = 0;
-  std::atomic<bool> tidying_ = false;
+  HeapTrimmer heap_;
 
   mutable std::mutex mutex_;
   std::map<std::string, Entry, std::less<>> entries_;

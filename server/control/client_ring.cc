@@ -44,7 +44,10 @@ absl::StatusOr<std::vector<UniqueFd>> ClientRing::Attach(const std::shared_ptr<S
 void ClientRing::Take(internal::Report& report) {
   for (const internal::Report::Signal& signal : report.signals()) Take(signal);
   for (const auto& [code, count] : report.finished()) {
-    session_->CountFinished(ring_.worker->device(), static_cast<absl::StatusCode>(code), count);
+    // Each code is a series of a metric, and a worker may say anything.
+    const bool known = code >= 0 && code <= static_cast<int>(absl::StatusCode::kUnauthenticated);
+    const auto counted = known ? static_cast<absl::StatusCode>(code) : absl::StatusCode::kUnknown;
+    session_->CountFinished(ring_.worker->device(), counted, count);
   }
   CountUnfinished(report.unfinished());
   // A report does not say which of them wait.

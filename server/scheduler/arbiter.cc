@@ -108,9 +108,7 @@ bool Arbiter::OfferLevels(Pass pass, Taker take) {
     standing.idle = standing.idle && level.issued == 0;
     if (pass == Pass::kByPriority && standing.outranked && withholds_) break;
     if ((pass == Pass::kByPriority || !top) && OfferLevel(level, standing, pass, take)) return true;
-    standing.outranked =
-        standing.outranked || level.issued > 0 ||
-        std::ranges::any_of(level.parties, [](const auto& one) { return one.second.has_offer(); });
+    standing.outranked = standing.outranked || level.issued > 0 || level.has_offer();
   }
   return false;
 }
@@ -147,9 +145,7 @@ bool Arbiter::IsStarved(const Party& party) {
   // Behind one long piece everybody waits, and nobody has been passed over.
   for (const auto& [priority, level] : levels_) {
     if (&level == party.level_) break;
-    for (const auto& [tenant, higher] : level.parties) {
-      if (higher.has_offer() && higher.last_start_ < party.served_) return false;
-    }
+    if (level.last_start < party.served_ && level.has_offer()) return false;
   }
   return true;
 }
@@ -187,7 +183,7 @@ bool Arbiter::OfferParty(Party& party, const Standing& standing, Duration room, 
 
 void Arbiter::Started(uint32_t lane, Party& party, Estimate* estimate) {
   const Piece& piece = lanes_[lane].emplace_back(&party, estimate, LoadOf(estimate), now_);
-  party.last_start_ = now_;
+  party.level_->last_start = now_;
   ++party.issued_;
   ++party.level_->issued;
   party.load_ += piece.load;

@@ -5,6 +5,7 @@
 // and with nothing else. While there is one, work goes in the order in which it became ready.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <cstdint>
 #include <deque>
@@ -30,7 +31,7 @@ class Arbiter {
   // The most work of one priority that a GPU holds while a higher is recent, or else one piece.
   static constexpr Duration kLowerBudget = std::chrono::microseconds(200);
   // A party that has had nothing on the device for this long goes next, whatever its priority,
-  // once each higher one that is waiting has had a turn in that time.
+  // once each higher priority that is waiting has had a turn in that time.
   static constexpr Duration kPatience = std::chrono::milliseconds(50);
   // These two are device time over weight: how far a tenant may run ahead of one that has work, and
   // how far one that has none may fall behind.
@@ -77,7 +78,6 @@ class Arbiter {
     Duration load_ = {};
     // When its work last ended, or it last came to have some.
     Time served_;
-    Time last_start_ = Time::min();
   };
 
   struct Terms {
@@ -123,6 +123,11 @@ class Arbiter {
     Duration load = {};
     // The most that any of its parties has used.
     double front = 0;
+    Time last_start = Time::min();
+
+    bool has_offer() const {
+      return std::ranges::any_of(parties, [](const auto& one) { return one.second.has_offer(); });
+    }
   };
 
   struct Piece {

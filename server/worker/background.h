@@ -63,14 +63,14 @@ class Background {
   // As Run, for work that takes the device's memory: `bytes` of it, or 0 if that is not known yet.
   // If it lacks some, it joins the line. `module` is as in a Plea.
   template <typename Slow, typename Then>
-  void Insist(Kind kind, uint64_t bytes, Slow slow, Then then, uint64_t module = 0) {
+  void Insist(Kind kind, uint64_t bytes, const Slow& slow, const Then& then, uint64_t module = 0) {
     const auto failure = std::make_shared<absl::Status>();
     const auto attempt = [=, this] {
       const auto outcome = std::make_shared<Eventual<void>>();
       // Not a const copy, which would be left behind for the other thread to destroy.
-      Run(kind, slow, [failure, outcome, then = then](auto result) {
+      Run(kind, slow, [failure, outcome, then = then](auto&& result) {
         *failure = absl::IsResourceExhausted(result.status()) ? result.status() : absl::OkStatus();
-        if (failure->ok()) then(std::move(result));
+        if (failure->ok()) then(std::forward<decltype(result)>(result));
         Settle(*outcome, *failure);
       });
       return outcome;

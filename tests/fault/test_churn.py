@@ -1,8 +1,10 @@
 """Loading and unloading modules leaves no memory behind."""
 
+import gc
 import re
 import shutil
 import subprocess
+import time
 from pathlib import Path
 
 import numpy as np
@@ -70,6 +72,9 @@ def churn(daemon, device, files, loads):
                 client.load(files["damaged"], device=device)
             with fails("RESOURCE_EXHAUSTED", "budget"):
                 client.load(files["too_large"], device=device)
+    # The errors refer to the client, whose connection has read buffers in the front.
+    del client, model
+    gc.collect()
     eventually(lambda: daemon.metrics()["shunter_sessions"] == 0)
 
 
@@ -105,7 +110,10 @@ def test_memory_is_back_after_loads_and_unloads(tmp_path, files, target):
         if device is None:
             pytest.skip(f"this machine has no {target} device")
         churn(daemon, device.name, files, FIRST_LOADS)
-        before = measure(daemon, device)
+        # The least in this time, since the front trims its heap a moment after the last load.
+        end, before = time.monotonic() + 1.5, measure(daemon, device)
+        while time.monotonic() < end:
+            before = {k: min(v, before[k]) for k, v in measure(daemon, device).items()}
         churn(daemon, device.name, files, LOADS)
         try:
             eventually(

@@ -225,6 +225,18 @@ TEST(Priorities, WorkThatIsHeldBackAsksToBeLookedAtAgain) {
   EXPECT_EQ(rig.scheduler.next_deadline(), kNever);
 }
 
+TEST(Priorities, ThoseThatWaitBehindOneLongPieceKeepTheirOrder) {
+  Crowd rig(kOneLane);
+  rig.Add({.id = 1});
+  rig.now += 1ms;
+  rig.Add({.id = 2, .priority = -1});
+  rig.now += 10 * Arbiter::kPatience;
+  rig.Add({.id = 3, .priority = 1});
+  rig.End(1);
+  EXPECT_TRUE(rig.tickets.contains(3));
+  EXPECT_FALSE(rig.tickets.contains(2));
+}
+
 TEST(Priorities, NoPriorityOrTenantStarves) {
   for (uint32_t seed = 0; seed < 18; ++seed) {
     Crowd rig(std::array{kGpu, kCpu, kOneLane}[seed % 3], {.weights = {5, 1}});
