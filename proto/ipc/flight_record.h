@@ -12,10 +12,6 @@
 namespace shunter::ipc {
 
 struct FlightRecord {
-  // Marks a place of `written` whose write does no harm if it is cut short, but would if it came
-  // late. With no handle beside it, the write is to a file.
-  static constexpr uint64_t kIfLate = uint64_t{1} << 63;
-
   // A submission, from its first issue to its end.
   struct Flight {
     enum State : uint32_t {

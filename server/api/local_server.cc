@@ -138,7 +138,6 @@ class LocalServer::Peer : public std::enable_shared_from_this<Peer> {
           "buffer ", handle, " is in the memory of ", buffer->device(),
           ", which cannot be mapped or exported; read and write it, or use a host buffer"));
     }
-    RETURN_IF_ERROR(buffer->Expose());
     return Send(reply, {&fd, fd >= 0 ? 1U : 0U});
   }
 

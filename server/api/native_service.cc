@@ -142,7 +142,8 @@ class NativeService final : public v1::Shunter::CallbackService {
     return InSession(context, "TrustBuffer", request->session(),
                      [&](auto& session) -> absl::Status {
                        ASSIGN_OR_RETURN(const auto buffer, session.FindBuffer(request->buffer()));
-                       return buffer->Trust();
+                       buffer->Trust();
+                       return absl::OkStatus();
                      });
   }
 

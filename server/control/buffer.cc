@@ -97,7 +97,6 @@ void Buffer::Create(const Link& link, uint64_t handle, Source source, const Crea
   const auto buffer = std::make_shared<Buffer>(link, handle, source.size);
   buffer->pooled_ = source.pooled;
   buffer->file_ = source.file;
-  buffer->exposed_ = imported >= 0 || !source.ipc_handle.empty();
   // A copy of a callback's socket here would hide the worker's death from the client.
   if (is_memory) buffer->fd_ = std::move(source.fd);
   const bool counts = source.state || ((handle & kOwnHandle) == 0 && !source.pooled);
@@ -154,12 +153,6 @@ absl::Status Buffer::CheckIsMemory() const {
 }
 
 absl::Status Buffer::CheckAlive() const {
-  RETURN_IF_ERROR(CheckNotLost());
-  const std::lock_guard lock(mutex_);
-  return CheckNotWithheld();
-}
-
-absl::Status Buffer::CheckNotLost() const {
   std::unique_lock lock(mutex_);
   absl::Status loss = lost_;
   lock.unlock();
@@ -170,7 +163,7 @@ absl::Status Buffer::CheckNotLost() const {
 }
 
 absl::Status Buffer::CheckOn(const Worker& worker) const {
-  if (const std::lock_guard lock(mutex_); &worker == link_.worker.get()) return CheckNotWithheld();
+  if (&worker == this->worker().get()) return absl::OkStatus();
   RETURN_IF_ERROR(CheckAlive());
   if (worker.device() == device_)
     return absl::UnavailableError(device_ + "'s worker has been replaced");
@@ -188,7 +181,6 @@ absl::Status Buffer::CheckRange(uint64_t offset, uint64_t size) const {
 void Buffer::Write(uint64_t offset, std::string_view bytes, const Done& done) {
   const auto write = [self = shared_from_this(), offset, bytes](const Link& link,
                                                                 const Done& then) {
-    if (const absl::Status alive = self->CheckAlive(); !alive.ok()) return then(alive);
     link.staging->Acquire(bytes.size(), [=](const absl::StatusOr<Staging::Lease>& block) {
       if (!block.ok()) return then(block.status());
       bytes.copy(reinterpret_cast<char*>((*block)->data()), bytes.size());

@@ -69,7 +69,7 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
 
   // Fails if it is a file or a callback.
   absl::Status CheckIsMemory() const;
-  // Fails if it went with its worker, or is withheld.
+  // Fails if it went with its worker.
   absl::Status CheckAlive() const;
   // OK if work on `worker` can use it.
   absl::Status CheckOn(const Worker& worker) const;
@@ -84,14 +84,7 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
   // DATA_LOSS if it is suspect.
   absl::Status CheckTrusted() const;
   void NoteOverwritten(uint64_t offset, uint64_t size);
-  absl::Status Trust();
-  // Whether the memory has ever been within reach of a process other than its worker.
-  bool exposed() const { return exposed_; }
-  // Must come before the fd is given to such a process. Fails if the buffer is withheld.
-  absl::Status Expose();
-  // Refuses every use while `writer` lives, which is a killed worker whose work may yet write here.
-  // False if the buffer is exposed.
-  bool Withhold(std::weak_ptr<const void> writer);
+  void Trust() { suspect_ = false; }
   // Gives the memory to a new worker, under the same handle, or else finds it lost.
   void Restore(const Link& link, const std::function<void()>& done);
 
@@ -114,10 +107,6 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
     std::vector<Reached> waiting;
   };
 
-  // Under the lock.
-  absl::Status CheckNotWithheld() const;
-  // As CheckAlive, but a withheld buffer passes.
-  absl::Status CheckNotLost() const;
   void SettleAlias(const std::shared_ptr<Worker>& worker, const absl::Status& status);
   // Copies between `offset` here and the start of a block.
   void Copy(Worker& worker, const Staging::Lease& block, bool to_block, uint64_t offset,
@@ -138,7 +127,6 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
   // If it survives its workers, what gives it to the next. Set before anybody has the buffer.
   std::optional<internal::CreateBuffer> restoration_;
   std::atomic<bool> suspect_ = false;
-  std::atomic<bool> exposed_ = false;
 
   mutable std::mutex mutex_;
   Link link_;
@@ -147,8 +135,6 @@ class Buffer : public std::enable_shared_from_this<Buffer> {
   // If it is suspect.
   absl::Status suspicion_;
   Cover overwritten_;
-  // It is withheld until this expires.
-  std::weak_ptr<const void> writer_;
   std::vector<Alias> aliases_;
 };
 

@@ -11,7 +11,6 @@ void Buffer::ReachFrom(const std::shared_ptr<Worker>& worker, const Reached& rea
   if (memory_.kind() == local::v1::Memory::VULKAN) {
     return reached(absl::FailedPreconditionError("a Vulkan card's memory is its own worker's"));
   }
-  if (const absl::Status exposed = Expose(); !exposed.ok()) return reached(exposed);
   std::unique_lock lock(mutex_);
   const auto found = std::ranges::find(aliases_, worker, &Alias::worker);
   if (found != aliases_.end()) {

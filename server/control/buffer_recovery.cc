@@ -57,42 +57,12 @@ absl::Status Buffer::CheckTrusted() const {
 void Buffer::NoteOverwritten(uint64_t offset, uint64_t size) {
   if (!suspect_) return;
   const std::lock_guard lock(mutex_);
-  if (!writer_.expired()) return;
   overwritten_.Add(offset, size);
   if (overwritten_.HasAll(size_)) suspect_ = false;
 }
 
-absl::Status Buffer::Trust() {
-  const std::lock_guard lock(mutex_);
-  RETURN_IF_ERROR(CheckNotWithheld());
-  suspect_ = false;
-  return absl::OkStatus();
-}
-
-absl::Status Buffer::Expose() {
-  const std::lock_guard lock(mutex_);
-  RETURN_IF_ERROR(CheckNotWithheld());
-  exposed_ = true;
-  return absl::OkStatus();
-}
-
-bool Buffer::Withhold(std::weak_ptr<const void> writer) {
-  const std::lock_guard lock(mutex_);
-  if (exposed_) return false;
-  writer_ = std::move(writer);
-  return true;
-}
-
-absl::Status Buffer::CheckNotWithheld() const {
-  if (writer_.expired()) return absl::OkStatus();
-  return absl::DataLossError(absl::StrCat(
-      "buffer ", handle_, " is suspect and withheld, since a worker of ", device_,
-      " that was killed has not yet exited, and its work may still write there; use another "
-      "buffer, or overwrite this one later"));
-}
-
 void Buffer::Restore(const Link& link, const std::function<void()>& done) {
-  if (!restoration_ || !CheckNotLost().ok()) return done();
+  if (!restoration_ || !CheckAlive().ok()) return done();
   const auto settle = [self = shared_from_this(), link, done](const absl::Status& status) {
     // If this worker has died too, the next gets its turn.
     if (link.worker->health().ok()) {

@@ -152,12 +152,11 @@ void Device::Serve(std::unique_lock<std::mutex>& lock) {
   };
   std::thread reader([&] { worker.Read(lost); });
   if (replaces) survivors_.Restore(link, [this, link] { Publish(link); });
-  const auto exit = process_->AwaitExitUnless([this] { return LeaveBehind(); });
-  WorkerProcess::Ending ending = exit.value_or(WorkerProcess::Ending{"was killed"});
+  WorkerProcess::Ending ending = process_->AwaitExit();
   if (board_.tally != nullptr) board_.tally->Settle(Clock::now());
   const Flights& flights = process_->flights();
   Fault fault = {.flights = flights.List(), .whole = flights.whole()};
-  const absl::flat_hash_set<uint64_t> written = flights.ListWritten(/*late=*/!exit);
+  const absl::flat_hash_set<uint64_t> written = flights.ListWritten();
   const bool has_lost_device = worker.HasLostDevice();
 
   lock.lock();

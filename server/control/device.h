@@ -108,7 +108,7 @@ class Device {
 
   Link LinkToProcess();
   void Supervise();
-  // Returns once the worker has gone or been left behind, and its work has been failed.
+  // Returns once the worker has gone, and its work has been failed.
   void Serve(std::unique_lock<std::mutex>& lock);
   // Under the lock. Calls wait from now until Publish.
   void Withdraw(const std::string& cause);
@@ -123,9 +123,6 @@ class Device {
 
   // In device_recovery.cc. `fault` is absent if the death came from outside.
   Verdict Investigate(const Worker& worker, std::optional<Fault> fault);
-  // Whether the killed worker may be left to exit in its own time. If so, nothing can use the
-  // buffers that it could write until it has.
-  bool LeaveBehind();
   // One at a time from the back, so that a call's own load never waits behind many.
   void Reload(const std::shared_ptr<Worker>& worker, const std::shared_ptr<Modules>& modules) const;
 
@@ -140,7 +137,7 @@ class Device {
   mutable std::mutex mutex_;
   std::condition_variable state_changed_;
   // Null between one worker and the next. Only the supervising thread changes it.
-  std::shared_ptr<WorkerProcess> process_;
+  std::unique_ptr<WorkerProcess> process_;
   // A GPU's next worker. It has loaded the driver and its libraries, but holds nothing on the card.
   std::unique_ptr<WorkerProcess> spare_;
   Time spare_due_ = kNever;
@@ -153,8 +150,8 @@ class Device {
   mutable std::deque<Waiter> waiters_;
   // Set when the watchdog kills the worker.
   std::optional<Flight> overdue_;
-  // When the device was last found to have lost its worker, that process was gone or left
-  // behind, and the next had opened the device.
+  // When the device was last found to have lost its worker, that process was gone, and the next had
+  // opened the device.
   Time died_;
   Time exited_;
   Time opened_;
@@ -164,8 +161,7 @@ class Device {
   // The modules that the last worker had.
   Modules resident_;
 
-  // These three are the supervising thread's.
-  std::vector<std::weak_ptr<const void>> lingering_;
+  // These two are the supervising thread's.
   std::set<uint64_t> proven_;
   internal::KeepFlightRecord probation_;
 

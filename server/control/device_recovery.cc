@@ -1,10 +1,9 @@
-// What a worker's death means for the modules and buffers of its device.
+// What a worker's death means for the modules of its device.
 #include "absl/strings/str_cat.h"
 #include "absl/strings/str_join.h"
 #include "base/log/log.h"
 #include "base/status.h"
 #include "server/control/device.h"
-#include "server/control/limits.h"
 #include "server/control/stored_module.h"
 
 namespace shunter::control {
@@ -81,22 +80,6 @@ Verdict Device::Investigate(const Worker& worker, std::optional<Fault> fault) {
     if (probation_.suspects_size() < kMaxOnProbation) probation_.add_suspects(module);
   }
   return verdict;
-}
-
-bool Device::LeaveBehind() {
-  std::erase_if(lingering_, [](const auto& process) { return process.expired(); });
-  std::unique_lock lock(mutex_);
-  if (!stopping_ && lingering_.size() >= kMaxLingeringWorkers) return false;
-  lock.unlock();
-  // Its threads run no more of its code, so the record is final. Only the device goes on.
-  const Flights& flights = process_->flights();
-  if (!flights.whole() || !survivors_.Withhold(flights.ListWritten(/*late=*/true), process_)) {
-    return false;
-  }
-  lingering_.emplace_back(process_);
-  log::Warning(absl::StrCat(name(), " leaves process ", process_->pid(),
-                            " behind, which was killed and has not yet exited"));
-  return true;
 }
 
 void Device::Reload(const std::shared_ptr<Worker>& worker,

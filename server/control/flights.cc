@@ -25,12 +25,12 @@ std::vector<Flight> Flights::List() const {
   return list;
 }
 
-absl::flat_hash_set<uint64_t> Flights::ListWritten(bool late) const {
-  constexpr uint64_t kIfLate = ipc::FlightRecord::kIfLate;
+absl::flat_hash_set<uint64_t> Flights::ListWritten() const {
   absl::flat_hash_set<uint64_t> handles;
-  for (const uint64_t written : UsedPart(record().written, record().written_used)) {
-    if (written != 0 && (late || (written & kIfLate) == 0)) handles.insert(written & ~kIfLate);
+  for (const auto& handle : UsedPart(record().written, record().written_used)) {
+    handles.insert(handle.load());
   }
+  handles.erase(0);
   return handles;
 }
 

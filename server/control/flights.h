@@ -24,17 +24,14 @@ struct Flight {
   uint64_t step = 0;
 };
 
-// The front's view of a worker's FlightRecord. It is exact only once the worker's threads have
-// stopped.
+// The front's view of a worker's FlightRecord. It is exact only once the worker has gone.
 class Flights {
  public:
   // `page` is as large as the record.
   explicit Flights(Mapping page) : page_(std::move(page)) {}
 
   std::vector<Flight> List() const;
-  // Handles. `late` adds what is harmed only by a write after the worker's replacement, with 0 for
-  // any file.
-  absl::flat_hash_set<uint64_t> ListWritten(bool late) const;
+  absl::flat_hash_set<uint64_t> ListWritten() const;
   // Whether the lists have everything.
   bool whole() const { return record().left_out == 0; }
 

@@ -41,10 +41,6 @@ inline constexpr size_t kMaxCallsAwaitingWorker = 16384;
 inline constexpr std::chrono::seconds kLongestWaitForWorker(30);
 // How often a call that its worker's death has failed is made again.
 inline constexpr int kMaxRetries = 3;
-// How long a killed worker's exit is waited for, which is more than CUDA's takes, and how many of a
-// device's workers may be left to exit in their own time.
-inline constexpr std::chrono::milliseconds kPatienceForExit(250);
-inline constexpr size_t kMaxLingeringWorkers = 4;
 // Per suspect buffer: separate ranges that count as overwritten.
 inline constexpr size_t kMaxOverwrittenRanges = 1024;
 

@@ -1,6 +1,5 @@
 #include "server/control/survivors.h"
 
-#include <algorithm>
 #include <atomic>
 
 #include "server/control/buffer.h"
@@ -35,16 +34,6 @@ void Survivors::SuspectVulkanMemory(const absl::Status& cause) {
   for (const std::shared_ptr<Buffer>& buffer : List()) {
     if (buffer->memory().kind() == local::v1::Memory::VULKAN) buffer->Suspect(cause);
   }
-}
-
-bool Survivors::Withhold(const absl::flat_hash_set<uint64_t>& handles,
-                         const std::weak_ptr<const void>& writer) {
-  std::vector<std::shared_ptr<Buffer>> buffers = List();
-  std::erase_if(buffers, [&](const auto& buffer) {
-    return !handles.contains(buffer->handle()) || buffer->exposed();
-  });
-  return buffers.size() == handles.size() &&
-         std::ranges::all_of(buffers, [&](const auto& buffer) { return buffer->Withhold(writer); });
 }
 
 void Survivors::Restore(const Link& link, std::function<void()> done) {

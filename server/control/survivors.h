@@ -25,11 +25,6 @@ class Survivors {
   // Marks all that are in a Vulkan card's own memory.
   void SuspectVulkanMemory(const absl::Status& cause);
 
-  // Keeps the buffers that have these handles from all use while `writer` lives. False if the
-  // front cannot: one is exposed, or is not among these.
-  bool Withhold(const absl::flat_hash_set<uint64_t>& handles,
-                const std::weak_ptr<const void>& writer);
-
   // Gives them all to a new worker. Calls `done`, perhaps at once, when each is there or has
   // failed.
   void Restore(const Link& link, std::function<void()> done);

@@ -12,12 +12,10 @@
 #include <cerrno>
 #include <csignal>
 #include <cstring>
-#include <thread>
 
 #include "absl/strings/str_cat.h"
 #include "base/status.h"
 #include "proto/ipc/socket.h"
-#include "server/control/limits.h"
 
 namespace shunter::control {
 namespace {
@@ -131,36 +129,8 @@ WorkerProcess::Ending WorkerProcess::AwaitExit() {
           std::ranges::count(kFromOutside, ending.si_status) > 0};
 }
 
-std::optional<WorkerProcess::Ending> WorkerProcess::AwaitExitUnless(
-    const std::function<bool()>& leave) {
-  std::thread waiter([self = shared_from_this()] {
-    Ending ending = self->AwaitExit();
-    const std::lock_guard lock(self->mutex_);
-    self->ending_ = std::move(ending);
-    self->changed_.notify_all();
-  });
-  std::unique_lock lock(mutex_);
-  changed_.wait(lock, [this] { return killed_ || ending_; });
-  while (!changed_.wait_for(lock, kPatienceForExit, [this] { return ending_.has_value(); })) {
-    lock.unlock();
-    if (leave()) {
-      waiter.detach();
-      return std::nullopt;
-    }
-    lock.lock();
-  }
-  lock.unlock();
-  waiter.join();
-  return ending_;
-}
-
 void WorkerProcess::HangUp() { shutdown(worker_->socket(), SHUT_RDWR); }
 
-void WorkerProcess::Kill() {
-  kill(pid_, SIGKILL);
-  const std::lock_guard lock(mutex_);
-  killed_ = true;
-  changed_.notify_all();
-}
+void WorkerProcess::Kill() { kill(pid_, SIGKILL); }
 
 }  // namespace shunter::control

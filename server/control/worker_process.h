@@ -2,11 +2,7 @@
 
 #include <sys/types.h>
 
-#include <condition_variable>
-#include <functional>
 #include <memory>
-#include <mutex>
-#include <optional>
 #include <string>
 
 #include "absl/status/statusor.h"
@@ -23,7 +19,7 @@ namespace shunter::control {
 absl::StatusOr<pid_t> ExecuteWorker(std::string name, int socket, int rings);
 
 // A child that has a device.
-class WorkerProcess : public std::enable_shared_from_this<WorkerProcess> {
+class WorkerProcess {
  public:
   struct Ending {
     // "was killed by signal 11 (Segmentation fault)".
@@ -56,10 +52,6 @@ class WorkerProcess : public std::enable_shared_from_this<WorkerProcess> {
 
   // Blocks until it has ended.
   Ending AwaitExit();
-  // Likewise, but after Kill it asks `leave` at every kPatienceForExit, and gives nothing if that
-  // says yes. A thread then shares this object until the process has ended, so a weak pointer tells
-  // whether it may still be there.
-  std::optional<Ending> AwaitExitUnless(const std::function<bool()>& leave);
 
   // These two are thread-safe. The first asks it to exit.
   void HangUp();
@@ -72,11 +64,6 @@ class WorkerProcess : public std::enable_shared_from_this<WorkerProcess> {
   // The FlightRecord's memory, until Open.
   UniqueFd record_;
   const Flights flights_;
-
-  std::mutex mutex_;
-  std::condition_variable changed_;
-  bool killed_ = false;
-  std::optional<Ending> ending_;
 };
 
 }  // namespace shunter::control

@@ -14,6 +14,8 @@ std::span<const std::shared_ptr<Buffer>> BuffersWrittenBy(const Work& work) {
   const v1::Submission& submission = work.submission;
   const bool writes = submission.has_call() || submission.has_copy() || submission.has_fill() ||
                       submission.has_read_file();
+  // A client's write is made again, or fails, and the rest of its buffer is none the worse.
+  if (submission.has_copy() && !work.buffers.empty() && work.buffers.front()->staging) return {};
   const size_t read = submission.has_copy() ? 1 : submission.call().inputs_size();
   return std::span(work.buffers)
       .subspan(writes ? std::min(read, work.buffers.size()) : work.buffers.size());
@@ -56,25 +58,16 @@ void FlightRecorder::Board(uint64_t id, const Work& work) {
 }
 
 void FlightRecorder::Start(uint64_t id, const Work& work, Flight& flight) {
-  const auto note = [&](uint64_t written) {
+  for (const std::shared_ptr<Buffer>& buffer : BuffersWrittenBy(work)) {
+    // These go with the worker.
+    if (!buffer || buffer->staging || buffer->pooled != nullptr) continue;
     const uint32_t place = written_places_.Take(record_->written_used, record_->written.size());
     flight.written.push_back(place);
     if (place == kNowhere) {
       CountLeftOut(1);
     } else {
-      record_->written[place].store(written, kUnordered);
+      record_->written[place].store(buffer->handle, kUnordered);
     }
-  };
-  // A client's write is made again, or fails, and the rest of its buffer is none the worse.
-  const bool uploads =
-      work.submission.has_copy() && !work.buffers.empty() && work.buffers.front()->staging;
-  for (const std::shared_ptr<Buffer>& buffer : BuffersWrittenBy(work)) {
-    // These go with the worker.
-    if (!buffer || buffer->staging || buffer->pooled != nullptr) continue;
-    note(buffer->handle | (uploads ? ipc::FlightRecord::kIfLate : 0));
-  }
-  if (work.submission.has_write_file() || work.submission.call().attachments_size() > 0) {
-    note(ipc::FlightRecord::kIfLate);
   }
   flight.place = flight_places_.Take(record_->flights_used, record_->flights.size());
   if (flight.place == kNowhere) return CountLeftOut(1);
