@@ -76,6 +76,10 @@ absl::StatusOr<CommandCache::Recorded> CommandCache::FindOne(
     recent_.splice(recent_.begin(), recent_, found->second);
     return recent_.front().commands;
   }
+  if (const auto* run = std::get_if<hal::Run>(&operations.front())) {
+    entry.life = ProgramOf(*run).life;
+  }
+  DropDead();
   while (!recent_.empty() &&
          (recent_.size() == kMostEntries || steps_ + entry.steps > kMostSteps)) {
     steps_ -= recent_.back().steps;
@@ -87,6 +91,15 @@ absl::StatusOr<CommandCache::Recorded> CommandCache::FindOne(
   recent_.push_front(std::move(entry));
   entries_[recent_.front().key] = recent_.begin();
   return recent_.front().commands;
+}
+
+void CommandCache::DropDead() {
+  std::erase_if(recent_, [this](const Entry& entry) {
+    if (!entry.life || !entry.life->expired()) return false;
+    steps_ -= entry.steps;
+    entries_.erase(entry.key);
+    return true;
+  });
 }
 
 absl::StatusOr<CommandCache::Recorded> CommandCache::Record(

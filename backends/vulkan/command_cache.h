@@ -4,6 +4,7 @@
 #include <list>
 #include <map>
 #include <memory>
+#include <optional>
 #include <span>
 #include <vector>
 
@@ -35,12 +36,15 @@ class CommandCache {
     Key key;
     Recorded commands;
     uint64_t steps = 0;
+    // Of the program that it runs, if any.
+    std::optional<std::weak_ptr<const int>> life;
   };
 
   absl::StatusOr<Recorded> FindOne(std::span<const hal::Operation> operations,
                                    const Memory* scratch);
   absl::StatusOr<Recorded> Record(std::span<const hal::Operation> operations,
                                   const Memory* scratch);
+  void DropDead();
 
   Context& context_;
   Owned<VkCommandPool> pool_;

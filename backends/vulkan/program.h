@@ -53,6 +53,8 @@ struct Program final : hal::Executable {
   std::vector<const hal::Memory*> weights;
   // The plan's, and then the grids of its indirect dispatches.
   uint64_t scratch_size = 0;
+  // Expires with it, so that its command buffers are not kept.
+  std::shared_ptr<const int> life = std::make_shared<const int>();
   hal::Scratch::Claim claim;
   // Never used again, unlike an address.
   uint64_t id = 0;
