@@ -96,8 +96,8 @@ class Background {
     return {object.release(), [this, &runner = RunnerFor(kind)](T* unused) {
               runner.Post([this, unused] {
                 std::default_delete<T>()(unused);
-                // So that the metrics show it.
-                wake_();
+                // So that the metrics show it, which they do after a step that has had work.
+                Defer([] {});
               });
             }};
   }
