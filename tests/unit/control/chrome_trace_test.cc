@@ -1,9 +1,9 @@
 // What real workers seldom produce. tests/e2e/test_trace.py has the rest.
 #include "server/control/chrome_trace.h"
 
+#include <nlohmann/json.hpp>
+
 #include "gmock/gmock.h"
-#include "google/protobuf/struct.pb.h"
-#include "google/protobuf/util/json_util.h"
 #include "tests/unit/control/activities.h"
 
 namespace shunter::control {
@@ -20,15 +20,13 @@ std::vector<Event> DrawEvents(const DeviceActivity& device, const std::string& c
                               size_t max_bytes = 1 << 20) {
   const std::string json =
       WriteChromeTrace({&device, 1}, Time(), Time() + std::chrono::seconds(1), max_bytes);
-  google::protobuf::Struct trace;
-  EXPECT_TRUE(google::protobuf::util::JsonStringToMessage(json, &trace).ok()) << json;
+  const nlohmann::json trace = nlohmann::json::parse(json);
   std::vector<Event> events;
-  for (const auto& value : trace.fields().at("traceEvents").list_value().values()) {
-    auto fields = value.struct_value().fields();
-    if (fields["cat"].string_value() != category) continue;
-    const double start = fields["ts"].number_value();
-    events.push_back({fields["name"].string_value(), fields["tid"].number_value(), start,
-                      start + fields["dur"].number_value()});
+  for (const nlohmann::json& event : trace.at("traceEvents")) {
+    if (event.value("cat", "") != category) continue;
+    const double start = event.value("ts", 0.0);
+    events.push_back(
+        {event.value("name", ""), event.value("tid", 0.0), start, start + event.value("dur", 0.0)});
   }
   return events;
 }

@@ -117,7 +117,12 @@ class DaemonTest : public testing::Test {
 
   const test::ScratchDirectory directory_;
   const std::unique_ptr<Daemon> daemon_ =
-      Daemon::Start({.state_directory = directory_.path, .targets = {"cpu"}}).value();
+      // A sanitizer reads the worker's program, to match names with its suppressions.
+      Daemon::Start({.state_directory = directory_.path,
+                     .targets = {"cpu"},
+                     .readable_paths = {std::filesystem::canonical("/proc/self/exe").parent_path() /
+                                        "shunter-worker"}})
+          .value();
   uint64_t workers_killed_ = 0;
 };
 

@@ -43,16 +43,17 @@ class CpuScratch {
   explicit CpuScratch(uint64_t budget) : driver(0, budget) {
     const hal::Range scratch = {.size = 4};
     const hal::Range mark = {hal::Range::Space::kBinding, 0, 8, 4};
+    const hal::Range open_gate = {hal::Range::Space::kBinding, 0, 16, 8};
     hal::Executable* holder =
         driver.Prepare({{"mark", hal::Fill{scratch, 1}},
-                        {"arrive", hal::Fill{mark, 7}},
+                        {"arrive", hal::Dispatch{.arguments = {hal::BufferArgument{open_gate}}}},
                         {"wait", hal::Dispatch{.arguments = {hal::BufferArgument{Binding(0, 8)}}}},
                         {"report", hal::Copy{scratch, mark}}},
                        {{gate_.get()}}, kSize);
     hal::Executable* other = driver.Prepare({{"spoil", hal::Fill{scratch, 2}}}, {}, kSize);
     EXPECT_EQ(driver.device().bytes_in_use(), kSize);
     first = driver.Issue(0, {hal::Run{holder, {driver.Import(words_)}}});
-    while (std::atomic_ref(words_[2]).load() == 0) std::this_thread::yield();
+    while (std::atomic_ref(words_[5]).load() == 0) std::this_thread::yield();
     second = driver.Issue(1, {hal::Run{other}});
   }
 
@@ -69,7 +70,7 @@ class CpuScratch {
 
  private:
   std::unique_ptr<hal::Kernel> gate_ = driver.device().LoadKernel(SourceOf("gate")).value();
-  std::vector<int32_t> words_ = {1, 0, 0};
+  std::vector<int32_t> words_ = {1, 0, 0, 0, 0, 0};
 };
 
 TEST(CpuBudget, ALaneThatOverlapsGetsScratchWhichTrimTakesBack) {
