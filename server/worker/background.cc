@@ -66,7 +66,9 @@ void Background::Plead(Plea plea) {
 }
 
 absl::Status Background::Needing(uint64_t bytes, absl::Status status) {
-  status.SetPayload(kNeed, absl::Cord(absl::StrCat(std::max<uint64_t>(bytes, 1))));
+  // Named, since Clang cannot link to the constructor that GCC has built for a temporary.
+  const std::string need = absl::StrCat(std::max<uint64_t>(bytes, 1));
+  status.SetPayload(kNeed, absl::Cord(need));
   return status;
 }
 
